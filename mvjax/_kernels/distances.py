@@ -1,0 +1,160 @@
+"""The pass that scores: squared distances from rows to class means, in each class's own metric.
+
+A whitener is a lower-triangular matrix, or a vector of inverse deviations; a leading axis of 1
+means that the classes share it. Each pass hands a block's result to ``finish(extra, block)``, so
+that only what the caller wants is ever stored for all rows.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from mvjax._kernels import fused
+from mvjax._kernels.blocks import CPU_ENTRIES, Blocks, blocks, defuse, map_rows, map_rows_either, sum_rows
+from mvjax._kernels.groups import sum_by_label
+from mvjax._kernels.linalg import diagonal, log_normaliser
+from mvjax._kernels.products import scoring_product, working_dtype
+
+Finish = Callable[[Any, Any], Any]
+
+
+def cast(params: Any, x: Array) -> tuple[Any, Array]:
+    """Parameters and a block of rows in the type that they are computed in."""
+    dtype = working_dtype(x, *jax.tree.leaves(params))
+    return jax.tree.map(lambda a: a.astype(dtype), params), x.astype(dtype)
+
+
+def whiten(u: Float[Array, "n d"], whitener: Array) -> Float[Array, "n d"]:
+    """Centred rows in whitened coordinates."""
+    return u * whitener[None] if whitener.ndim == 1 else scoring_product(u, whitener.T)
+
+
+def block_distances(x: Array, means: Float[Array, "k d"], whiteners: Array) -> Float[Array, "n k"]:
+    """‖Wₖ(x − mₖ)‖² for one block. Subtracting first keeps every digit, wherever the means lie."""
+    (means, whiteners), x = cast((means, whiteners), x)
+    k, d = means.shape
+    if len(whiteners) < k:
+        if whiteners.ndim == 3:  # whiten once for all classes
+            x, means = (whiten(a - means[:1], whiteners[0]) for a in (x, means))
+            whiteners = jnp.ones_like(means)
+        whiteners = jnp.broadcast_to(whiteners, means.shape)
+
+    def one_class(x: Array, params: tuple[Array, Array]) -> Array:
+        return jnp.square(whiten(x - params[0][None], params[1])).sum(1)
+
+    def together(x: Array, params: tuple[Array, Array]) -> Array:
+        return jax.vmap(one_class, (None, 0), 1)(x, params)
+
+    def in_turn(x: Array, params: tuple[Array, Array]) -> Array:
+        # With many classes, even one block's whitened rows are too much for reverse mode to keep.
+        step = jax.checkpoint(one_class) if k * d > 4096 else one_class
+        return lax.map(functools.partial(step, x), params, batch_size=group if group > 1 else None).T
+
+    group = CPU_ENTRIES // max(1, _entries(x))
+    if group >= k or k == 1:
+        return together(x, (means, whiteners))
+    return lax.platform_dependent(x, (means, whiteners), cpu=in_turn, default=together)
+
+
+def _entries(x: Array) -> int:
+    """The size of ``x``, taken as large when it is exported for any number of rows."""
+    return CPU_ENTRIES if jax.export.is_symbolic_dim(x.shape[0]) else x.size
+
+
+def distance_blocks(means: Array, whiteners: Array) -> Blocks:
+    """Blocks for :func:`block_distances`. A GPU whitens for every class at once."""
+    k, d = means.shape
+    return blocks(max(d, k), 2 * max(k, d * (len(whiteners) if whiteners.ndim == 3 else 1)))
+
+
+def map_distances(finish: Finish, extra: Any, X: Array, means: Array, whiteners: Array) -> Any:
+    """``finish`` of every row's squared distances to the means, and of each −½ log|2πΣ|."""
+    scales = diagonal(whiteners) if whiteners.ndim == 3 else whiteners
+    extra = (extra, log_normaliser(scales).sum(1)[None])
+
+    def deliver(extra: Any, distances: Array) -> Any:
+        return finish(extra[0], (distances, extra[1]))
+
+    def subtracting(params: Any, x: Array) -> Any:
+        return deliver(params[0], block_distances(x, *params[1:]))
+
+    def expanding(params: Any, x: Array) -> Any:
+        (means, scales), x = cast(params[1:], x)
+        centre = lax.stop_gradient(means.mean(0, keepdims=True))
+        u, offsets = x - centre, (means - centre) * scales
+        squares = scoring_product(u * u, jnp.square(scales).T)
+        cross = scoring_product(u, -2 * (offsets * scales).T)
+        return deliver(params[0], jnp.maximum(squares + cross + jnp.square(offsets).sum(1)[None], 0))
+
+    def by_xla(params: Any, X: Array) -> Any:
+        return map_rows(subtracting, params, X, size)
+
+    params, size = (extra, means, whiteners), distance_blocks(means, whiteners)
+    if whiteners.ndim == 3:
+        return fused.or_else(by_xla, deliver, params, X)
+    if _entries(X) * len(means) <= CPU_ENTRIES:
+        return by_xla(params, X)
+    # Expanding the square turns k passes over the rows into two products.
+    reach = jnp.square((means - means.mean(0, keepdims=True)) * whiteners).sum(1)
+    hard = too_far_to_expand(reach, means.shape[1])
+    return map_rows_either(hard, subtracting, expanding, params, X, size)
+
+
+def too_far_to_expand(reach: Array, d: int) -> Array:
+    """Whether a mean lies so far from the centre that terms of size ``reach`` would cancel badly."""
+    return (reach > max(float(jnp.finfo(reach.dtype).eps) ** -0.5, 32 * d)).any()
+
+
+def fourth_powers(rows: Any, means: Float[Array, "k d"], scales: Array) -> Float[Array, " k"]:
+    """Σ w‖sₖ ∘ (x − mₖ)‖⁴ for each class. ``rows`` is ``(X, labels or None, weights or None)``."""
+
+    def block(params: Any, rows: Any) -> Array:
+        x, y, w = rows
+        (means, scales), x = cast(params, defuse(x, w))
+        y = jnp.zeros(len(x), jnp.int32) if y is None else y.astype(jnp.int32)
+        squares = jnp.square((x - means[y]) * scales[y]).sum(1)
+        weighted = squares if w is None else w.astype(x.dtype) * squares
+        return sum_by_label(weighted * squares, jnp.clip(y, 0, len(means) - 1), len(means))
+
+    params = means, jnp.broadcast_to(scales, means.shape)
+    return sum_rows(block, params, rows, blocks(means.shape[1], max(means.shape)))
+
+
+def block_affine(params: tuple[Array, Array, Array], x: Array) -> Array:
+    """``(x − centre) @ matrix + offset`` for one block."""
+    (centre, matrix, offset), x = cast(params, x)
+    return scoring_product(x - centre[None], matrix) + offset[None]
+
+
+def map_affine(X: Array, centre: Array, matrix: Array, offset: Array | None = None) -> Array:
+    """``(X − centre) @ matrix + offset``. Centring first costs a large offset no accuracy."""
+    offset = jnp.zeros_like(matrix[0]) if offset is None else offset
+    return map_rows(block_affine, (centre, matrix, offset), X, blocks(max(matrix.shape)))
+
+
+def map_linear_scores(
+    finish: Finish, offsets: Array, X: Array, means: Array, whiteners: Array, plane: Any
+) -> Any:
+    """:func:`map_distances` for a shared whitener, leaving out what all classes share.
+
+    ``plane`` is a centre c and the slopes WᵀW(mₖ − c), which make the pass one small product.
+    """
+
+    def subtracting(params: Any, x: Array) -> Any:
+        offsets, means, whiteners, _, _ = params
+        return finish(offsets, (block_distances(x, means, whiteners), None))
+
+    def expanding(params: Any, x: Array) -> Any:
+        offsets, _, _, (centre, slopes), reach = params
+        return finish(offsets, (block_affine((centre, -2 * slopes.T, reach), x), None))
+
+    centre, slopes = plane
+    reach = (slopes * (means - centre[None])).sum(1)
+    hard = too_far_to_expand(reach, means.shape[1])
+    params, size = (offsets, means, whiteners, plane, reach), blocks(max(means.shape))
+    return map_rows_either(hard, subtracting, expanding, params, X, size)

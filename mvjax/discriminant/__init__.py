@@ -1,0 +1,44 @@
+"""Gaussian classifiers, from one full covariance a class down to the nearest mean.
+
+>>> model = mv.discriminant.fit(X, y, 3, kind="linear")
+>>> int((mv.discriminant.predict(model, X) == y).sum())
+147
+"""
+
+from mvjax.discriminant._model import (
+    KINDS,
+    Discriminant,
+    fit,
+    from_moments,
+    from_parameters,
+    n_parameters,
+)
+from mvjax.discriminant._scores import (
+    Coefficients,
+    coefficients,
+    mahalanobis_sq,
+    predict,
+    predict_log_proba,
+    predict_proba,
+    scores,
+)
+from mvjax.discriminant._validation import CrossValidation, cross_validate, leave_one_out
+
+__all__ = [
+    "KINDS",
+    "Coefficients",
+    "CrossValidation",
+    "Discriminant",
+    "coefficients",
+    "cross_validate",
+    "fit",
+    "from_moments",
+    "from_parameters",
+    "leave_one_out",
+    "mahalanobis_sq",
+    "n_parameters",
+    "predict",
+    "predict_log_proba",
+    "predict_proba",
+    "scores",
+]

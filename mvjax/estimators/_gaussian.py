@@ -1,0 +1,191 @@
+"""Gaussian classifiers: the shared base, mvjax's own, and naive Bayes."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import check_cv
+
+from mvjax import _checks, discriminant, moments
+from mvjax._status import Status
+from mvjax.discriminant._model import form_of
+from mvjax.estimators._base import attribute, refuse, status_of, warn
+from mvjax.estimators._classifier import Classifier, NaiveBayes, fitted_priors
+from mvjax.estimators._shrinkage import ledoit_wolf_intensity
+
+
+class GaussianClassifier(Classifier):
+    """A classifier of class moments, which it holds as ``moments_``."""
+
+    _functions = discriminant
+    moments_: moments.Moments
+
+    def _gather(self, X: Any, y: Any, weights: Any, **form: bool) -> None:
+        k = len(self.classes_)
+        self._accumulate("moments_", self._summary(moments.by_class, X, y, weights, n_classes=k, **form))
+
+    def _build(self, summary: moments.Moments, *, final: bool, floor: float = 1e-4, **options: Any) -> None:
+        """Fit ``model_``. Classes that part with no spread at all get a ``floor`` and a warning."""
+        model = discriminant.from_moments(summary, **options)
+        self._smoothing_ = options.get("smoothing", 0.0)
+        if floor and status_of(model) == Status.ZERO_VARIANCE:
+            warn(
+                "There is zero variance within classes in a direction where their means differ, as "
+                f"when features outnumber rows. Each column gains {floor:g} of its overall variance, "
+                "so probabilities will be overconfident: prefer to set shrinkage."
+            )
+            self._smoothing_ = floor
+            model = discriminant.from_moments(summary, **options | {"smoothing": floor})
+        self._adopt(model, final=final)
+
+
+class _AnyKind(GaussianClassifier):
+    kind: str
+    ridge: Any
+    priors: Any
+    ddof: float
+
+    means_ = attribute(lambda self: self.model_.means)
+    covariances_ = attribute(lambda self: self.model_.covariances)
+    priors_ = fitted_priors
+
+    def decision_function(self, X: Any) -> Any:
+        """The kind's discriminants; for two classes, the second's lead over the first."""
+        return self._decision(self._posterior(discriminant.scores, X))
+
+    def mahalanobis_sq(self, X: Any) -> Any:
+        """Each row's squared Mahalanobis distance to each class."""
+        return self._posterior(discriminant.mahalanobis_sq, X)
+
+    def _options(self) -> dict[str, Any]:
+        priors = self._priors(self.priors)
+        return {"kind": self.kind, "ridge": self.ridge, "priors": priors, "ddof": self.ddof}
+
+
+class GaussianDiscriminant(_AnyKind):
+    """Any kind of Gaussian classifier, with the options of :func:`mvjax.discriminant.fit`."""
+
+    def __init__(
+        self,
+        kind: str = "quadratic",
+        *,
+        pooling: Any = 0.0,
+        shrinkage: Any = 0.0,
+        ridge: Any = 0.0,
+        priors: Any = None,
+        ddof: float = 0,
+        missing: str = "error",
+    ) -> None:
+        self.kind = kind
+        self.pooling = pooling
+        self.shrinkage = shrinkage
+        self.ridge = ridge
+        self.priors = priors
+        self.ddof = ddof
+        self.missing = missing
+
+    def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
+        self._gather(X, y, weights, **form_of(self.kind)._asdict())
+        shrinkage = 0.0 if self.shrinkage is None else self.shrinkage
+        if isinstance(shrinkage, str):
+            _checks.choice("A named shrinkage", shrinkage, ["auto"])
+            shrinkage = ledoit_wolf_intensity(self.moments_, (X, y, weights), final=final)
+        self.shrinkage_ = np.array(shrinkage)[()]
+        self._build(self.moments_, final=final, pooling=self.pooling, shrinkage=shrinkage, **self._options())
+
+
+class GaussianDiscriminantCV(_AnyKind):
+    """:class:`GaussianDiscriminant`, with pooling and shrinkage chosen by cross-validation.
+
+    Each fold's moments are computed once and merged, so the grid costs only its scoring. ``cv`` is
+    as in scikit-learn, but its test sets must partition the rows. ``scoring`` is ``"accuracy"`` or
+    ``"neg_log_loss"``. Ties go to the first candidate, and singular ones are passed over.
+
+    Attributes:
+        pooling_, shrinkage_: The values chosen.
+        best_score_: Their mean score.
+        cv_scores_: Every score, as folds × poolings × shrinkages.
+    """
+
+    def __init__(
+        self,
+        kind: str = "quadratic",
+        *,
+        poolings: Any = (0.0, 0.25, 0.5, 0.75, 1.0),
+        shrinkages: Any = (0.0, 0.01, 0.1, 0.3, 0.6),
+        ridge: float = 0.0,
+        priors: Any = None,
+        ddof: float = 0,
+        cv: Any = None,
+        scoring: str = "accuracy",
+        missing: str = "error",
+    ) -> None:
+        self.kind = kind
+        self.poolings = poolings
+        self.shrinkages = shrinkages
+        self.ridge = ridge
+        self.priors = priors
+        self.ddof = ddof
+        self.cv = cv
+        self.scoring = scoring
+        self.missing = missing
+
+    partial_fit = property()  # type: ignore[assignment]  # folds need all the rows at once
+
+    def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
+        _checks.choice("scoring", self.scoring, ("accuracy", "neg_log_loss"))
+        self._gather(X, y, weights, **form_of(self.kind)._asdict())
+        poolings, shrinkages = (np.ravel(a).astype(float) for a in (self.poolings, self.shrinkages))
+        if not poolings.size or not shrinkages.size:
+            raise ValueError("poolings and shrinkages must each hold one value or more.")
+        options = self._options()
+        result = discriminant.cross_validate(
+            X,
+            y,
+            len(self.classes_),
+            self._folds(y),
+            weights=weights,
+            pooling=poolings[:, None],
+            shrinkage=shrinkages[None],
+            **options,
+        )
+        self._check(result)
+        by_accuracy = self.scoring == "accuracy"
+        self.cv_scores_ = np.array(result.accuracy) if by_accuracy else -np.array(result.log_loss)
+        means = self.cv_scores_.mean(0)
+        if np.isnan(means).all():
+            raise ValueError(
+                "Every candidate is singular on some fold, or a fold has no weight. Add shrinkages "
+                "above zero or a ridge, or use fewer folds."
+            )
+        i, j = np.unravel_index(np.nanargmax(means), means.shape)
+        self.pooling_, self.shrinkage_, self.best_score_ = poolings[i], shrinkages[j], means[i, j]
+        self._build(self.moments_, final=True, pooling=self.pooling_, shrinkage=self.shrinkage_, **options)
+
+    def _folds(self, y: np.ndarray) -> np.ndarray:
+        splits = list(check_cv(self.cv, y, classifier=True).split(y[:, None], y))
+        tests = [np.asarray(test) for _, test in splits]
+        covers = np.array_equal(np.sort(np.concatenate(tests)), np.arange(len(y)))
+        if not covers or any(len(train) + len(test) != len(y) for train, test in splits):
+            refuse("cv", self.cv, "each row must be tested once, and train every other fold")
+        longest = max(map(len, tests))
+        return np.stack([np.pad(t, (0, longest - len(t)), constant_values=-1) for t in tests])
+
+
+class GaussianNB(NaiveBayes, GaussianClassifier):
+    """Gaussian naive Bayes. ``var_smoothing`` is a share of each column's own variance."""
+
+    def __init__(self, *, priors: Any = None, var_smoothing: float = 1e-9, missing: str = "error") -> None:
+        self.priors = priors
+        self.var_smoothing = var_smoothing
+        self.missing = missing
+
+    theta_ = attribute(lambda self: self.moments_.mean)
+    var_ = attribute(lambda self: self.model_.covariances)
+    class_count_ = attribute(lambda self: self.moments_.weight)
+    class_prior_ = fitted_priors
+    epsilon_ = attribute(lambda self: self._smoothing_ * moments.total(self.moments_).variance())
+
+    def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
+        self._gather(X, y, weights, diagonal=True)
+        options = {"priors": self._priors(self.priors), "smoothing": self.var_smoothing}
+        self._build(self.moments_, final=final, floor=0, kind="naive_bayes", **options)
