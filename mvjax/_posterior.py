@@ -12,7 +12,9 @@ from mvjax._status import Fault, Status
 Scores = Float[Array, "n k"]
 
 
-def priors_of(weight: Float[Array, " k"], given: PerClass | None) -> tuple[Float[Array, " k"], Fault]:
+def priors_of(
+    weight: Float[Array, " k"], given: PerClass | None
+) -> tuple[Float[Array, " k"], Fault]:
     """Priors that sum to 1 over the classes that have rows; by default, their share of the weight."""
     priors = weight
     if given is not None:

@@ -48,7 +48,14 @@ def load(path: str | os.PathLike[str]) -> Any:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 arrays = dict(archive)
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as error:
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            EOFError,
+            OSError,
+            ValueError,
+            RuntimeError,
+        ) as error:
             raise ValueError(f"{path} is cut short, damaged, or not an mvjax file.") from error
     if _HEADER not in arrays:
         raise ValueError(f"{path} is not an mvjax file: it has no format header.")

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -78,7 +78,7 @@ _MESSAGES = {
         "The columns are too ill-conditioned for the normal equations at this precision. Fit from "
         "the rows with solver='qr', use float64, or add a ridge."
     ),
-    Status.BAD_COVARIANCE: "The covariance given is not symmetric.",
+    Status.BAD_COVARIANCE: "The covariance given is not symmetric, or holds NaN or infinity.",
     Status.PENALISED: "A ridge biases the fit, so t tests and intervals do not hold. Use ridge=0.",
     Status.NO_FREEDOM: (
         "No residual degrees of freedom are left. Add rows or, if the weights are inverse "
@@ -91,8 +91,13 @@ def flag(
     failed: ArrayLike, status: Status, *, label: ArrayLike = -1, column: ArrayLike = -1
 ) -> Fault:
     """``status`` if any of ``failed`` holds, and no fault otherwise."""
-    fault = jnp.stack([jnp.asarray(part, jnp.int32) for part in (int(status), label, column)])
-    return jnp.where(jnp.any(failed), fault, np.array([0, -1, -1], np.int32))
+    parts = (jnp.asarray(part, jnp.int32) for part in (int(status), label, column))
+    return _either(jnp.any(failed), parts, (0, -1, -1))
+
+
+def _either(condition: Array, this: Iterable[Any], that: Iterable[Any]) -> Fault:
+    # Part by part, so that code which reads only the status never works out the culprit.
+    return jnp.stack([jnp.where(condition, a, b) for a, b in zip(this, that, strict=True)], -1)
 
 
 def flag_column(failed: Bool[Array, "*k d"], status: Status) -> Fault:
@@ -107,7 +112,9 @@ def index(failed: Bool[Array, " m"]) -> Int[Array, ""]:
 
 def first(*faults: Fault) -> Fault:
     """The first fault that is one: causes are listed before their effects."""
-    return functools.reduce(lambda a, b: jnp.where(a[..., :1] != 0, a, b), faults)
+    return functools.reduce(
+        lambda a, b: _either(a[..., 0] != 0, *(jnp.unstack(f, axis=-1) for f in (a, b))), faults
+    )
 
 
 def of_weights(weights: Array | None) -> Fault:
@@ -133,13 +140,11 @@ def of_options(*, blends: Sequence[Array] = (), penalties: Sequence[Array] = ())
     )
 
 
-def of_parameters(means: Array, covariances: Array) -> Fault:
-    """Whether the means and covariance matrices given are finite, and the matrices symmetric."""
-    deviation = jnp.sqrt(jnp.abs(jnp.diagonal(covariances, axis1=-2, axis2=-1)))
-    slack = 1e-3 * deviation[..., :, None] * deviation[..., None, :]
+def of_parameters(means: Array, symmetric: ArrayLike) -> Fault:
+    """Whether the means given are finite, and the covariances finite and symmetric."""
     return first(
-        flag(~jnp.isfinite(means).all() | ~jnp.isfinite(covariances).all(), Status.NOT_FINITE),
-        flag(jnp.abs(covariances - covariances.mT) > slack, Status.BAD_COVARIANCE),
+        flag(~jnp.isfinite(means), Status.NOT_FINITE),
+        flag(jnp.logical_not(symmetric), Status.BAD_COVARIANCE),
     )
 
 
@@ -169,6 +174,8 @@ def check(
     status, label, column = faults[tuple(where)].tolist()
     message = _MESSAGES[status].format(
         label="" if label < 0 else f" in class {label if classes is None else classes[label]}",
-        column="" if column < 0 else f" (column {column if features is None else features[column]})",
+        column=""
+        if column < 0
+        else f" (column {column if features is None else features[column]})",
     )
     raise ValueError(f"Model {where.tolist()} of the batch: {message}" if where.size else message)

@@ -111,7 +111,9 @@ def count(
     y, weights = _checks.per_row("y", y, X), _checks.weights(weights, X)
     _checks.whole("n_classes", n_classes, 1)
     binary, d = n_categories is None, X.shape[1]
-    sizes = n_categories if isinstance(n_categories, tuple) else (2 if binary else n_categories,) * d
+    sizes = (
+        n_categories if isinstance(n_categories, tuple) else (2 if binary else n_categories,) * d
+    )
     if len(sizes) != d:
         raise ValueError(f"n_categories must have one entry for each of {d} features; got {sizes}.")
     for size in set(sizes):
@@ -121,16 +123,23 @@ def count(
 
     weight, table, strays = tables.count((X, y, weights), n_classes, sizes, binary, dtype)
     fault = _status.first(
-        _status.of_labels(y, n_classes, weights), _status.flag_column(strays > 0, Status.BAD_CATEGORY)
+        _status.of_labels(y, n_classes, weights),
+        _status.flag_column(strays > 0, Status.BAD_CATEGORY),
     )
     lost = jnp.zeros_like(weight), jnp.zeros_like(table)
-    return Counts(weight=weight, table=table, _lost=lost, n_categories=sizes, binary=binary, fault=fault)
+    return Counts(
+        weight=weight, table=table, _lost=lost, n_categories=sizes, binary=binary, fault=fault
+    )
 
 
 @compiled()
 def merge(a: Counts, b: Counts) -> Counts:
     """The counts of two sets of rows together. A feature gets the larger number of categories."""
-    if (len(a.weight), len(a.n_categories), a.binary) != (len(b.weight), len(b.n_categories), b.binary):
+    if (len(a.weight), len(a.n_categories), a.binary) != (
+        len(b.weight),
+        len(b.n_categories),
+        b.binary,
+    ):
         raise ValueError(f"Only counts of the same classes and features merge; got {a} and {b}.")
     sizes = tuple(map(max, a.n_categories, b.n_categories))
     dtype = working_dtype(a.table, b.table)

@@ -85,7 +85,9 @@ def from_moments(
     """:func:`fit`, from the result of :func:`mvjax.moments.by_class`."""
     _moments.require(moments, classes=True, full=True)
     _checks.whole("The number of classes", len(moments.weight), 2)
-    shrinkage, ridge, ddof = _checks.scalars(moments.mean, shrinkage=shrinkage, ridge=ridge, ddof=ddof)
+    shrinkage, ridge, ddof = _checks.scalars(
+        moments.mean, shrinkage=shrinkage, ridge=ridge, ddof=ddof
+    )
     within, fault = _within.estimate(
         moments, shared=True, ddof=ddof, shrinkage=shrinkage, ridge=ridge, smoothing=smoothing
     )

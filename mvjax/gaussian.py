@@ -82,7 +82,9 @@ def from_moments(
 ) -> Gaussian:
     """:func:`fit`, from moments."""
     _moments.require(moments, classes=False, full=True)
-    ddof, shrinkage, ridge = _checks.scalars(moments.mean, ddof=ddof, shrinkage=shrinkage, ridge=ridge)
+    ddof, shrinkage, ridge = _checks.scalars(
+        moments.mean, ddof=ddof, shrinkage=shrinkage, ridge=ridge
+    )
     covariance = _shrinkage.regularise(moments.covariance(ddof), shrinkage, ridge)
     fault = _status.first(
         moments.fault,
@@ -107,7 +109,7 @@ def from_covariance(
             f"Expected a mean of shape (d,) and a covariance of shape (d, d); got {mean.shape} "
             f"and {cov.shape}. Use jax.vmap for a batch of them."
         )
-    fault = _status.of_parameters(mean, cov)
+    fault = _status.of_parameters(mean, linalg.is_symmetric(cov))
     if not allow_singular:
         return _factor(mean, cov, fault)
     kept, probe = linalg.reveal(cov, linalg.noise(linalg.diagonal(cov), mean))
@@ -199,7 +201,9 @@ def ellipse(g: Gaussian, level: ArrayLike = 0.95, *, n_points: int = 128) -> Flo
     (level,) = _checks.scalars(g.mean, level=level)
     angle = jnp.linspace(0, 2 * math.pi, n_points, dtype=g.mean.dtype)
     circle = jnp.sqrt(-2 * jnp.log1p(-level)) * jnp.stack([jnp.cos(angle), jnp.sin(angle)], 1)
-    return _status.spoil(g.fault, g.mean[None] + matmul(circle, jnp.linalg.cholesky(g.covariance).T))
+    return _status.spoil(
+        g.fault, g.mean[None] + matmul(circle, jnp.linalg.cholesky(g.covariance).T)
+    )
 
 
 def _factor(mean: Array, covariance: Array, fault: Fault, noise: Array | None = None) -> Gaussian:
@@ -207,7 +211,7 @@ def _factor(mean: Array, covariance: Array, fault: Fault, noise: Array | None = 
     noise = linalg.last_digit(variance) if noise is None else noise
     whitener = linalg.inverse_cholesky(covariance)
     singular = _status.flag(
-        ~(linalg.noise_share(whitener, noise) < 1),
+        ~linalg.is_definite(whitener, noise),
         Status.SINGULAR,
         column=_status.index(variance <= noise),
     )

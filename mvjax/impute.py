@@ -90,7 +90,9 @@ def fit(
         # Next to a floored column, the steps themselves are only this accurate.
         enough = jnp.where(floored, jnp.maximum(tol, eps**0.5), tol)
         converged = ~(jnp.maximum(moves[0].max(), moves[1].max()) > enough)
-        return now.replace(mean=mean, covariance=covariance, n_iter=now.n_iter + 1, converged=converged)
+        return now.replace(
+            mean=mean, covariance=covariance, n_iter=now.n_iter + 1, converged=converged
+        )
 
     model = lax.while_loop(
         lambda now: ~now.converged & (now.n_iter < jnp.asarray(max_iter, jnp.int32)),
@@ -121,7 +123,9 @@ def transform(model: Imputer, X: Points) -> Float[Array, "*n d"]:
     mean = _status.spoil(model.fault, model.mean)
     if model.covariance is None:
         dtype = working_dtype(X, mean)
-        return jnp.where(jnp.isnan(X), jnp.broadcast_to(mean, X.shape).astype(dtype), X.astype(dtype))
+        return jnp.where(
+            jnp.isnan(X), jnp.broadcast_to(mean, X.shape).astype(dtype), X.astype(dtype)
+        )
     return map_points(lambda X: gaps.fill_gaps(X, mean, _precision(model)[0]), X)
 
 
@@ -140,5 +144,7 @@ def _precision(model: Imputer) -> tuple[Float[Array, "d d"], Bool[Array, ""]]:
     constant = variance <= linalg.noise(variance, model.mean)
     floor = jnp.where(constant, 1, float(jnp.finfo(variance.dtype).eps) ** 0.5 * variance)
     kept, _ = linalg.reveal(model.covariance, floor)
-    whitener = linalg.inverse_cholesky(model.covariance + linalg.from_diagonal(jnp.where(kept, 0, floor)))
+    whitener = linalg.inverse_cholesky(
+        model.covariance + linalg.from_diagonal(jnp.where(kept, 0, floor))
+    )
     return matmul(whitener.T, whitener), (~kept & ~constant).any()

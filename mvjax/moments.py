@@ -143,7 +143,9 @@ def merge(a: Moments, b: Moments) -> Moments:
     mean = add_pairs(start, (share[..., None] * step, 0))
     between = _spread(weight_a[0] * divide(weight_b[0], weight[0]), step, a.diagonal, a.pooled)
     scatter = add_pairs(scatter_a, (scatter_b[0] + between, scatter_b[1]))
-    return _record([count, weight, mean, scatter], _status.first(a.fault, b.fault), a.diagonal, a.pooled)
+    return _record(
+        [count, weight, mean, scatter], _status.first(a.fault, b.fault), a.diagonal, a.pooled
+    )
 
 
 @compiled()
@@ -161,7 +163,9 @@ def total(moments: Moments) -> Moments:
     return _record(pairs, moments.fault, moments.diagonal, pooled=False)
 
 
-def covariance(X: Points, *, weights: Weights = None, ddof: ArrayLike = 0) -> Float[Array, "*batch d d"]:
+def covariance(
+    X: Points, *, weights: Weights = None, ddof: ArrayLike = 0
+) -> Float[Array, "*batch d d"]:
     """The d × d covariance of the rows of ``X``. Leading axes are a batch of problems.
 
     >>> mv.covariance(jnp.array([[1.0], [3.0]])).tolist()
@@ -259,7 +263,9 @@ def _spread(weight: Array, step: Array, diagonal: bool, pooled: bool) -> Array:
     return product / 2 + product.mT / 2
 
 
-def _record(pairs: list[tuple[Array, Array]], fault: Array, diagonal: bool, pooled: bool) -> Moments:
+def _record(
+    pairs: list[tuple[Array, Array]], fault: Array, diagonal: bool, pooled: bool
+) -> Moments:
     (count, weight, mean, scatter), lost = zip(*pairs, strict=True)
     return Moments(
         count=count,

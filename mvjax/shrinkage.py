@@ -76,7 +76,9 @@ def with_intensity(moments: Moments, shrinkage: Array) -> Shrunk:
     return Shrunk(mean=moments.mean, covariance=covariance, shrinkage=shrinkage, fault=fault)
 
 
-def regularise(covariance: Array, shrinkage: Array, ridge: Array, *, diagonal: bool = False) -> Array:
+def regularise(
+    covariance: Array, shrinkage: Array, ridge: Array, *, diagonal: bool = False
+) -> Array:
     """Shrink, then add ``ridge`` to the variances. Both have the covariances' leading axes."""
     variance = covariance if diagonal else linalg.diagonal(covariance)
     added = jnp.ones_like(variance) * (shrinkage * variance.mean(-1) + ridge)[..., None]
@@ -141,7 +143,11 @@ def shrink_centroids(moments: Moments, threshold: ArrayLike) -> tuple[Array, Arr
     error = spread[:, None] * (deviation + jnp.median(deviation))[None]
     t = divide(moments.mean - overall.mean[None], error)
     t = jnp.sign(t) * jnp.maximum(jnp.abs(t) - threshold, 0)
-    return jnp.where(threshold * error > 0, overall.mean[None] + error * t, moments.mean), t, deviation
+    return (
+        jnp.where(threshold * error > 0, overall.mean[None] + error * t, moments.mean),
+        t,
+        deviation,
+    )
 
 
 def _off_target(covariance: Array) -> Array:

@@ -41,7 +41,9 @@ def reduce(
     with _bar(source, progress) as advance:
         for batch in _batches(source):
             if weighted and len(batch) < 2:
-                raise ValueError("With weighted=True, each batch must be a tuple ending in weights.")
+                raise ValueError(
+                    "With weighted=True, each batch must be a tuple ending in weights."
+                )
             arrays, weights = (batch[:-1], batch[-1]) if weighted else (batch, None)
             for rows, (*chunk, w) in stager.chunks(arrays, weights, mask=True):
                 part = summarise(*chunk, weights=w, **options)
@@ -103,7 +105,12 @@ def _batches(source: Any) -> Iterator[tuple[Any, ...]]:
     for batch in [source] if _is_batch(source) else source:
         parts = batch if isinstance(batch, tuple) else (batch,)
         # Maps and on-disk arrays are left to be read a slice at a time.
-        yield tuple(part if hasattr(part, "dtype") and not hasattr(part, "iloc") and not hasattr(part, "toarray") else admit(part) for part in parts)
+        yield tuple(
+            part
+            if hasattr(part, "dtype") and not hasattr(part, "iloc") and not hasattr(part, "toarray")
+            else admit(part)
+            for part in parts
+        )
 
 
 def _one_ahead(items: Iterable[Any]) -> Iterator[Any]:

@@ -60,8 +60,9 @@ def map_rows_either(
         return lax.cond(hard, *arms, params, rows)
 
     def inside(_: Any, hard: Array, params: Any, rows: Any) -> Any:
+        arms = [jax.checkpoint(arm) for arm in (careful, quick)]
         return map_rows(
-            lambda p, block: lax.cond(p[0], careful, quick, p[1], block), (hard, params), rows, size
+            lambda p, block: lax.cond(p[0], *arms, p[1], block), (hard, params), rows, size
         )
 
     return differentiate_as(outside, inside)(worst_case(hard), params, rows)
@@ -127,7 +128,9 @@ def _map(function: BlockFunction, size: Any, params: Any, rows: Any) -> Any:
     def step(i: Array, out: Any) -> Any:
         # Slices clamp, so the last block overlaps the one before and rewrites the same values.
         part = function(params, _slice(rows, i * size, size))
-        return jax.tree.map(lambda o, p: lax.dynamic_update_slice_in_dim(o, p, i * size, 0), out, part)
+        return jax.tree.map(
+            lambda o, p: lax.dynamic_update_slice_in_dim(o, p, i * size, 0), out, part
+        )
 
     shapes = jax.eval_shape(function, params, _slice(rows, 0, size))
     out = jax.tree.map(lambda s: jnp.empty((n, *s.shape[1:]), s.dtype), shapes)
@@ -158,5 +161,7 @@ def _scan(function: BlockFunction, size: int, summed: bool, _: Any, params: Any,
         shapes = jax.eval_shape(function, params, _slice(rows, 0, size))
         start = tail if rest else jax.tree.map(jnp.zeros_like, shapes)
         return lax.scan(lambda total, b: (add(total, function(params, b)), None), start, stacked)[0]
-    body = jax.tree.map(lambda a: lax.collapse(a, 0, 2), lax.map(lambda b: function(params, b), stacked))
+    body = jax.tree.map(
+        lambda a: lax.collapse(a, 0, 2), lax.map(lambda b: function(params, b), stacked)
+    )
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), body, tail) if rest else body

@@ -12,13 +12,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from mvjax._kernels import fused
-from mvjax._kernels.blocks import CPU_ENTRIES, Blocks, blocks, defuse, map_rows, map_rows_either, sum_rows
+from mvjax._kernels import fused, tiny
+from mvjax._kernels.blocks import (
+    CPU_ENTRIES,
+    Blocks,
+    blocks,
+    defuse,
+    map_rows,
+    map_rows_either,
+    sum_rows,
+)
 from mvjax._kernels.groups import sum_by_label
-from mvjax._kernels.linalg import diagonal, log_normaliser
-from mvjax._kernels.products import scoring_product, working_dtype
+from mvjax._kernels.linalg import log_constants
+from mvjax._kernels.products import matmul, scoring_product, working_dtype
 
 Finish = Callable[[Any, Any], Any]
 
@@ -34,8 +43,38 @@ def whiten(u: Float[Array, "n d"], whitener: Array) -> Float[Array, "n d"]:
     return u * whitener[None] if whitener.ndim == 1 else scoring_product(u, whitener.T)
 
 
+@jax.custom_jvp
+def _distances(x: Array, mean: Array, whitener: Array) -> Array:
+    """‖W(x − m)‖² for each row. Subtracting first keeps every digit, wherever the mean lies."""
+
+    def general(u: Array, whitener: Array) -> Array:
+        return jnp.square(whiten(u, whitener)).sum(1)
+
+    if whitener.ndim == 2 and len(mean) <= tiny.MAX_FEATURES:
+        return tiny.when_many(general, tiny.squared_norms)(x - mean[None], whitener)
+    return general(x - mean[None], whitener)
+
+
+@functools.partial(_distances.defjvp, symbolic_zeros=True)
+def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # One product for each argument that moves, and no need of the whitened rows.
+    (x, mean, whitener), (dx, dmean, dwhitener) = primals, tangents
+    u, terms = x - mean[None], []
+
+    def gram(other: Array) -> Array:
+        return other * whitener if whitener.ndim == 1 else matmul(whitener.T, other)
+
+    if not isinstance(dx, SymbolicZero):
+        terms.append((whiten(u, gram(whitener)) * dx).sum(1))
+    if not isinstance(dmean, SymbolicZero):
+        terms.append(-matmul(u, whiten(dmean[None], gram(whitener))[0]))
+    if not isinstance(dwhitener, SymbolicZero):
+        terms.append((whiten(u, gram(dwhitener)) * u).sum(1))
+    return _distances(*primals), 2 * functools.reduce(jnp.add, terms)
+
+
 def block_distances(x: Array, means: Float[Array, "k d"], whiteners: Array) -> Float[Array, "n k"]:
-    """‖Wₖ(x − mₖ)‖² for one block. Subtracting first keeps every digit, wherever the means lie."""
+    """‖Wₖ(x − mₖ)‖² for one block."""
     (means, whiteners), x = cast((means, whiteners), x)
     k, d = means.shape
     if len(whiteners) < k:
@@ -45,18 +84,21 @@ def block_distances(x: Array, means: Float[Array, "k d"], whiteners: Array) -> F
         whiteners = jnp.broadcast_to(whiteners, means.shape)
 
     def one_class(x: Array, params: tuple[Array, Array]) -> Array:
-        return jnp.square(whiten(x - params[0][None], params[1])).sum(1)
+        return _distances(x, *params)
 
     def together(x: Array, params: tuple[Array, Array]) -> Array:
         return jax.vmap(one_class, (None, 0), 1)(x, params)
 
     def in_turn(x: Array, params: tuple[Array, Array]) -> Array:
-        # With many classes, even one block's whitened rows are too much for reverse mode to keep.
-        step = jax.checkpoint(one_class) if k * d > 4096 else one_class
-        return lax.map(functools.partial(step, x), params, batch_size=group if group > 1 else None).T
+        step = jax.checkpoint(one_class, prevent_cse=False)  # keep no centred rows for each class
+        return lax.map(
+            functools.partial(step, x), params, batch_size=group if group > 1 else None
+        ).T
 
     group = CPU_ENTRIES // max(1, _entries(x))
-    if group >= k or k == 1:
+    if k == 1:
+        return _distances(x, means[0], whiteners[0])[:, None]
+    if group >= k:
         return together(x, (means, whiteners))
     return lax.platform_dependent(x, (means, whiteners), cpu=in_turn, default=together)
 
@@ -74,8 +116,7 @@ def distance_blocks(means: Array, whiteners: Array) -> Blocks:
 
 def map_distances(finish: Finish, extra: Any, X: Array, means: Array, whiteners: Array) -> Any:
     """``finish`` of every row's squared distances to the means, and of each −½ log|2πΣ|."""
-    scales = diagonal(whiteners) if whiteners.ndim == 3 else whiteners
-    extra = (extra, log_normaliser(scales).sum(1)[None])
+    extra = (extra, log_constants(whiteners)[None])
 
     def deliver(extra: Any, distances: Array) -> Any:
         return finish(extra[0], (distances, extra[1]))
@@ -89,7 +130,9 @@ def map_distances(finish: Finish, extra: Any, X: Array, means: Array, whiteners:
         u, offsets = x - centre, (means - centre) * scales
         squares = scoring_product(u * u, jnp.square(scales).T)
         cross = scoring_product(u, -2 * (offsets * scales).T)
-        return deliver(params[0], jnp.maximum(squares + cross + jnp.square(offsets).sum(1)[None], 0))
+        return deliver(
+            params[0], jnp.maximum(squares + cross + jnp.square(offsets).sum(1)[None], 0)
+        )
 
     def by_xla(params: Any, X: Array) -> Any:
         return map_rows(subtracting, params, X, size)

@@ -34,6 +34,8 @@ def sum_by_label(
 
     if k >= _FEW_BINS:
         return by_scatter(values, labels)
+    if n <= PANEL and k <= 16:
+        return by_product(values, labels)
     return lax.platform_dependent(values, labels, cpu=by_scatter, default=by_product)
 
 
@@ -64,7 +66,9 @@ def rank_in_label(labels: Int[Array, " n"], k: int) -> tuple[Int[Array, " k"], I
     def by_counting(labels: Array) -> tuple[Array, Array]:
         # XLA turns this into one native loop, several times faster than its sort.
         return lax.scan(
-            lambda seen, label: (seen.at[label].add(1), seen[label]), jnp.zeros(k, jnp.int32), labels
+            lambda seen, label: (seen.at[label].add(1), seen[label]),
+            jnp.zeros(k, jnp.int32),
+            labels,
         )
 
     def by_sorting(labels: Array) -> tuple[Array, Array]:
@@ -89,5 +93,7 @@ def tile_by_label(
     slot = (ends - taken)[labels] * size + rank
     members = jnp.full(tiles * size, n, jnp.int32)
     members = members.at[slot].set(jnp.arange(n, dtype=jnp.int32), unique_indices=True)
-    owners = jnp.searchsorted(ends, jnp.arange(tiles, dtype=jnp.int32), "right", method="compare_all")
+    owners = jnp.searchsorted(
+        ends, jnp.arange(tiles, dtype=jnp.int32), "right", method="compare_all"
+    )
     return members.reshape(tiles, size), jnp.minimum(owners, k - 1).astype(jnp.int32)

@@ -14,12 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from mvjax._kernels import tiny
 from mvjax._kernels.products import divide, matmul
 
 
 def diagonal(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d"]:
     """The diagonal of each matrix."""
-    return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+    d = matrix.shape[-1]
+    return lax.slice_in_dim(lax.collapse(matrix, matrix.ndim - 2), 0, None, d + 1, axis=-1)
 
 
 def from_diagonal(values: Float[Array, "*batch d"]) -> Float[Array, "*batch d d"]:
@@ -53,38 +55,17 @@ def _by_lapack(covariance: Array) -> Array:
     )
 
 
-def _by_entries(covariance: Array) -> Array:
-    """The same, written out entry by entry, so that a batch runs down the vector lanes."""
-    d = covariance.shape[-1]
-    low: dict[tuple[int, int], Array] = {}
-    inverse: dict[tuple[int, int], Array] = {}
-    for i in range(d):
-        for j in range(i + 1):
-            rest = covariance[..., i, j] - sum(low[i, m] * low[j, m] for m in range(j))
-            if j < i:
-                low[i, j] = rest * inverse[j, j]
-            else:
-                inverse[i, i] = 1 / jnp.sqrt(rest)
-        for j in range(i):
-            inverse[i, j] = -inverse[i, i] * sum(low[i, m] * inverse[m, j] for m in range(j, i))
-    zero = jnp.zeros_like(inverse[0, 0])
-    entries = [inverse.get((i, j), zero) for i in range(d) for j in range(d)]
-    return jnp.moveaxis(jnp.stack(entries), 0, -1).reshape(covariance.shape)
-
-
-@jax.custom_batching.custom_vmap
-def _inverse_cholesky(covariance: Array) -> Array:
-    many_tiny = covariance.shape[-1] <= 8 and math.prod(covariance.shape[:-2]) >= 1024
-    return (_by_entries if many_tiny else _by_lapack)(covariance)
-
-
-_inverse_cholesky.def_vmap(lambda size, batched, stack: (_inverse_cholesky(stack), batched[0]))
+def _by_size(general: Any, entrywise: Any, matrices: Array, *args: Any) -> Array:
+    matrices, *rest = lax.stop_gradient((matrices, *args))
+    if matrices.shape[-1] <= tiny.MAX_FEATURES:
+        general = tiny.when_many(general, entrywise, math.prod(matrices.shape[:-2]))
+    return general(matrices, *rest)
 
 
 @jax.custom_jvp
 def inverse_cholesky(covariance: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
     """The lower-triangular whitener W with W Σ Wᵀ = I; not finite unless Σ is positive definite."""
-    return _inverse_cholesky(covariance)
+    return _by_size(_by_lapack, tiny.inverse_cholesky, covariance)
 
 
 @inverse_cholesky.defjvp
@@ -103,6 +84,33 @@ def solve(whitener: Float[Array, "d d"], b: Float[Array, "d t"]) -> Float[Array,
 def noise_share(whitener: Array, noise: Array) -> Array:
     """How much of each whitened coordinate's unit variance is noise."""
     return jnp.square(whitener * jnp.sqrt(noise)[..., None, :]).sum(-1)
+
+
+def is_definite(whitener: Float[Array, "d d"], noise: Float[Array, " d"]) -> Bool[Array, ""]:
+    """Whether the covariance behind ``whitener`` stands above its noise in every column."""
+    return _by_size(lambda *args: (noise_share(*args) < 1).all(), tiny.is_definite, whitener, noise)
+
+
+def is_symmetric(matrix: Float[Array, "d d"]) -> Bool[Array, ""]:
+    """Whether a covariance is finite and, as correlations go, symmetric to three digits."""
+
+    def general(matrix: Array, slack: float) -> Array:
+        deviation = jnp.sqrt(jnp.abs(diagonal(matrix)))
+        return (jnp.abs(matrix - matrix.T) <= slack * jnp.outer(deviation, deviation)).all()
+
+    return _by_size(
+        *(functools.partial(f, slack=1e-3) for f in (general, tiny.is_symmetric)), matrix
+    )
+
+
+def log_constants(whiteners: Array) -> Float[Array, " k"]:
+    """Each class's −½ log|2πΣ|, over the columns that its whitener keeps."""
+    k, d = whiteners.shape[:2]
+    if whiteners.ndim == 3 and k == 1 and d <= tiny.MAX_FEATURES:  # entry by entry, to fuse
+        return functools.reduce(jnp.add, (log_normaliser(whiteners[0][j, j]) for j in range(d)))[
+            None
+        ]
+    return log_normaliser(diagonal(whiteners) if whiteners.ndim == 3 else whiteners).sum(1)
 
 
 def reveal(
@@ -152,7 +160,9 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
     within = matmul(axes.T, pushed)
 
     def over(gap: Array) -> Array:
-        tied = jnp.abs(gap) <= 8 * float(jnp.finfo(a.dtype).eps) * jnp.sqrt(values[0] * values)[None]
+        tied = (
+            jnp.abs(gap) <= 8 * float(jnp.finfo(a.dtype).eps) * jnp.sqrt(values[0] * values)[None]
+        )
         return divide(1.0, jnp.where(tied, 0, gap))
 
     turn = matmul(axes, within * over(values[None] - values[:, None]))

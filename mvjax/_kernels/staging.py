@@ -62,7 +62,10 @@ class Stager:
             length = padded_length(rows)
             if mask and weights is None and length > rows:
                 parts[-1] = np.ones(rows, np.float32)
-            yield rows, [None if a is None else self._fill(i, a, length) for i, a in enumerate(parts)]
+            yield (
+                rows,
+                [None if a is None else self._fill(i, a, length) for i, a in enumerate(parts)],
+            )
 
     def launched(self, result: Any) -> Any:
         """Note that ``result`` reads the last chunk, whose buffers must wait for it."""

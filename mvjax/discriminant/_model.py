@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Real
@@ -91,7 +92,9 @@ def fit(
     form = form_of(kind)
     moments = _moments.by_class(X, y, n_classes, weights=weights, **form._asdict())
     if isinstance(shrinkage, str) and form.diagonal:
-        raise ValueError(f"shrinkage={shrinkage!r} needs kind 'quadratic' or 'linear', not {kind!r}.")
+        raise ValueError(
+            f"shrinkage={shrinkage!r} needs kind 'quadratic' or 'linear', not {kind!r}."
+        )
     return from_moments(
         moments,
         kind=kind,
@@ -123,7 +126,15 @@ def from_moments(
     if moments.pooled and not form.pooled:
         raise ValueError(f"kind={kind!r} needs each class's scatter: use pooled=False.")
     moments = _moments.diagonal_of(moments) if form.diagonal else moments
-    covariances, fault = _within.estimate(moments, shared=form.pooled, ddof=ddof, pooling=pooling, shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
+    covariances, fault = _within.estimate(
+        moments,
+        shared=form.pooled,
+        ddof=ddof,
+        pooling=pooling,
+        shrinkage=shrinkage,
+        ridge=ridge,
+        smoothing=smoothing,
+    )
     if kind == "spherical":
         covariances = jnp.broadcast_to(covariances.mean(1, keepdims=True), covariances.shape)
     if kind in MEANS_ONLY:
@@ -161,10 +172,10 @@ def from_parameters(
         raise ValueError(f"kind={kind!r} takes covariances of shape {shapes[kind]}; got {shape}.")
 
     given = jnp.broadcast_to(given, (1 if form.pooled else k, d) + (() if form.diagonal else (d,)))
-    matrices = given[..., None, None] if form.diagonal else given
+    symmetric = jnp.isfinite(given) if form.diagonal else jax.vmap(linalg.is_symmetric)(given)
     variances = given if form.diagonal else linalg.diagonal(given)
     fault = _status.first(
-        _status.of_parameters(means, matrices), _status.flag_column(variances < 0, Status.SINGULAR)
+        _status.of_parameters(means, symmetric), _status.flag_column(variances < 0, Status.SINGULAR)
     )
     return _assemble(kind, jnp.ones_like(means[:, 0]), means, given, priors, fault)
 

@@ -56,7 +56,9 @@ def predict_log_proba(
 
 
 @compiled("missing")
-def predict_proba(model: Discriminant, X: Points, *, missing: str = "error") -> Float[Array, "*n k"]:
+def predict_proba(
+    model: Discriminant, X: Points, *, missing: str = "error"
+) -> Float[Array, "*n k"]:
     """P(k | x)."""
     return apply(_posterior.proba, model, X, missing)
 
@@ -91,7 +93,7 @@ def coefficients(model: Discriminant) -> Coefficients:
     precisions = matmul(whiteners.mT, whiteners) if full else linalg.from_diagonal(whiteners**2)
     terms = [-precisions / 2, linear, -(linear * model.means).sum(1) / 2]
     if model.slopes is None:
-        terms[2] += linalg.log_normaliser(linalg.diagonal(whiteners) if full else whiteners).sum(1)
+        terms[2] += linalg.log_constants(whiteners)
     elif model.kind == "linear":
         terms[0] = jnp.zeros_like(precisions)
     elif model.kind == "nearest_mean":
@@ -106,7 +108,9 @@ def coefficients(model: Discriminant) -> Coefficients:
 def centred_plane(model: Discriminant) -> tuple[Float[Array, "k d"], Float[Array, " k"]]:
     """The slopes and intercepts of the linear kind's :func:`centred_scores`."""
     assert model.slopes is not None
-    return model.slopes, _log_priors(model) - (model.slopes * (model.means + model.centre[None])).sum(1) / 2
+    return model.slopes, _log_priors(model) - (
+        model.slopes * (model.means + model.centre[None])
+    ).sum(1) / 2
 
 
 def apply(
@@ -130,7 +134,9 @@ def apply(
         distance, normaliser = block
         distance = distance[:, 1:] - distance[:, :1] if linear else distance
         offsets = offsets.astype(distance.dtype)[None]
-        return decide(offsets + (0 if shared else normaliser.astype(distance.dtype)) - steepness * distance)
+        return decide(
+            offsets + (0 if shared else normaliser.astype(distance.dtype)) - steepness * distance
+        )
 
     def affine(plane: tuple[Array, Array, Array], x: Array) -> Any:
         x = x if missing == "error" else jnp.where(jnp.isnan(x), jnp.zeros_like(x), x)

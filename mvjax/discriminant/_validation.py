@@ -67,7 +67,9 @@ def leave_one_out(
 
         # Removing weight a moves the mean, so that x − m grows by `stretch`, and takes
         # a·stretch·(x − m)(x − m)ᵀ from the scatter: a share `leverage` of it in that direction.
-        removed = jnp.ones_like(to_own) if w is None else jnp.minimum(w, 1).astype(weight.dtype)[:, None]
+        removed = (
+            jnp.ones_like(to_own) if w is None else jnp.minimum(w, 1).astype(weight.dtype)[:, None]
+        )
         left = weight[y][:, None] - removed
         stretch = divide(weight[y][:, None], left)
         freedoms = jnp.where(weight > 0, weight - ddof, 0)
@@ -78,15 +80,14 @@ def leave_one_out(
         usable = (slack > blur) & (ratio > 0) | (not shared) & (left <= 0)
         slack, ratio = (jnp.where(a > 0, a, 1) for a in (slack, ratio))
 
-        scales = linalg.diagonal(model.whiteners)
         new_own = ratio * stretch**2 * to_own / slack
         if shared:
             inner = (distance + to_own - apart[y]) / 2
             distance = jnp.where(own, new_own, ratio * (distance + gain * inner**2 / slack))
         else:
-            rank = (scales[0] != 0).sum().astype(ratio.dtype)
+            rank = (linalg.diagonal(model.whiteners[0]) != 0).sum().astype(ratio.dtype)
             distance = jnp.where(own, new_own + jnp.log(slack) - rank * jnp.log(ratio), distance)
-        scores = (log(model.priors) + linalg.log_normaliser(scales).sum(1))[None] - distance / 2
+        scores = (log(model.priors) + linalg.log_constants(model.whiteners))[None] - distance / 2
         scores = jnp.where(own & (left <= 0), -jnp.inf, scores)
         usable &= jnp.isfinite(x).all(1, keepdims=True)
         return _status.spoil(model.fault, jnp.where(usable, _posterior.log_proba(scores), jnp.nan))
@@ -142,7 +143,9 @@ def cross_validate(
 
     parts = lax.map(summarise, folds)
     nothing = jax.tree.map(lambda a: jnp.zeros_like(a[0]), parts)
-    running = functools.partial(lax.scan, lambda so_far, part: (so_far.merge(part), so_far), nothing)
+    running = functools.partial(
+        lax.scan, lambda so_far, part: (so_far.merge(part), so_far), nothing
+    )
     (everything, before), (_, after) = running(parts), running(parts, reverse=True)
 
     def score_fold(args: Any) -> tuple[Array, Array]:
@@ -162,7 +165,9 @@ def cross_validate(
         # As many candidates at once as fit in the memory of one block.
         together = blocks(x.size * n_classes).cpu // 8
         candidates = [a.ravel() for a in grid]
-        return lax.map(jax.checkpoint(score), candidates, batch_size=together if together > 1 else None)
+        return lax.map(
+            jax.checkpoint(score), candidates, batch_size=together if together > 1 else None
+        )
 
     accuracy, loss = (
         a.reshape(len(folds), *grid[0].shape) for a in lax.map(score_fold, (folds, before, after))

@@ -159,7 +159,9 @@ class Estimator(BaseEstimator):
         for cause, where in causes + self._strays(values):
             if where.any():
                 column = where.argmax() if names is None else names[where.argmax()]
-                remedy = ", or set missing='marginalize'" * (cause == "NaN" and hasattr(self, "missing"))
+                remedy = ", or set missing='marginalize'" * (
+                    cause == "NaN" and hasattr(self, "missing")
+                )
                 raise ValueError(
                     f"X contains {cause} in row {row}, column {column}. Replace it{remedy}."
                 )

@@ -45,9 +45,13 @@ class NearestCentroid(GaussianClassifier):
         if self.metric != "euclidean":
             refuse("metric", self.metric, "only Euclidean centroids are means")
         if self.shrink_threshold is not None and not self.shrink_threshold >= 0:
-            raise ValueError(f"shrink_threshold must not be negative; got {self.shrink_threshold!r}.")
+            raise ValueError(
+                f"shrink_threshold must not be negative; got {self.shrink_threshold!r}."
+            )
         self._gather(X, y, weights, diagonal=True, pooled=True)
-        centroids, t, deviation = shrinkage.shrink_centroids(self.moments_, self.shrink_threshold or 0.0)
+        centroids, t, deviation = shrinkage.shrink_centroids(
+            self.moments_, self.shrink_threshold or 0.0
+        )
         self.deviations_, self.within_class_std_dev_ = np.array(t), np.array(deviation)
         summary = self.moments_.replace(mean=centroids)
 
@@ -63,7 +67,9 @@ class NearestCentroid(GaussianClassifier):
 
         # Doubling a normal model's scores, as scikit-learn does, halves its variances and squares
         # its priors.
-        variance = np.square(np.where(self.within_class_std_dev_ > 0, self.within_class_std_dev_, 1))
+        variance = np.square(
+            np.where(self.within_class_std_dev_ > 0, self.within_class_std_dev_, 1)
+        )
         self._standardised_ = discriminant.from_parameters(nearest.means, variance / 2, priors**2)
         if not np.allclose(priors, nearest.priors):
             self.model_ = self._standardised_

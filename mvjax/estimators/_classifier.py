@@ -119,7 +119,9 @@ def _encode(y: Any, classes: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]
     if len(classes) < 2:
         raise ValueError(f"y must have at least two classes; got {len(classes)} class.")
     if len(strays := seen[~np.isin(seen, classes)]):
-        raise ValueError(f"y has labels {strays.tolist()} that are not in classes={classes.tolist()}.")
+        raise ValueError(
+            f"y has labels {strays.tolist()} that are not in classes={classes.tolist()}."
+        )
     as_given = y.dtype.kind in "iu" and np.array_equal(classes, np.arange(len(classes)))
     return classes, (y if as_given else np.searchsorted(classes, y)).astype(np.int32)
 

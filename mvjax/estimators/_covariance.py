@@ -45,7 +45,9 @@ class EmpiricalCovariance(Estimator):
 
     def score(self, X_test: Any, y: Any = None) -> float:
         """The rows' mean log-density."""
-        return float(np.asarray(self._score(gaussian.logpdf, X_test, failed=not_finite)).mean(dtype=float))
+        return float(
+            np.asarray(self._score(gaussian.logpdf, X_test, failed=not_finite)).mean(dtype=float)
+        )
 
     def error_norm(
         self, comp_cov: Any, norm: str = "frobenius", scaling: bool = True, squared: bool = True
@@ -53,7 +55,9 @@ class EmpiricalCovariance(Estimator):
         """The distance to ``comp_cov``; ``scaling`` divides its square by the number of features."""
         _checks.choice("norm", norm, ("frobenius", "spectral"))
         error = np.asarray(comp_cov) - self.covariance_
-        size = np.linalg.norm(error, 2 if norm == "spectral" else "fro") / len(error) ** (scaling / 2)
+        size = np.linalg.norm(error, 2 if norm == "spectral" else "fro") / len(error) ** (
+            scaling / 2
+        )
         return float(size**2 if squared else size)
 
     def _update(self, X: Any, sample_weight: Any, *, final: bool) -> Self:
@@ -64,7 +68,9 @@ class EmpiricalCovariance(Estimator):
             estimate = self._estimate(summary, X, weights)
             parameters = estimate.mean, estimate.covariance
             model = gaussian.from_covariance(*parameters, allow_singular=True)
-            self._adopt(model.replace(fault=estimate.fault) if status_of(estimate) else model, final=final)
+            self._adopt(
+                model.replace(fault=estimate.fault) if status_of(estimate) else model, final=final
+            )
         return self
 
     def _estimate(self, summary: moments.Moments, X: Any, weights: Any) -> shrinkage.Shrunk:

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_non_negative
 
 from mvjax import discrete
@@ -68,7 +69,9 @@ class BernoulliNB(_DiscreteNB):
 
     def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
         def count(X: Any, y: Any, weights: Any) -> discrete.Counts:
-            return discrete.count(_binarize(X, self.binarize), y, len(self.classes_), weights=weights)
+            return discrete.count(
+                _binarize(X, self.binarize), y, len(self.classes_), weights=weights
+            )
 
         self._add(self._summary(count, X, y, weights), final=final)
 
@@ -85,8 +88,8 @@ class BernoulliNB(_DiscreteNB):
 class CategoricalNB(_DiscreteNB):
     """Naive Bayes for categories coded from 0.
 
-    A code past those seen in training (and ``min_categories``), a negative one or a fraction is an
-    error. With ``unknown="marginalize"``, that feature is left out of that row's score.
+    A code past those seen in training (and ``min_categories``), or a negative one, is an error.
+    With ``unknown="marginalize"``, that feature is left out of that row's score.
     """
 
     def __init__(
@@ -132,6 +135,13 @@ class CategoricalNB(_DiscreteNB):
             sizes = np.maximum(sizes, self.counts_.n_categories)
         options = {"n_classes": len(self.classes_), "n_categories": sizes}
         self._add(self._summary(discrete.count, X, y, weights, **options), final=final)
+
+    def _rows(self, X: Any, *, reset: bool) -> Any:
+        X = super()._rows(X, reset=reset)
+        if isinstance(X, np.ndarray) and X.dtype.kind == "f" and (np.floor(X) < X).any():
+            warn("X has fractions, which are rounded down to categories.", DataConversionWarning)
+            return np.floor(X)
+        return X
 
     def _policies(self) -> dict[str, str]:
         return {"missing": self.missing, "unknown": self.unknown}

@@ -36,7 +36,9 @@ class _DiscriminantAnalysis(GaussianClassifier):
             if self.shrinkage or weights is not None or not final:
                 refuse("covariance_estimator", self.covariance_estimator, _ALONE)
             self._gather(X, y, None)
-            each = (clone(self.covariance_estimator).fit(np.asarray(X)[y == k]) for k in np.unique(y))
+            each = (
+                clone(self.covariance_estimator).fit(np.asarray(X)[y == k]) for k in np.unique(y)
+            )
             covariances = jnp.array([e.covariance_ for e in each], self.moments_.mean.dtype)
             scatter = self.moments_.weight[:, None, None] * covariances
             return self.moments_.replace(scatter=scatter), options
@@ -44,14 +46,18 @@ class _DiscriminantAnalysis(GaussianClassifier):
             _checks.choice("A named shrinkage", self.shrinkage, ["auto"])
             self._gather(X, y, weights)
             return toward_diagonal(self.moments_, (X, y, weights), final=final), options
-        self._gather(X, y, weights, pooled=pooled and ("moments_" not in vars(self) or self.moments_.pooled))
+        self._gather(
+            X, y, weights, pooled=pooled and ("moments_" not in vars(self) or self.moments_.pooled)
+        )
         return self.moments_, options | {"shrinkage": self.shrinkage or 0.0}
 
 
 _ALONE = "it cannot be combined with shrinkage, sample_weight or partial_fit"
 
 
-class LinearDiscriminantAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _DiscriminantAnalysis):
+class LinearDiscriminantAnalysis(
+    ClassNamePrefixFeaturesOutMixin, TransformerMixin, _DiscriminantAnalysis
+):
     """The linear classifier, and Fisher's projection as ``transform``.
 
     Every ``solver`` gives the same model, with every attribute. ``tol`` is the share of its
@@ -155,7 +161,9 @@ class QuadraticDiscriminantAnalysis(_DiscriminantAnalysis):
 
     covariance_ = attribute(lambda self: list(self.model_.covariances))
     scalings_ = attribute(lambda self: list(jnp.linalg.eigvalsh(self.model_.covariances)[:, ::-1]))
-    rotations_ = attribute(lambda self: list(jnp.linalg.eigh(self.model_.covariances)[1][..., ::-1]))
+    rotations_ = attribute(
+        lambda self: list(jnp.linalg.eigh(self.model_.covariances)[1][..., ::-1])
+    )
 
     def decision_function(self, X: Any) -> Any:
         """log p(x | k) + log P(k), without the constant −(d/2)·log 2π."""

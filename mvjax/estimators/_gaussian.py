@@ -21,9 +21,13 @@ class GaussianClassifier(Classifier):
 
     def _gather(self, X: Any, y: Any, weights: Any, **form: bool) -> None:
         k = len(self.classes_)
-        self._accumulate("moments_", self._summary(moments.by_class, X, y, weights, n_classes=k, **form))
+        self._accumulate(
+            "moments_", self._summary(moments.by_class, X, y, weights, n_classes=k, **form)
+        )
 
-    def _build(self, summary: moments.Moments, *, final: bool, floor: float = 1e-4, **options: Any) -> None:
+    def _build(
+        self, summary: moments.Moments, *, final: bool, floor: float = 1e-4, **options: Any
+    ) -> None:
         """Fit ``model_``. Classes that part with no spread at all get a ``floor`` and a warning."""
         model = discriminant.from_moments(summary, **options)
         self._smoothing_ = options.get("smoothing", 0.0)
@@ -90,7 +94,9 @@ class GaussianDiscriminant(_AnyKind):
             _checks.choice("A named shrinkage", shrinkage, ["auto"])
             shrinkage = ledoit_wolf_intensity(self.moments_, (X, y, weights), final=final)
         self.shrinkage_ = np.array(shrinkage)[()]
-        self._build(self.moments_, final=final, pooling=self.pooling, shrinkage=shrinkage, **self._options())
+        self._build(
+            self.moments_, final=final, pooling=self.pooling, shrinkage=shrinkage, **self._options()
+        )
 
 
 class GaussianDiscriminantCV(_AnyKind):
@@ -159,7 +165,9 @@ class GaussianDiscriminantCV(_AnyKind):
             )
         i, j = np.unravel_index(np.nanargmax(means), means.shape)
         self.pooling_, self.shrinkage_, self.best_score_ = poolings[i], shrinkages[j], means[i, j]
-        self._build(self.moments_, final=True, pooling=self.pooling_, shrinkage=self.shrinkage_, **options)
+        self._build(
+            self.moments_, final=True, pooling=self.pooling_, shrinkage=self.shrinkage_, **options
+        )
 
     def _folds(self, y: np.ndarray) -> np.ndarray:
         splits = list(check_cv(self.cv, y, classifier=True).split(y[:, None], y))
@@ -174,7 +182,9 @@ class GaussianDiscriminantCV(_AnyKind):
 class GaussianNB(NaiveBayes, GaussianClassifier):
     """Gaussian naive Bayes. ``var_smoothing`` is a share of each column's own variance."""
 
-    def __init__(self, *, priors: Any = None, var_smoothing: float = 1e-9, missing: str = "error") -> None:
+    def __init__(
+        self, *, priors: Any = None, var_smoothing: float = 1e-9, missing: str = "error"
+    ) -> None:
         self.priors = priors
         self.var_smoothing = var_smoothing
         self.missing = missing

@@ -37,7 +37,9 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         with self._precision():
             self._adopt(impute.fit(X, weights=weights, **self.get_params()), final=True)
         if not self.converged_:
-            warn(f"EM did not converge in {self.max_iter} steps: raise max_iter.", ConvergenceWarning)
+            warn(
+                f"EM did not converge in {self.max_iter} steps: raise max_iter.", ConvergenceWarning
+            )
         return self
 
     def transform(self, X: Any) -> Any:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.model_selection import GridSearchCV
 from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.validation import check_is_fitted
 
@@ -35,7 +36,9 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         with self._precision():
             if len(X) >= X.shape[1]:
                 self.moments_ = self._summary(regression.joint_moments, X, y, weights)
-            self._solve(functools.partial(self._from_rows, X, y, weights), X, y, weights, final=True)
+            self._solve(
+                functools.partial(self._from_rows, X, y, weights), X, y, weights, final=True
+            )
         return self
 
     @atomic
@@ -90,12 +93,19 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
     def _solve(self, solve: Any, X: Any, y: Any, weights: Any, *, final: bool) -> None:
         ridges, t = np.ravel(self._ridges(X, y, weights)).astype(float), y.size // len(y)
         if len(ridges) not in (1, t):
-            raise ValueError(f"alpha must be a number, or one for each of {t} targets; got {ridges}.")
+            raise ValueError(
+                f"alpha must be a number, or one for each of {t} targets; got {ridges}."
+            )
         model, *others = (solve(ridge=ridge) for ridge in ridges)
         for target, other in enumerate(others, 1):
             names = "coef", "intercept", "level", "residual_ss"
-            own = {n: getattr(model, n).at[..., target].set(getattr(other, n)[..., target]) for n in names}
-            model = model.replace(**own, whitener=None, fault=_status.first(model.fault, other.fault))
+            own = {
+                n: getattr(model, n).at[..., target].set(getattr(other, n)[..., target])
+                for n in names
+            }
+            model = model.replace(
+                **own, whitener=None, fault=_status.first(model.fault, other.fault)
+            )
         self._adopt(finished(model, vector=self._is_vector(y)), final=final)
 
     def _checked(self) -> regression.Regression:
@@ -140,7 +150,9 @@ class LinearRegression(_LeastSquares):
         self._check(summary)
         return jax.device_get(summary)
 
-    def interval(self, X: Any, *, weighting: str = "frequency", **options: Any) -> regression.Interval:
+    def interval(
+        self, X: Any, *, weighting: str = "frequency", **options: Any
+    ) -> regression.Interval:
         """Confidence or prediction bounds, with the options of :func:`mvjax.regression.interval`."""
         self.summary(weighting=weighting)
         self.predict(X)  # raises for a row that cannot be scored
@@ -207,7 +219,7 @@ class Ridge(_Penalised):
 
 
 class RidgeCV(_Penalised):
-    """Ridge regression, with ``alpha_`` chosen by exact leave-one-out error.
+    """Ridge regression, with ``alpha_`` chosen by exact leave-one-out error, or by ``cv``.
 
     Attributes:
         best_score_: Minus the mean squared error at ``alpha_``.
@@ -236,12 +248,12 @@ class RidgeCV(_Penalised):
     partial_fit = property()  # type: ignore[assignment]  # leaving rows out needs them all
 
     def _ridges(self, X: Any, y: Any, weights: Any) -> Any:
-        _checks.choice("scoring", self.scoring, (None, "neg_mean_squared_error"))
         _checks.choice("gcv_mode", self.gcv_mode, (None, "auto", "svd", "eigen"))
-        if self.cv is not None:
-            refuse("cv", self.cv, "only leave-one-out is exact; use GridSearchCV over Ridge")
         if self.store_cv_results:
             refuse("store_cv_results", True, "errors are summed a block at a time; see loo_error_")
+        if self.cv is not None:
+            return self._search(X, y, weights)
+        _checks.choice("Without cv, scoring", self.scoring, (None, "neg_mean_squared_error"))
         if len(X) < 2:
             raise ValueError("Leaving one row out needs two or more; got 1 sample.")
         alphas, Y = np.ravel(self.alphas).astype(float), y.reshape(len(y), -1)
@@ -251,6 +263,17 @@ class RidgeCV(_Penalised):
         each = self.alpha_per_target and Y.shape[1] > 1
         errors = self.loo_error_ if each else self.loo_error_.mean(1)
         self.alpha_, self.best_score_ = alphas[np.nanargmin(errors, 0)], -np.nanmin(errors, 0)
+        return self.alpha_
+
+    def _search(self, X: Any, y: Any, weights: Any) -> float:
+        if self.alpha_per_target:
+            refuse("alpha_per_target", True, "it needs cv=None")
+        ridge, grid = Ridge(fit_intercept=self.fit_intercept), {"alpha": np.ravel(self.alphas)}
+        search = GridSearchCV(
+            ridge, grid, scoring=self.scoring, cv=self.cv, refit=False, error_score="raise"
+        )
+        search.fit(X, y, **({} if weights is None else {"sample_weight": weights}))
+        self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
         return self.alpha_
 
 

@@ -10,7 +10,9 @@ from mvjax.estimators._base import refuse
 from mvjax.moments import Moments
 
 
-def ledoit_wolf_intensity(moments: Moments, rows: tuple[Any, Any, Any], *, final: bool) -> jax.Array:
+def ledoit_wolf_intensity(
+    moments: Moments, rows: tuple[Any, Any, Any], *, final: bool
+) -> jax.Array:
     """The intensity for each of the moments' scatters. ``rows`` is ``(X, y, weights)``."""
     return shrinkage.intensity(moments, *_second_pass(moments, rows, final, standardise=False))
 

@@ -19,7 +19,9 @@ from mvjax._status import Status
 from mvjax.regression._model import Regression
 
 
-def solve_dual(X: Array, Y: Array, weights: Array | None, ridge: Any, intercept: bool) -> Regression:
+def solve_dual(
+    X: Array, Y: Array, weights: Array | None, ridge: Any, intercept: bool
+) -> Regression:
     """The ridge solution; with no ridge, the one of least norm in equilibrated columns."""
     (n, d), dtype = X.shape, working_dtype(X, Y)
     _checks.room("The rows' Gram matrix", (n, n), dtype, "Use fewer rows")

@@ -64,7 +64,11 @@ def joint_moments(X: Rows, y: Targets, *, weights: Weights = None) -> Moments:
 
 @compiled("n_targets", "intercept")
 def from_moments(
-    moments: Moments, *, n_targets: int | None = None, ridge: ArrayLike = 0.0, intercept: bool = True
+    moments: Moments,
+    *,
+    n_targets: int | None = None,
+    ridge: ArrayLike = 0.0,
+    intercept: bool = True,
 ) -> Regression:
     """Regress the moments' last column, or their last ``n_targets``, on the others.
 

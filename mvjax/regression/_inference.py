@@ -48,7 +48,9 @@ class Summary(Record):
     def __str__(self) -> str:
         if self.fault.ndim > 1:
             return repr(self)
-        table = np.stack([self.coef, self.stderr, self.t, self.p], -1).reshape(len(self.names), -1, 4)
+        table = np.stack([self.coef, self.stderr, self.t, self.p], -1).reshape(
+            len(self.names), -1, 4
+        )
         totals = np.stack([self.sigma, self.r2, self.adjusted_r2], -1).reshape(-1, 3)
         width, lines = max(map(len, self.names)), []
         for target, (sigma, r2, adjusted) in enumerate(totals):
@@ -115,11 +117,16 @@ def leverage(model: Regression, X: Points, *, weights: Weights = None) -> Float[
     X = _checks.points(X, model, model.centre.shape[-1])
     params = model.centre[None], _whitener(model)[None]
     distance = map_points(
-        lambda X: map_rows(lambda p, x: block_distances(x, *p)[:, 0], params, X, blocks(X.shape[1])), X
+        lambda X: map_rows(
+            lambda p, x: block_distances(x, *p)[:, 0], params, X, blocks(X.shape[1])
+        ),
+        X,
     )
     values = (distance + float(model.has_intercept)) / model.weight.astype(distance.dtype)
     weights = _checks.weights(weights, X)
-    return _status.spoil(model.fault, values if weights is None else values * weights.astype(values.dtype))
+    return _status.spoil(
+        model.fault, values if weights is None else values * weights.astype(values.dtype)
+    )
 
 
 @compiled("kind", "weighting")

@@ -69,4 +69,6 @@ def finished(model: Regression, *, vector: bool) -> Regression:
     """Make a faulty model's coefficients NaN, and drop the target axis if ``y`` was a vector."""
     names = "coef", "intercept", "level", "residual_ss", "total_ss"
     fields = {name: _status.spoil(model.fault, getattr(model, name)) for name in names}
-    return model.replace(**{name: jnp.squeeze(a, -1) if vector else a for name, a in fields.items()})
+    return model.replace(
+        **{name: jnp.squeeze(a, -1) if vector else a for name, a in fields.items()}
+    )

@@ -62,7 +62,9 @@ def ridge_path(
         path = _tall(X, Y, weights, ridges, intercept)
     names = "coef", "intercept", "loo_error"
     fields = {name: _status.spoil(path.fault, getattr(path, name)) for name in names}
-    return path.replace(**{name: a[..., 0] if jnp.ndim(y) == 1 else a for name, a in fields.items()})
+    return path.replace(
+        **{name: a[..., 0] if jnp.ndim(y) == 1 else a for name, a in fields.items()}
+    )
 
 
 def _tall(X: Array, Y: Array, weights: Array | None, ridges: Array, intercept: bool) -> RidgePath:
@@ -137,6 +139,8 @@ def _wide(X: Array, Y: Array, weights: Array | None, ridges: Array, intercept: b
     fitted = path.intercept[:, None] + einsum("nm,rmt->rnt", Z, path.coef)
     dual = w[None, :, None] * (defuse(Y, weights).astype(X.dtype)[None] - fitted)
     outside = U - matmul(Z, span.T)
-    drift = einsum("nd,rnt->rdt", outside - lax.stop_gradient(outside), dual) / ridges[:, None, None]
+    drift = (
+        einsum("nd,rnt->rdt", outside - lax.stop_gradient(outside), dual) / ridges[:, None, None]
+    )
     coef = einsum("dm,rmt->rdt", span, path.coef) + drift
     return path.replace(coef=coef, intercept=path.intercept - einsum("d,rdt->rt", centre, coef))

@@ -19,7 +19,7 @@ _WEIGHTS = _STEP * _NODES * (1 + np.exp(-_GRID)) * np.exp(-_NODES)
 
 
 def _log_tails(u: Array, freedom: Array) -> Array:
-    needed = _NODES > (float(jnp.finfo(u.dtype).eps) / 10) ** 2
+    needed = (float(jnp.finfo(u.dtype).eps) / 10) ** 2 < _NODES
     nodes, weights = (a[needed].astype(u.dtype) for a in (_NODES, _WEIGHTS))
 
     def integral(u: Array) -> Array:

@@ -1,0 +1,32 @@
+"""Settings for the tests, and the names that docstring examples may use."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from hypothesis import settings
+from sklearn.datasets import load_iris
+
+import mvjax as mv
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+settings.register_profile("quick", max_examples=10, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_code():
+    """Thousands of live executables would exhaust a process's memory maps."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _examples(request, doctest_namespace):
+    if isinstance(request.node, pytest.DoctestItem):
+        X, y = map(jnp.asarray, load_iris(return_X_y=True))
+        folder = request.getfixturevalue("tmp_path")
+        doctest_namespace.update(mv=mv, jax=jax, jnp=jnp, X=X, y=y, folder=folder)

@@ -1,0 +1,78 @@
+"""Many matrices of a few features each, written out entry by entry.
+
+LAPACK spends longer calling than computing on these. Written as scalar arithmetic, a batch runs
+down the vector lanes, and XLA fuses a whole chain of steps into one loop that stores no matrix.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+MAX_FEATURES = 8
+_MANY = 1024  # fewer problems would not repay the longer compilation
+
+
+def when_many(
+    general: Callable[..., Any], entrywise: Callable[..., Any], count: int = 1
+) -> Callable[..., Any]:
+    """``general``, which gives way to ``entrywise`` once ``vmap`` makes ``count`` problems many."""
+    function = jax.custom_batching.custom_vmap(entrywise if count >= _MANY else general)
+
+    @function.def_vmap
+    def _(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+        lifted = (jax.vmap(f, axes, axis_size=size) for f in (general, entrywise))
+        result = when_many(*lifted, count * size)(*args)  # type: ignore[call-arg]
+        return result, jax.tree.map(lambda _: True, result)
+
+    return function
+
+
+def _every(conditions: Iterable[Array]) -> Array:
+    return functools.reduce(operator.and_, conditions)
+
+
+def inverse_cholesky(covariance: Array) -> Array:
+    """As in :mod:`linalg`."""
+    d = covariance.shape[-1]
+    low: dict[tuple[int, int], Array] = {}
+    inverse: dict[tuple[int, int], Array] = {}
+    for i in range(d):
+        for j in range(i + 1):
+            rest = covariance[..., i, j] - sum(low[i, m] * low[j, m] for m in range(j))
+            if j < i:
+                low[i, j] = rest * inverse[j, j]
+            else:
+                inverse[i, i] = 1 / jnp.sqrt(rest)
+        for j in range(i):
+            inverse[i, j] = -inverse[i, i] * sum(low[i, m] * inverse[m, j] for m in range(j, i))
+    zero = jnp.zeros_like(inverse[0, 0])
+    # Joined with no reshape in between, so that XLA can see through to the entry that is read.
+    cells = [[inverse.get((i, j), zero)[..., None, None] for j in range(d)] for i in range(d)]
+    return jnp.concatenate([jnp.concatenate(row, -1) for row in cells], -2)
+
+
+def is_definite(whitener: Array, noise: Array) -> Array:
+    """As in :mod:`linalg`."""
+    rows = range(len(noise))
+    return _every(sum(whitener[i, j] ** 2 * noise[j] for j in range(i + 1)) < 1 for i in rows)
+
+
+def is_symmetric(a: Array, slack: float) -> Array:
+    """As in :mod:`linalg`."""
+    return _every(
+        (a[i, j] - a[j, i]) ** 2 <= slack**2 * jnp.abs(a[i, i] * a[j, j])
+        for i in range(len(a))
+        for j in range(i + 1)
+    )
+
+
+def squared_norms(u: Array, whitener: Array) -> Any:
+    """‖Wu‖² for each row u."""
+    rows = range(len(whitener))
+    return sum(sum(whitener[i, j] * u[:, j] for j in range(i + 1)) ** 2 for i in rows)
