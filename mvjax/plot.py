@@ -1,0 +1,270 @@
+"""Pictures of fitted models. They need Matplotlib, which the ``plot`` extra installs.
+
+Each function draws on ``ax``, or else on the current axis, and returns it. A class has the same
+colour in all of them, so they can be laid over one another. Each class has a label, which
+``ax.legend()`` shows: its entry in ``classes``, a wrapper's ``classes_``, or its number.
+"""
+
+import colorsys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from mvjax import _checks, discriminant, fisher
+from mvjax._status import check
+from mvjax.discriminant import Discriminant
+from mvjax.fisher import Fisher
+from mvjax.gaussian import Gaussian
+
+try:
+    import matplotlib.pyplot as plt
+    from matplotlib.axes import Axes
+    from matplotlib.colors import ListedColormap, to_rgb
+except ImportError as error:
+    raise ImportError("mvjax.plot needs Matplotlib: pip install 'mvjax[plot]'.") from error
+
+__all__ = ["colour", "decision_regions", "ellipses", "fisher_projection"]
+
+Limits = tuple[tuple[float, float], tuple[float, float]]
+
+
+def ellipses(
+    model: Any,
+    *,
+    level: float | Sequence[float] = 0.95,
+    classes: Sequence[Any] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Outline the ellipse that holds ``level`` of each normal's mass, and mark its mean.
+
+    ``model`` is a two-feature Gaussian or Discriminant, or a fitted wrapper of one. The nearest
+    mean and the inner product estimate no covariance, so their circles are the identity's.
+
+    >>> from mvjax import plot
+    >>> ax = plot.ellipses(mv.discriminant.fit(X[:, :2], y, 3), level=[0.5, 0.95])
+    """
+    record, names = _unwrap(model, (Gaussian, Discriminant), classes)
+    means, covariances, present = _normals(record)
+    levels = np.atleast_1d(np.asarray(level, float))
+    if levels.ndim != 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
+        raise ValueError(f"level must be one share or several, between 0 and 1; got {level!r}.")
+
+    ax = ax or plt.gca()
+    for k in present:
+        lines = [ax.plot(*_outline(means[k], covariances[k], p).T, c=colour(k))[0] for p in levels]
+        lines[0].set_label(str(names[k]))
+        x, y = means[k]
+        ax.scatter(x, y, color=colour(k), marker="P", edgecolors="black", s=60, zorder=3)
+    _name_axes(ax, model)
+    return ax
+
+
+def decision_regions(
+    model: Any,
+    X: ArrayLike | None = None,
+    y: ArrayLike | None = None,
+    *,
+    limits: Limits | None = None,
+    resolution: int = 512,
+    classes: Sequence[Any] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Shade the plane by predicted class, under the rows ``X`` coloured by their labels ``y``.
+
+    ``model`` is a two-feature Discriminant, or a fitted wrapper of one, whose ``y`` are its own
+    labels. ``limits`` is ``((left, right), (bottom, top))``; by default it takes in the class
+    means and the rows or, with no rows, the ellipses. ``resolution`` counts cells along each side.
+
+    >>> from mvjax import plot
+    >>> ax = plot.decision_regions(mv.discriminant.fit(X[:, :2], y, 3), X[:, :2], y)
+    """
+    record, names = _unwrap(model, (Discriminant,), classes)
+    means, covariances, present = _normals(record)
+    _checks.whole("resolution", resolution, 2)
+    if (X is None) != (y is None):
+        raise ValueError("Give both X and y, or neither.")
+    if X is None:
+        rows, codes = np.empty((0, 2)), np.empty(0, int)
+        shown = np.vstack([_outline(means[k], covariances[k], 0.99) for k in present])
+    else:
+        rows = _rows(X, 2)
+        codes = _codes(y, len(rows), getattr(model, "classes_", range(len(means))))
+        shown = np.vstack([rows[np.isfinite(rows).all(1)], means[present]])
+    box = _surround(shown) if limits is None else np.asarray(limits, float)
+    if box.shape != (2, 2) or not (np.isfinite(box).all() and (box[:, 0] < box[:, 1]).all()):
+        raise ValueError(f"limits must be ((left, right), (bottom, top)), rising; got {limits!r}.")
+
+    centres = box[:, :1] + np.diff(box) * (np.arange(resolution) + 0.5) / resolution
+    grid = np.stack(np.meshgrid(*centres), -1)
+    labels = _evaluate(discriminant.predict, record, grid, record.means.dtype)
+
+    ax = ax or plt.gca()
+    ax.imshow(
+        np.ma.masked_less(labels, 0),
+        cmap=ListedColormap([colour(k) for k in range(len(means))]),
+        vmin=-0.5,
+        vmax=len(means) - 0.5,
+        alpha=0.2,
+        origin="lower",
+        extent=tuple(box.ravel()),
+        aspect=ax.get_aspect(),
+        interpolation="nearest",
+    )
+    for k in np.union1d(present, codes):
+        _scatter(ax, rows[codes == k], k, names[k])
+    ax.set(xlim=box[0], ylim=box[1])
+    _name_axes(ax, model)
+    return ax
+
+
+def fisher_projection(
+    model: Fisher,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    n_components: int | None = None,
+    classes: Sequence[Any] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The rows' two leading coordinates by class or, for one, a histogram of each class.
+
+    ``n_components`` is 1 or 2; by default it is 2 if the model has as many.
+
+    >>> from mvjax import plot
+    >>> plot.fisher_projection(mv.fisher.fit(X, y, 3), X, y).get_xlabel()
+    'Fisher direction 1 (λ = 32.2)'
+    """
+    if not isinstance(model, Fisher):
+        raise TypeError(f"Expected the result of mvjax.fisher.fit; got {type(model).__name__}.")
+    _checks.single(model)
+    check(model)
+    most = min(len(model.eigenvalues), 2)
+    r = most if n_components is None else n_components
+    _checks.whole("n_components", r, 1, most)
+    rows = _rows(X, len(model.mean))
+    codes = _codes(y, len(rows), None)
+    if classes is not None and len(classes) <= codes.max():
+        raise ValueError(f"classes has {len(classes)} names, but y goes up to {codes.max()}.")
+    points = _evaluate(fisher.transform, model, rows, model.mean.dtype)[:, :r]
+    finite = np.isfinite(points).all(1)
+    points, codes = points[finite], codes[finite]
+
+    ax = ax or plt.gca()
+    bins = np.histogram_bin_edges(points[:, 0], 40).tolist()
+    for k in np.unique(codes):
+        own, name = points[codes == k], str(k if classes is None else classes[k])
+        if r == 1:
+            ax.hist(own[:, 0], bins, color=colour(k), alpha=0.6, label=name)
+        else:
+            _scatter(ax, own, k, name)
+    values = np.asarray(model.eigenvalues)
+    titles = [f"Fisher direction {j + 1} (λ = {values[j]:.3g})" for j in range(r)]
+    ax.set(xlabel=titles[0], ylabel="rows" if r == 1 else titles[1])
+    return ax
+
+
+def colour(k: int) -> tuple[float, float, float]:
+    """The RGB colour of class ``k``: from Matplotlib's cycle, then new hues, so none repeats."""
+    cycle = plt.rcParams["axes.prop_cycle"].by_key().get("color", [])
+    if k < len(cycle):
+        return to_rgb(cycle[k])
+    # Steps of the golden ratio stay well apart, with no need to know how many classes follow.
+    return colorsys.hsv_to_rgb(k * (5**0.5 - 1) / 2 % 1, 0.7, 0.7)
+
+
+def _unwrap(
+    model: Any, types: tuple[type, ...], classes: Sequence[Any] | None
+) -> tuple[Any, Sequence[Any]]:
+    """The sound two-feature model that ``model`` is or holds, and the names of its classes."""
+    if hasattr(model, "fit") and not hasattr(model, "model_"):
+        raise ValueError(
+            f"This {type(model).__name__} holds no model: use one from mvjax.estimators, "
+            "and call fit first."
+        )
+    record: Any = getattr(model, "model_", model)
+    if not any(isinstance(record, kind) for kind in types):
+        wanted = " or a ".join(kind.__name__ for kind in types)
+        raise TypeError(f"Expected a {wanted}, or a wrapper of one; got {type(model).__name__}.")
+    _checks.single(record)
+    k, d = (1, len(record.mean)) if isinstance(record, Gaussian) else record.means.shape
+    if d != 2:
+        raise ValueError(
+            f"This plot needs two features, but the model has {d}. "
+            "Fit it to two columns, or to two of Fisher's coordinates."
+        )
+    names = getattr(model, "classes_", range(k)) if classes is None else list(classes)
+    if len(names) != k:
+        raise ValueError(f"classes must have a name for each of {k} classes; got {len(names)}.")
+    check(record, classes=names, features=getattr(model, "feature_names_in_", None))
+    return record, names
+
+
+def _normals(model: Gaussian | Discriminant) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each class's mean and full covariance, and the classes that can be predicted."""
+    if isinstance(model, Gaussian):
+        mean, covariance = np.asarray(model.mean, float), np.asarray(model.covariance, float)
+        return mean[None], covariance[None], np.array([0])
+    means, spread = np.asarray(model.means, float), np.asarray(model.covariances, float)
+    spread = spread if spread.ndim == 3 else spread[:, None] * np.eye(2)
+    present = np.flatnonzero(np.asarray(model.priors))
+    return means, np.broadcast_to(spread, (len(means), 2, 2)), present
+
+
+def _outline(mean: np.ndarray, covariance: np.ndarray, level: float) -> np.ndarray:
+    # A sound classifier may have a constant or redundant column. Cholesky's factor is written out
+    # so that its ellipses flatten to segments, where gaussian.ellipse would give NaN.
+    first = np.sqrt(covariance[0, 0])
+    shared = covariance[0, 1] / first if first > 0 else 0.0
+    second = np.sqrt(max(covariance[1, 1] - shared**2, 0.0))
+    angle = np.linspace(0, 2 * np.pi, 129)
+    circle = np.sqrt(-2 * np.log1p(-level)) * np.column_stack([np.cos(angle), np.sin(angle)])
+    return mean + circle @ np.array([[first, shared], [0.0, second]])
+
+
+def _surround(points: np.ndarray) -> np.ndarray:
+    low, high = points.min(0), points.max(0)
+    margin = np.where(high > low, (high - low) / 20, np.maximum(np.abs(low) / 20, 0.5))
+    return np.column_stack([low - margin, high + margin])
+
+
+def _evaluate(function: Any, model: Any, points: np.ndarray, dtype: Any) -> np.ndarray:
+    # A wrapper's model may be float64 while the global flag is off.
+    with jax.enable_x64(dtype == np.float64):
+        return np.asarray(function(model, points.astype(dtype)))
+
+
+def _rows(X: Any, d: int) -> np.ndarray:
+    rows = np.asarray(X, float)
+    if rows.ndim != 2 or rows.shape[1] != d or not len(rows):
+        raise ValueError(f"X must be rows × {d} features, as the model is; got shape {rows.shape}.")
+    return rows
+
+
+def _codes(y: Any, n: int, known: Any) -> np.ndarray:
+    """Each label's position among ``known``; with none known, the labels are the positions."""
+    labels = np.asarray(y)
+    if labels.shape != (n,):
+        raise ValueError(f"y must hold one label a row, shape {(n,)}; got shape {labels.shape}.")
+    if known is None:
+        numbers = labels.dtype.kind in "fiub" and np.isfinite(labels).all()
+        if not numbers or (labels < 0).any() or (labels % 1).any():
+            raise ValueError("y must hold whole numbers from 0. Pass their names as classes.")
+        return labels.astype(int)
+    position = {label: k for k, label in enumerate(np.asarray(known).tolist())}
+    try:
+        return np.array([position[label] for label in labels.tolist()])
+    except KeyError as stray:
+        raise ValueError(f"y holds {stray}, which is not a class of the model.") from None
+
+
+def _scatter(ax: Axes, points: np.ndarray, k: int, name: Any) -> None:
+    x, y = points.T
+    ax.scatter(x, y, s=14, color=colour(k), edgecolors="white", lw=0.3, label=str(name))
+
+
+def _name_axes(ax: Axes, model: Any) -> None:
+    if hasattr(model, "feature_names_in_"):
+        ax.set(xlabel=model.feature_names_in_[0], ylabel=model.feature_names_in_[1])
