@@ -1,5 +1,7 @@
 """Settings for the tests, and the names that docstring examples may use."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -8,6 +10,7 @@ from sklearn.datasets import load_iris
 
 import mvjax as mv
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

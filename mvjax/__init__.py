@@ -1,5 +1,8 @@
 """Classical multivariate statistics as pure JAX functions: rows → moments → model → scores."""
 
+import importlib
+from types import ModuleType
+
 from mvjax import (
     discrete,
     discriminant,
@@ -34,3 +37,10 @@ __all__ = [
     "shrinkage",
     "stream",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import the two modules that need scikit-learn or Matplotlib only when they are used."""
+    if name not in ("estimators", "plot"):
+        raise AttributeError(f"module 'mvjax' has no attribute {name!r}")
+    return importlib.import_module(f"mvjax.{name}")

@@ -25,8 +25,8 @@ def admit(value: Any) -> Any:
         return _Word(value)
     if hasattr(value, "toarray"):
         raise TypeError("Sparse input is not supported: convert it with .toarray().")
-    if np.ma.isMaskedArray(value):
-        return value.astype(np.result_type(value, np.float32)).filled(np.nan)
+    if isinstance(value, np.ma.MaskedArray):
+        return np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
     if type(value) in (list, tuple, range):
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
             return jax.numpy.asarray(value)

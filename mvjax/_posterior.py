@@ -15,7 +15,7 @@ Scores = Float[Array, "n k"]
 def priors_of(
     weight: Float[Array, " k"], given: PerClass | None
 ) -> tuple[Float[Array, " k"], Fault]:
-    """Priors that sum to 1 over the classes that have rows; by default, their share of the weight."""
+    """Priors that sum to 1 over the classes that have rows; by default, shares of the weight."""
     priors = weight
     if given is not None:
         priors = _checks.per_class("priors", given, len(weight), weight.dtype)

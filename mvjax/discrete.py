@@ -111,7 +111,7 @@ def count(
     y, weights = _checks.per_row("y", y, X), _checks.weights(weights, X)
     _checks.whole("n_classes", n_classes, 1)
     binary, d = n_categories is None, X.shape[1]
-    sizes = (
+    sizes: tuple[Any, ...] = (
         n_categories if isinstance(n_categories, tuple) else (2 if binary else n_categories,) * d
     )
     if len(sizes) != d:

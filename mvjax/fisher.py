@@ -107,7 +107,7 @@ def from_factor(
     n_components: int | None,
     fault: Fault,
 ) -> Fisher:
-    """The projection for a factored pooled covariance, and Σ shareₖ (mₖ − m)(mₖ − m)ᵀ against it."""
+    """The projection of Σ shareₖ (mₖ − m)(mₖ − m)ᵀ against a factored pooled covariance."""
     most = min(len(means) - 1, means.shape[1])
     r = most if n_components is None else n_components
     _checks.whole("n_components", r, 1, most)

@@ -186,8 +186,7 @@ def sample(key: PRNGKeyArray, g: Gaussian, n: int) -> Float[Array, "n d"]:
     _checks.single(g)
     _checks.whole("n", n, 0)
     z = jax.random.normal(key, (n, len(g.mean)), g.mean.dtype)
-    factor = _status.spoil(g.fault, jnp.linalg.cholesky(g.covariance))
-    return distances.map_affine(z, jnp.zeros_like(g.mean), factor.T, g.mean)
+    return _colour(g, z)
 
 
 @compiled("n_points")
@@ -201,9 +200,13 @@ def ellipse(g: Gaussian, level: ArrayLike = 0.95, *, n_points: int = 128) -> Flo
     (level,) = _checks.scalars(g.mean, level=level)
     angle = jnp.linspace(0, 2 * math.pi, n_points, dtype=g.mean.dtype)
     circle = jnp.sqrt(-2 * jnp.log1p(-level)) * jnp.stack([jnp.cos(angle), jnp.sin(angle)], 1)
-    return _status.spoil(
-        g.fault, g.mean[None] + matmul(circle, jnp.linalg.cholesky(g.covariance).T)
-    )
+    return _colour(g, circle)
+
+
+def _colour(g: Gaussian, z: Array) -> Array:
+    """The inverse of :func:`whiten`. WΣ is the Cholesky factor's transpose, even if singular."""
+    factor = _status.spoil(g.fault, matmul(g.whitener, g.covariance))
+    return distances.map_affine(z, jnp.zeros_like(g.mean), factor, g.mean)
 
 
 def _factor(mean: Array, covariance: Array, fault: Fault, noise: Array | None = None) -> Gaussian:

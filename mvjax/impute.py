@@ -80,6 +80,7 @@ def fit(
     pairs = scale[:, None] * scale[None]
 
     def step(now: Imputer) -> Imputer:
+        assert now.covariance is not None
         precision, floored = _precision(now)
         first, second = gaps.expected_sums(X, weights, now.mean, precision)
         shift = jnp.where(scale > 0, first / weight, 0)
@@ -115,7 +116,7 @@ def from_moments(moments: Moments, *, method: str = "regression") -> Imputer:
 
 @compiled()
 def transform(model: Imputer, X: Points) -> Float[Array, "*n d"]:
-    """``X`` with each NaN at its mean, given the row's other features if the model has a covariance.
+    """``X`` with each NaN at its mean: given the row's other features, under regression.
 
     A row with no observed value gets the mean. Observed values come back unchanged.
     """

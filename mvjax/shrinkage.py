@@ -135,7 +135,7 @@ def toward_diagonal(moments: Moments, scales: Array, fourth: Float[Array, " k"])
 
 @compiled()
 def shrink_centroids(moments: Moments, threshold: ArrayLike) -> tuple[Array, Array, Array]:
-    """Tibshirani et al.'s (2002) shrunken centroids, their t statistics, and the pooled deviations."""
+    """Shrunken centroids (Tibshirani et al., 2002), their t values, and the pooled deviations."""
     (threshold,) = _checks.scalars(moments.mean, threshold=threshold)
     overall = _moments.total(moments)
     deviation = sqrt(jnp.nan_to_num(moments.variance(ddof=1)[0]))

@@ -104,18 +104,18 @@ def _is_batch(source: Any) -> bool:
 def _batches(source: Any) -> Iterator[tuple[Any, ...]]:
     for batch in [source] if _is_batch(source) else source:
         parts = batch if isinstance(batch, tuple) else (batch,)
-        # Maps and on-disk arrays are left to be read a slice at a time.
-        yield tuple(
-            part
-            if hasattr(part, "dtype") and not hasattr(part, "iloc") and not hasattr(part, "toarray")
-            else admit(part)
-            for part in parts
-        )
+        yield tuple(part if _sliceable(part) else admit(part) for part in parts)
+
+
+def _sliceable(part: Any) -> bool:
+    """Whether ``part`` is a plain array, perhaps on disk, that can be read a slice at a time."""
+    special = hasattr(part, "iloc") or hasattr(part, "toarray") or hasattr(part, "mask")
+    return hasattr(part, "dtype") and not special
 
 
 def _one_ahead(items: Iterable[Any]) -> Iterator[Any]:
     """Start each item before handing over the last, so that the device never waits for the host."""
-    waiting = []
+    waiting: list[Any] = []
     for item in items:
         yield from waiting
         waiting = [item]

@@ -133,7 +133,7 @@ def _map(function: BlockFunction, size: Any, params: Any, rows: Any) -> Any:
         )
 
     shapes = jax.eval_shape(function, params, _slice(rows, 0, size))
-    out = jax.tree.map(lambda s: jnp.empty((n, *s.shape[1:]), s.dtype), shapes)
+    out = jax.tree.map(lambda s: jnp.zeros_like(s, shape=(n, *s.shape[1:])), shapes)
     return lax.fori_loop(0, (n + size - 1) // size, step, out)
 
 

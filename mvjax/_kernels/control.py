@@ -22,12 +22,12 @@ def differentiate_as(fast: Callable[..., Any], plain: Callable[..., Any]) -> Cal
         leaves, tree = jax.tree.flatten(primals)
         moving = {
             i: tangent
-            for i, tangent in enumerate(tree.flatten_up_to(tangents))
+            for i, tangent in enumerate(jax.tree.leaves(tangents))
             if not isinstance(tangent, SymbolicZero)
         }
 
         def moved(values: dict[int, Array]) -> Any:
-            args = tree.unflatten(values.get(i, leaf) for i, leaf in enumerate(leaves))
+            args = jax.tree.unflatten(tree, [values.get(i, leaf) for i, leaf in enumerate(leaves)])
             return plain(lax.stop_gradient(result), *args)
 
         return result, jax.jvp(moved, ({i: leaves[i] for i in moving},), (moving,))[1]

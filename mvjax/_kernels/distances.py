@@ -76,7 +76,7 @@ def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def block_distances(x: Array, means: Float[Array, "k d"], whiteners: Array) -> Float[Array, "n k"]:
     """‖Wₖ(x − mₖ)‖² for one block."""
     (means, whiteners), x = cast((means, whiteners), x)
-    k, d = means.shape
+    k = len(means)
     if len(whiteners) < k:
         if whiteners.ndim == 3:  # whiten once for all classes
             x, means = (whiten(a - means[:1], whiteners[0]) for a in (x, means))
@@ -149,7 +149,7 @@ def map_distances(finish: Finish, extra: Any, X: Array, means: Array, whiteners:
 
 
 def too_far_to_expand(reach: Array, d: int) -> Array:
-    """Whether a mean lies so far from the centre that terms of size ``reach`` would cancel badly."""
+    """Whether terms of size ``reach``, a mean's distance from the centre, would cancel badly."""
     return (reach > max(float(jnp.finfo(reach.dtype).eps) ** -0.5, 32 * d)).any()
 
 

@@ -35,7 +35,7 @@ def or_else(by_xla: Callable[..., Any], finish: Callable[..., Any], params: Any,
 
     from mvjax._kernels.gpu import mosaic
 
-    if not mosaic.supports(*X.shape, len(means)):
+    if not mosaic.supports(len(X), X.shape[1], len(means)):
         return by_xla(params, X)
 
     def by_kernel(params: Any, X: Array) -> Any:
@@ -46,7 +46,7 @@ def or_else(by_xla: Callable[..., Any], finish: Callable[..., Any], params: Any,
         return lax.platform_dependent(params, X, cuda=by_kernel, default=by_xla)
 
     @unbatched.def_vmap
-    def _(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
+    def batch(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
         axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
         result = jax.vmap(by_xla, axes, axis_size=size)(*args)
         return result, jax.tree.map(lambda _: True, result)

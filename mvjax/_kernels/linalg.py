@@ -48,11 +48,28 @@ def noise(variance: Array, size: Array) -> Array:
     return lax.stop_gradient(summing + rounding + last_digit(jnp.zeros_like(variance)))
 
 
-def _by_lapack(covariance: Array) -> Array:
+def _by_library(covariance: Array) -> Array:
     eye = jnp.broadcast_to(jnp.eye(covariance.shape[-1], dtype=covariance.dtype), covariance.shape)
     return lax.linalg.triangular_solve(
         jnp.linalg.cholesky(covariance), eye, left_side=True, lower=True
     )
+
+
+@jax.custom_batching.custom_vmap
+def _one_at_a_time(covariance: Array) -> Array:
+    if math.prod(covariance.shape[:-2]) == 1:
+        return _by_library(covariance)
+    stack = lax.collapse(covariance, 0, -2)
+    result = lax.platform_dependent(
+        stack, cpu=functools.partial(lax.map, _by_library), default=_by_library
+    )
+    return result.reshape(covariance.shape)
+
+
+_one_at_a_time.def_vmap(lambda size, batched, stack: (_one_at_a_time(stack), batched[0]))
+
+# In older releases, two batched LAPACK calls that run at once can each wait for the other's thread.
+_factor = _by_library if jax.__version_info__ >= (0, 11, 2) else _one_at_a_time
 
 
 def _by_size(general: Any, entrywise: Any, matrices: Array, *args: Any) -> Array:
@@ -65,7 +82,7 @@ def _by_size(general: Any, entrywise: Any, matrices: Array, *args: Any) -> Array
 @jax.custom_jvp
 def inverse_cholesky(covariance: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
     """The lower-triangular whitener W with W Σ Wᵀ = I; not finite unless Σ is positive definite."""
-    return _by_size(_by_lapack, tiny.inverse_cholesky, covariance)
+    return _by_size(_factor, tiny.inverse_cholesky, covariance)
 
 
 @inverse_cholesky.defjvp
@@ -94,13 +111,13 @@ def is_definite(whitener: Float[Array, "d d"], noise: Float[Array, " d"]) -> Boo
 def is_symmetric(matrix: Float[Array, "d d"]) -> Bool[Array, ""]:
     """Whether a covariance is finite and, as correlations go, symmetric to three digits."""
 
-    def general(matrix: Array, slack: float) -> Array:
+    slack = 1e-3
+
+    def general(matrix: Array) -> Array:
         deviation = jnp.sqrt(jnp.abs(diagonal(matrix)))
         return (jnp.abs(matrix - matrix.T) <= slack * jnp.outer(deviation, deviation)).all()
 
-    return _by_size(
-        *(functools.partial(f, slack=1e-3) for f in (general, tiny.is_symmetric)), matrix
-    )
+    return _by_size(general, functools.partial(tiny.is_symmetric, slack=slack), matrix)
 
 
 def log_constants(whiteners: Array) -> Float[Array, " k"]:

@@ -12,7 +12,10 @@ from mvjax import _options
 matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
-_TRADES = {"tf32": lax.Precision.HIGH, "bf16x6": lax.DotAlgorithmPreset.BF16_BF16_F32_X6}
+_TRADES: dict[str, Any] = {
+    "tf32": lax.Precision.HIGH,
+    "bf16x6": lax.DotAlgorithmPreset.BF16_BF16_F32_X6,
+}
 
 
 def scoring_product(a: Array, b: Array) -> Array:

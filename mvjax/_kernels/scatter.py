@@ -35,14 +35,14 @@ class Layout(NamedTuple):
 class Sums(NamedTuple):
     """For each class, Σ [w > 0], Σ w, Σ w·u and Σ w·uuᵀ, with u a row less its centre."""
 
-    count: Array
+    rows: Array
     weight: Array
     first: Array
     second: Array
 
 
 def centred_sums(layout: Layout, params: Any, rows: Any) -> tuple[Array, Sums]:
-    """The centres, and the sums about them. ``rows`` is ``(data, labels or None, weights or None)``."""
+    """Centres, and the sums about them. ``rows`` is ``(data, labels or None, weights or None)``."""
     stride = -(-length(rows) // max(1024, 16 * layout.k))
 
     def sums_about(centres: Array, params: Any, rows: Any) -> tuple[Array, Sums]:

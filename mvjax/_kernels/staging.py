@@ -59,9 +59,10 @@ class Stager:
             jax.block_until_ready(self._readers[0])
             rows = min(size, n - start)
             parts = [None if a is None else a[start : start + rows] for a in given]
-            length = padded_length(rows)
+            # A small fit takes far longer to compile than to run, so all share one shape and type.
+            length = padded_length(max(rows, min(256, size // 64)) if mask else rows)
             if mask and weights is None and length > rows:
-                parts[-1] = np.ones(rows, np.float32)
+                parts[-1] = np.ones(rows)
             yield (
                 rows,
                 [None if a is None else self._fill(i, a, length) for i, a in enumerate(parts)],

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mvjax._kernels.blocks import blocks, map_rows, sum_rows
+from mvjax._kernels.blocks import Blocks, blocks, map_rows, sum_rows
 from mvjax._kernels.distances import Finish
 from mvjax._kernels.groups import sum_by_label
 from mvjax._kernels.products import scoring_product, working_dtype
@@ -59,7 +59,7 @@ def count(
     # A block should outweigh the table that it is added to.
     size = blocks(len(sizes), max(2 * len(sizes), min(k, 256)))
     least = k * width // len(sizes)
-    return sum_rows(block, None, rows, size._make(max(rows, least) for rows in size))
+    return sum_rows(block, None, rows, Blocks(max(size.cpu, least), max(size.gpu, least)))
 
 
 def map_lookups(

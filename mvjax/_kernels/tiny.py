@@ -26,14 +26,14 @@ def when_many(
     @function.def_vmap
     def _(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
         axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
-        lifted = (jax.vmap(f, axes, axis_size=size) for f in (general, entrywise))
-        result = when_many(*lifted, count * size)(*args)  # type: ignore[call-arg]
+        one, other = (jax.vmap(f, axes, axis_size=size) for f in (general, entrywise))
+        result = when_many(one, other, count * size)(*args)
         return result, jax.tree.map(lambda _: True, result)
 
     return function
 
 
-def _every(conditions: Iterable[Array]) -> Array:
+def _every(conditions: Iterable[Any]) -> Array:
     return functools.reduce(operator.and_, conditions)
 
 

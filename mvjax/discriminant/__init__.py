@@ -1,8 +1,8 @@
 """Gaussian classifiers, from one full covariance a class down to the nearest mean.
 
 >>> model = mv.discriminant.fit(X, y, 3, kind="linear")
->>> int((mv.discriminant.predict(model, X) == y).sum())
-147
+>>> mv.discriminant.predict(model, X[::50]).tolist()
+[0, 1, 2]
 """
 
 from mvjax.discriminant._model import (

@@ -14,6 +14,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from mvjax import _checks, stream
+from mvjax._compiled import admit
 from mvjax._kernels import staging
 from mvjax._status import Status, check
 
@@ -37,7 +38,7 @@ def atomic(method: Method) -> Method:
         if method.__name__ != "partial_fit":
             draft.__dict__ = {name: v for name, v in vars(self).items() if not name.endswith("_")}
         method(draft, *args, **kwargs)
-        self.__dict__ = vars(draft)
+        self.__dict__ = draft.__dict__
         return self
 
     return cast(Method, fit)
@@ -80,12 +81,11 @@ class Estimator(BaseEstimator):
         """Check shape and names, with no copy. The pass itself finds values that are not finite."""
         if isinstance(X, jax.Array):
             return validate_data(self, _checks.rows(X), reset=reset, skip_check_array=True)
-        plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind == "f"
-        if plain and not reset and not hasattr(self, "feature_names_in_"):
-            if X.shape[1] == self.n_features_in_:
-                return X  # the full check would outlast scoring one row
-        if np.ma.isMaskedArray(X):
-            X = X.astype(np.result_type(X, np.float32)).filled(np.nan)
+        plain = type(X) is np.ndarray and X.dtype.char in "fd" and X.dtype.isnative and X.size
+        unnamed = not reset and "feature_names_in_" not in vars(self)
+        if plain and unnamed and X.shape[1:] == (self.n_features_in_,):
+            return X  # the full check would outlast scoring one row
+        X = admit(X) if np.ma.isMaskedArray(X) else X
         X = validate_data(self, X, reset=reset, ensure_all_finite=False)
         if X.dtype.kind not in "fiub":  # what is left of lists that hold None
             X = check_array(X, dtype=float, ensure_all_finite=False)

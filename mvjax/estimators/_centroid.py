@@ -57,13 +57,13 @@ class NearestCentroid(GaussianClassifier):
 
         if isinstance(self.priors, str):
             _checks.choice("priors", self.priors, ("uniform", "empirical"))
-            priors = 1.0 if self.priors == "uniform" else None
+            given = 1.0 if self.priors == "uniform" else None
         else:
-            priors = self._priors(self.priors)
+            given = self._priors(self.priors)
         nearest = discriminant.from_moments(summary, kind="nearest_mean")
-        priors, fault = priors_of(summary.weight, priors)
+        priors, fault = priors_of(summary.weight, given)
         self._adopt(nearest.replace(fault=fault), final=final)
-        self.class_prior_ = priors = np.array(priors)
+        self.class_prior_ = np.array(priors)
 
         # Doubling a normal model's scores, as scikit-learn does, halves its variances and squares
         # its priors.

@@ -1,7 +1,6 @@
 """What the classifiers share: labels, fitting in parts, and the four ways to predict."""
 
-from types import ModuleType
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -17,7 +16,7 @@ from mvjax.estimators._base import Estimator, atomic, attribute, warn
 class Classifier(ClassifierMixin, Estimator):
     """Subclasses turn encoded rows into ``model_``, which ``_functions`` then scores."""
 
-    _functions: ClassVar[ModuleType | Any]
+    _functions: Any
     missing: str
     classes_: np.ndarray
 
@@ -76,7 +75,7 @@ class Classifier(ClassifierMixin, Estimator):
     def _priors(self, priors: Any) -> Any:
         if priors is not None and np.shape(priors) != self.classes_.shape:
             raise ValueError(
-                f"Expected one of the priors for each of {len(self.classes_)} classes; got {priors!r}."
+                f"priors must have one entry for each of {len(self.classes_)} classes: {priors!r}."
             )
         if priors is not None and abs(np.asarray(priors).sum() - 1) > 1e-5:
             warn("The priors do not sum to 1. Renormalizing.")
@@ -105,7 +104,7 @@ fitted_priors = attribute(lambda self: self.model_.priors)
 
 
 def _encode(y: Any, classes: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """The classes, and each label's position among them. This stays on the host: JAX lacks strings."""
+    """The classes, and each label's position among them; on the host, since JAX has no strings."""
     if y is None:
         raise ValueError("A classifier requires y to be passed, but the target y is None.")
     y = column_or_1d(jax.device_get(y) if isinstance(y, jax.Array) else y, warn=True)

@@ -52,7 +52,7 @@ class EmpiricalCovariance(Estimator):
     def error_norm(
         self, comp_cov: Any, norm: str = "frobenius", scaling: bool = True, squared: bool = True
     ) -> float:
-        """The distance to ``comp_cov``; ``scaling`` divides its square by the number of features."""
+        """The distance to ``comp_cov``; ``scaling`` divides its square by the feature count."""
         _checks.choice("norm", norm, ("frobenius", "spectral"))
         error = np.asarray(comp_cov) - self.covariance_
         size = np.linalg.norm(error, 2 if norm == "spectral" else "fro") / len(error) ** (
@@ -74,7 +74,7 @@ class EmpiricalCovariance(Estimator):
         return self
 
     def _estimate(self, summary: moments.Moments, X: Any, weights: Any) -> shrinkage.Shrunk:
-        return shrinkage.with_intensity(summary, np.zeros((), summary.mean.dtype))
+        return shrinkage.with_intensity(summary, jnp.zeros((), summary.mean.dtype))
 
     def _inverse(self) -> Any:
         whitener = self.model_.whitener

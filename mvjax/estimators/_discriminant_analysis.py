@@ -30,7 +30,7 @@ class _DiscriminantAnalysis(GaussianClassifier):
     def _estimate(
         self, X: Any, y: Any, weights: Any, *, final: bool, pooled: bool
     ) -> tuple[Moments, dict[str, Any]]:
-        """Moments whose scatter is as ``shrinkage`` or the estimator has it, and options left over."""
+        """Moments with the scatter that the arguments call for, and the options left over."""
         options = {"priors": self._priors(self.priors), "shrinkage": 0.0}
         if self.covariance_estimator is not None:
             if self.shrinkage or weights is not None or not final:
@@ -123,10 +123,10 @@ class LinearDiscriminantAnalysis(
         self._build(summary, final=final, floor=self.tol, kind="linear", **options)
 
     def _projection(self, *, whole: bool = False) -> fisher.Fisher:
-        # Worked out when wanted, from the factor that the model holds, so fitting never pays for it.
+        # Worked out when wanted, from the model's own factor, so that fitting never pays for it.
         return _project(self.model_, None if whole else self._n_components_)
 
-    def _plane(self) -> tuple[Any, Any]:
+    def _plane(self) -> tuple[Any, ...]:
         self._check(self.model_)
         plane = centred_plane(self.model_)
         return tuple(a[1:] - a[:1] for a in plane) if len(self.classes_) == 2 else plane

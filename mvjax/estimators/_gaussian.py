@@ -28,17 +28,15 @@ class GaussianClassifier(Classifier):
     def _build(
         self, summary: moments.Moments, *, final: bool, floor: float = 1e-4, **options: Any
     ) -> None:
-        """Fit ``model_``. Classes that part with no spread at all get a ``floor`` and a warning."""
+        """Fit ``model_``. Classes that part with no spread get a ``floor``, and a warning."""
         model = discriminant.from_moments(summary, **options)
-        self._smoothing_ = options.get("smoothing", 0.0)
         if floor and status_of(model) == Status.ZERO_VARIANCE:
             warn(
                 "There is zero variance within classes in a direction where their means differ, as "
                 f"when features outnumber rows. Each column gains {floor:g} of its overall variance, "
                 "so probabilities will be overconfident: prefer to set shrinkage."
             )
-            self._smoothing_ = floor
-            model = discriminant.from_moments(summary, **options | {"smoothing": floor})
+            model = discriminant.from_moments(summary, smoothing=floor, **options)
         self._adopt(model, final=final)
 
 
@@ -193,7 +191,7 @@ class GaussianNB(NaiveBayes, GaussianClassifier):
     var_ = attribute(lambda self: self.model_.covariances)
     class_count_ = attribute(lambda self: self.moments_.weight)
     class_prior_ = fitted_priors
-    epsilon_ = attribute(lambda self: self._smoothing_ * moments.total(self.moments_).variance())
+    epsilon_ = attribute(lambda self: self.var_smoothing * moments.total(self.moments_).variance())
 
     def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
         self._gather(X, y, weights, diagonal=True)

@@ -43,7 +43,7 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
 
     @atomic
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Add rows to those seen so far. With no way to refine, ill-conditioning is an error in use."""
+        """Add rows to those seen so far. It cannot refine, so ill-conditioning raises on use."""
         if self.__sklearn_is_fitted__() and "moments_" not in vars(self):
             raise ValueError("A fit to fewer rows than features keeps no moments to add to.")
         X, y, weights = self._problem(X, y, sample_weight)
@@ -153,7 +153,7 @@ class LinearRegression(_LeastSquares):
     def interval(
         self, X: Any, *, weighting: str = "frequency", **options: Any
     ) -> regression.Interval:
-        """Confidence or prediction bounds, with the options of :func:`mvjax.regression.interval`."""
+        """Confidence or prediction bounds, with options as in :func:`mvjax.regression.interval`."""
         self.summary(weighting=weighting)
         self.predict(X)  # raises for a row that cannot be scored
         X = self._rows(X, reset=False)
@@ -171,7 +171,7 @@ class LinearRegression(_LeastSquares):
     def _from_rows(self, X: Any, y: Any, weights: Any, *, ridge: float) -> regression.Regression:
         model = super()._from_rows(X, y, weights, ridge=ridge)
         if "moments_" not in vars(self):
-            self._singular_ = singular_values(model, X, weights)
+            self._singular_ = singular_values(X, y.reshape(len(y), -1), weights, self.fit_intercept)
         return model
 
 

@@ -10,6 +10,8 @@ from mvjax._compiled import compiled
 from mvjax._kernels.blocks import map_points
 from mvjax._kernels.distances import map_affine
 from mvjax._record import Record, static
+from mvjax._status import Fault, Status
+from mvjax.moments import Moments
 
 Targets = Real[ArrayLike, "n *t"]
 
@@ -62,6 +64,12 @@ def checked(X: Rows, y: Targets, weights: Weights) -> tuple[Array, Array, Array 
     if y.ndim not in (1, 2) or len(y) != len(X) or y.size == 0:
         raise ValueError(f"y must have shape ({len(X)},) or ({len(X)}, targets); got {y.shape}.")
     return X, y.reshape(len(X), -1), _checks.weights(weights, X)
+
+
+def fault_of(moments: Moments, ridge: Array) -> Fault:
+    """What can be wrong with a problem before it is solved."""
+    empty = _status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS)
+    return _status.first(moments.fault, empty, _status.of_options(penalties=[ridge]))
 
 
 @compiled("vector")

@@ -21,7 +21,7 @@ from mvjax._kernels.control import worst_case
 from mvjax._kernels.products import divide, matmul
 from mvjax._status import Status
 from mvjax.moments import Moments
-from mvjax.regression._model import Regression
+from mvjax.regression._model import Regression, fault_of
 
 
 class Stage(NamedTuple):
@@ -60,11 +60,7 @@ def first_stage(moments: Moments, n_targets: int, ridge: Any, intercept: bool) -
         total_ss=moments.weight * total,
         ridge=ridge,
         has_intercept=intercept,
-        fault=_status.first(
-            moments.fault,
-            _status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS),
-            _status.of_options(penalties=[ridge]),
-        ),
+        fault=fault_of(moments, ridge),
     )
     eps = float(jnp.finfo(mean.dtype).eps)
     rounding = lax.stop_gradient(eps * jnp.hypot(mean[:d], jnp.sqrt(16 * d * jnp.abs(variance))))

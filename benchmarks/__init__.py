@@ -1,0 +1,1 @@
+"""Speed and accuracy, measured beside the peers. Run the modules from the repository root."""

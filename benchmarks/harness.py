@@ -1,0 +1,109 @@
+"""Timing, comparing and publishing."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+class Timing(NamedTuple):
+    """Seconds for a warm call, what the first call took beyond that, and the result."""
+
+    warm: float
+    compile: float
+    result: Any
+
+
+def measure(
+    run: Callable[[], Any], *, budget: float = 1.5, pick: Callable[[list[float]], Any] = min
+) -> Timing:
+    """Time ``run`` once cold, then warm for about ``budget`` seconds."""
+    time.sleep(budget / 8)  # the last contender's BLAS threads spin for a while
+    times: list[float] = []
+    while len(times) < 2 or (sum(times[1:]) < budget and len(times) < 200):
+        start = time.perf_counter()
+        result = jax.block_until_ready(run())
+        times.append(time.perf_counter() - start)
+    warm = float(pick(times[1:]))
+    return Timing(warm, max(times[0] - warm, 0), result)
+
+
+def difference(actual: Any, expected: Any) -> float:
+    """The share of labels that differ, or the relative error in norm."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    if expected.dtype.kind != "f":
+        return float(np.mean(actual != expected))
+    return float(np.linalg.norm(actual.astype(float) - expected) / np.linalg.norm(expected))
+
+
+def ceilings(size: int, dtype: Any = np.float32, **options: Any) -> dict[str, float]:
+    """What this device reaches: flop/s in a square product, and bytes/s reading and copying."""
+    square = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    long = jax.random.normal(jax.random.key(1), (2 * size * size,), dtype)
+    product = jax.jit(lambda a: jax.numpy.matmul(a, a, **options))
+    read, copy = jax.jit(jax.numpy.sum), jax.jit(lambda a: a + 1)
+    return {
+        "product": 2 * size**3 / measure(lambda: product(square), budget=size / 4096).warm,
+        "read": long.nbytes / measure(lambda: read(long), budget=size / 8192).warm,
+        "copy": 2 * long.nbytes / measure(lambda: copy(long), budget=size / 8192).warm,
+    }
+
+
+def environment() -> str:
+    """The hardware and versions, in a line."""
+    device, cpuinfo = jax.devices()[0], Path("/proc/cpuinfo")
+    models = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    host = f"{models[0] if models else platform.machine()}, {os.cpu_count()} cores"
+    wanted = (
+        "jax",
+        "numpy",
+        "scipy",
+        "scikit-learn",
+        "scikit-learn-intelex",
+        "torch",
+        "cupy",
+        "cuml",
+    )
+    installed = {
+        re.sub(r"-cu(da)?\d+x?$", "", d.name.replace("_", "-")): d.version
+        for d in importlib.metadata.distributions()
+    }
+    versions = ", ".join(f"{name} {installed[name]}" for name in wanted if name in installed)
+    chip = "no GPU" if device.platform == "cpu" else device.device_kind
+    return f"{host}, {chip}; Python {platform.python_version()}, {versions}"
+
+
+def ms(seconds: float) -> str:
+    """Milliseconds, to about three digits."""
+    return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
+
+
+def times(ratio: float, target: float = 1, *, at_most: bool = False) -> str:
+    """A ratio, in bold if it misses its target."""
+    text = f"{ratio:,.0f}×" if ratio >= 100 else f"{ratio:.{2 if ratio < 1 else 1}f}×"
+    return f"**{text}**" if (ratio > target if at_most else ratio < target) else text
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """A Markdown table."""
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def publish(page: str, section: str, text: str) -> None:
+    """Replace what stands between a section's two markers in a page of the manual."""
+    path = DOCS / page
+    before, start, rest = path.read_text().partition(f"<!-- {section} -->")
+    _, end, after = rest.partition(f"<!-- /{section} -->")
+    if not end:
+        raise ValueError(f"{page} has no section {section!r}.")
+    path.write_text(f"{before}{start}\n{text}\n{end}{after}")

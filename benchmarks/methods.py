@@ -1,0 +1,206 @@
+"""Batches of small problems, latency, and the methods beyond the main jobs."""
+
+import functools
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from sklearn import datasets, linear_model, naive_bayes
+from sklearn.experimental import enable_iterative_imputer  # noqa: F401
+from sklearn.impute import IterativeImputer
+from sklearn.model_selection import GridSearchCV
+
+import mvjax as mv
+from benchmarks import peers, plain
+from benchmarks.harness import difference, measure, ms, table, times
+from benchmarks.jobs import Case, data
+from benchmarks.scale import in_new_process
+from mvjax import estimators
+
+HEADER = ["job", "mvjax, ms", "compile, s", "peer", "peer, ms", "speed-up", "target", "results"]
+
+
+def duel(
+    job: str,
+    ours: Callable[[], Any],
+    peer: str,
+    theirs: Callable[[], Any],
+    target: float | None,
+    compare: Callable[[Any, Any], str] = lambda a, b: f"differ by {difference(a, b):.0e}",
+) -> list[str]:
+    """A line of a table: two ways to do a job, timed and compared."""
+    a, b = measure(ours), measure(theirs)
+    ratio = times(b.warm / a.warm, target or 1)
+    return [
+        job,
+        ms(a.warm),
+        f"{a.compile:.1f}",
+        peer,
+        ms(b.warm),
+        ratio,
+        f"{target}×" if target else "none",
+        compare(a.result, b.result),
+    ]
+
+
+def small_problems() -> str:
+    """Many densities, and many fits, under ``vmap``."""
+    rng, rows = np.random.default_rng(0), []
+
+    def batched(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+        return functools.partial(jax.jit(jax.vmap(function)), *map(jnp.asarray, args))
+
+    for d, target in (4, 12), (8, 6):
+        roots = rng.standard_normal((100_000, d, 2 * d), np.float32)
+        args = roots[..., 0], roots[..., 1], roots @ roots.mT
+        ours = batched(lambda x, *g: mv.gaussian.logpdf(mv.gaussian.from_covariance(*g), x), *args)
+        theirs = batched(jax.scipy.stats.multivariate_normal.logpdf, *args)
+        rows.append(duel(f"100,000 densities, d = {d}", ours, "`jax.scipy`", theirs, target))
+
+    X, y = (
+        rng.standard_normal((10_000, 100, 8), np.float32),
+        np.tile(np.arange(100) % 3, (10_000, 1)),
+    )
+    p = plain.parameters(8, 3)
+
+    def factored(fit: Any) -> Callable[..., Any]:
+        def whitener(X: Any, y: Any) -> Any:
+            low = jnp.linalg.cholesky(fit(jnp, X, y, p))
+            return jax.scipy.linalg.solve_triangular(
+                low, jnp.broadcast_to(jnp.eye(8), low.shape), lower=True
+            )
+
+        return whitener
+
+    for name, ours, theirs in [
+        ("normal", lambda X, y: mv.gaussian.fit(X).whitener, factored(plain.covariance)),
+        (
+            "linear",
+            lambda X, y: mv.discriminant.fit(X, y, 3, kind="linear").whiteners[0],
+            factored(plain.linear_fit),
+        ),
+        (
+            "quadratic",
+            lambda X, y: mv.discriminant.fit(X, y, 3).whiteners,
+            factored(plain.quadratic_fit),
+        ),
+        (
+            "least-squares",
+            lambda X, y: mv.regression.fit(X, y).coef,
+            lambda X, y: plain.least_squares(jnp, X, y, p),
+        ),
+    ]:
+        job = f"10,000 {name} fits of 100 × 8"
+        rows.append(
+            duel(job, batched(ours, X, y), "plain JAX, unchecked", batched(theirs, X, y), None)
+        )
+    return table(HEADER, rows)
+
+
+def _first_use(name: str) -> float:
+    X, y = datasets.load_iris(return_X_y=True)
+    start = time.perf_counter()
+    getattr(estimators, name)().fit(X, y).predict(X)
+    return time.perf_counter() - start
+
+
+def latency() -> str:
+    """One warm row, and the first use in a new process, on iris."""
+    (X, y), rows = datasets.load_iris(return_X_y=True), []
+    for theirs in peers.LDA, peers.QDA, naive_bayes.GaussianNB, linear_model.LinearRegression:
+        name = theirs.__name__
+        fitted = (cls().fit(X, y) for cls in (getattr(estimators, name), theirs))
+        a, b = (measure(functools.partial(e.predict, X[:1]), pick=np.median).warm for e in fitted)
+        rows.append(
+            [
+                name,
+                f"{a * 1e6:.0f}",
+                f"{b * 1e6:.0f}",
+                times(b / a),
+                f"{in_new_process(_first_use, name):.1f}",
+            ]
+        )
+    return table(
+        ["wrapper", "one row, µs", "scikit-learn, µs", "speed-up", "first fit and predict, s"], rows
+    )
+
+
+def methods() -> str:
+    """Imputation, discrete features and model selection, on NumPy rows."""
+    return table(HEADER, [_imputation(), *_discrete(), *_selection()])
+
+
+def _imputation() -> list[str]:
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((100_000, 8)) @ rng.standard_normal((8, 32)) + rng.standard_normal(
+        (100_000, 32)
+    )
+    gaps = rng.random(X.shape) < 0.1
+    rows = np.where(gaps, np.nan, X)
+
+    def errors(*filled: np.ndarray) -> str:
+        return "RMS error " + " against ".join(
+            f"{np.sqrt(np.mean((f - X)[gaps] ** 2)):.4f}" for f in filled
+        )
+
+    with warnings.catch_warnings(action="ignore"):
+        ours, theirs = (
+            functools.partial(e.fit_transform, rows)
+            for e in (estimators.GaussianImputer(), IterativeImputer())
+        )
+        return duel(
+            "impute 100,000 × 32, 10% missing", ours, "`IterativeImputer`", theirs, 10, errors
+        )
+
+
+def _discrete() -> list[list[str]]:
+    X, y, _ = jax.tree.map(np.array, data(Case(200_000, 64, 16)))
+    lines = []
+    for name, rows in (
+        ("BernoulliNB", (X > 0).astype(np.float32)),
+        ("CategoricalNB", np.digitize(X, np.arange(-3, 4) / 2)),
+    ):
+        ours, theirs = (
+            functools.partial(getattr(m, name)().fit(rows, y).predict, rows)
+            for m in (estimators, naive_bayes)
+        )
+        lines.append(
+            duel(f"`{name}.predict`, 200,000 × 64, K = 16", ours, "scikit-learn", theirs, 3)
+        )
+    return lines
+
+
+def _selection() -> list[list[str]]:
+    X, y, _ = data(Case(50_000, 32, 5))
+    rows, labels = np.array(X), np.array(y)
+    grid, ridges = np.linspace(0, 0.95, 20), np.logspace(-2, 5, 20)
+    ours = estimators.GaussianDiscriminantCV(poolings=[0], shrinkages=grid, cv=5)
+    theirs = GridSearchCV(peers.QDA(solver="eigen"), {"shrinkage": grid}, cv=5)
+    target = labels.astype(np.float32)
+    return [
+        duel(
+            "5 folds × 20 shrinkages, 50,000 × 32, K = 5",
+            lambda: ours.fit(rows, labels).cv_scores_.mean(0).ravel(),
+            "`GridSearchCV`",
+            lambda: theirs.fit(rows, labels).cv_results_["mean_test_score"],
+            20,
+        ),
+        duel(
+            "leave-one-out error of 20 ridges",
+            lambda: estimators.RidgeCV(ridges).fit(rows, target).best_score_,
+            "`RidgeCV`",
+            lambda: linear_model.RidgeCV(ridges).fit(rows, target).best_score_,
+            None,
+        ),
+        duel(
+            "leave-one-out quadratic posteriors",
+            lambda: mv.discriminant.leave_one_out(X, y, 5),
+            "one mvjax fit and scoring",
+            lambda: mv.discriminant.predict_log_proba(mv.discriminant.fit(X, y, 5), X),
+            None,
+        ),
+    ]

@@ -1,0 +1,206 @@
+import numpy as np
+import pytest
+from scipy import special
+from sklearn.covariance import ledoit_wolf
+from support import (
+    IRIS,
+    SPECIES,
+    WEIGHTS,
+    blobs,
+    class_parameters,
+    close,
+    log_joint,
+    log_posterior,
+    repeated,
+)
+
+import mvjax as mv
+from mvjax import discriminant
+
+X, y = blobs()
+y[:20] = 0  # uneven classes
+
+
+def textbook_scores(kind):
+    means, S, priors = class_parameters(X, y, kind)
+    precision = np.linalg.inv(S[0])
+    offsets = X[:, None] - means
+    match kind:
+        case "quadratic" | "naive_bayes":
+            return log_joint(X, means, S, priors)
+        case "linear":
+            return X @ precision @ means.T - (means @ precision * means).sum(1) / 2 + np.log(priors)
+        case "diagonal_linear" | "spherical":
+            return -(offsets**2 * np.diag(precision)).sum(2) / 2 + np.log(priors)
+        case "nearest_mean":
+            return -(offsets**2).sum(2)
+    return X @ means.T
+
+
+@pytest.mark.parametrize("kind", discriminant.KINDS)
+def test_each_kind_is_its_formula(kind):
+    model, expected = discriminant.fit(X, y, 3, kind=kind), textbook_scores(kind)
+    close(discriminant.scores(model, X), expected)
+    close(discriminant.predict_log_proba(model, X), special.log_softmax(expected, axis=1))
+    np.testing.assert_array_equal(discriminant.predict(model, X), expected.argmax(1))
+    W, w, w0 = map(np.asarray, discriminant.coefficients(model))
+    close(np.einsum("nd,kde,ne->nk", X, W, X) + X @ w.T + w0, expected)
+
+
+def test_parameter_counts():
+    models = [discriminant.fit(X, y, 3, kind=kind) for kind in discriminant.KINDS]
+    assert [discriminant.n_parameters(m) for m in models] == [44, 24, 26, 18, 15, 12, 12]
+    spreads = [discriminant.n_parameters(m, means=False, priors=False) for m in models]
+    assert spreads == [30, 10, 12, 4, 1, 0, 0]
+
+
+@pytest.mark.parametrize("kind", ["quadratic", "linear", "naive_bayes"])
+def test_regularisation_in_order_and_by_class(kind):
+    options = {"pooling": [0.1, 0.5, 0.9], "shrinkage": [0.3, 0.0, 0.2], "ridge": 0.05, "ddof": 1}
+    model = discriminant.fit(X, y, 3, kind=kind, **options)
+    close(
+        discriminant.predict_log_proba(model, X),
+        log_posterior(X, *class_parameters(X, y, kind, **options)),
+    )
+
+
+def test_automatic_shrinkage_is_ledoit_wolf():
+    model = discriminant.fit(X, y, 3, shrinkage="auto")
+    close(model.covariances, [ledoit_wolf(X[y == c])[0] for c in range(3)])
+    residuals = X - class_parameters(X, y)[0][y]
+    close(
+        discriminant.fit(X, y, 3, kind="linear", shrinkage="auto").covariances[0],
+        ledoit_wolf(residuals)[0],
+    )
+
+
+def test_known_parameters_give_the_bayes_classifier():
+    means, S, priors = class_parameters(X, y)
+    variances = np.diagonal(S, 0, 1, 2)
+    for kind, given, full in [
+        ("quadratic", S, S),
+        ("linear", S[0], [S[0]] * 3),
+        ("naive_bayes", variances, S * np.eye(4)),
+        ("spherical", 2.0, [2 * np.eye(4)] * 3),
+    ]:
+        model = discriminant.from_parameters(means, given, priors)
+        assert model.kind == kind
+        close(discriminant.predict_log_proba(model, X), log_posterior(X, means, full, priors))
+    assert int(discriminant.from_parameters(means, -S, priors).status) != 0
+
+
+def test_mahalanobis_distances():
+    means, S, _ = class_parameters(X, y)
+    offsets = X[:, None] - means
+    expected = np.einsum("nkd,kde,nke->nk", offsets, np.linalg.inv(S), offsets)
+    close(discriminant.mahalanobis_sq(discriminant.fit(X, y, 3), X), expected)
+
+
+@pytest.mark.parametrize("kind", ["quadratic", "linear", "naive_bayes"])
+def test_large_odd_float32_batches(kind):
+    rows, labels = blobs(20_011, 40, 5, dtype=np.float32)
+    result = discriminant.predict_log_proba(discriminant.fit(rows, labels, 5, kind=kind), rows)
+    assert result.dtype == np.float32
+    close(result, log_posterior(rows, *class_parameters(rows.astype(float), labels, kind)), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["quadratic", "linear", "inner_product"])
+def test_a_class_with_no_rows_is_never_predicted(kind):
+    model = discriminant.fit(X, np.where(y == 1, 0, y), 3, kind=kind)
+    assert int(model.status) == 0
+    assert model.priors[1] == 0
+    log_proba = np.asarray(discriminant.predict_log_proba(model, X))
+    assert (log_proba[:, 1] == -np.inf).all()
+    assert np.isfinite(log_proba[:, [0, 2]]).all()
+
+
+@pytest.mark.parametrize("kind", discriminant.KINDS)
+def test_rows_that_cannot_be_scored(kind):
+    rows = X.copy()
+    rows[0, 1], rows[1, 2], rows[2, 0] = np.nan, np.inf, -np.inf
+    model = discriminant.fit(X, y, 3, kind=kind)
+    assert (np.asarray(discriminant.predict(model, rows)) < 0).nonzero()[0].tolist() == [0, 1, 2]
+    assert np.isnan(discriminant.scores(model, rows)[:3]).all()
+    assert np.isnan(discriminant.predict_log_proba(model, rows)[:3]).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y": y + 1}, "label is out of range"),
+        ({"y": y - 1}, "label is out of range"),
+        ({"X": np.where(np.arange(4) == 2, np.nan, X)}, r"NaN.*column 2"),
+        ({"weights": WEIGHTS - 1}, "weight is negative"),
+        ({"weights": 0 * WEIGHTS}, "too few rows"),
+        ({"priors": [0.5, 0.6, -0.1]}, "priors"),
+        ({"shrinkage": 1.5}, r"\[0, 1\]"),
+        ({"ridge": -1.0}, "non-negative"),
+    ],
+)
+def test_bad_values_set_the_status_and_score_nan(change, message):
+    usual = {
+        "X": X,
+        "y": y,
+        "weights": WEIGHTS,
+        "priors": [0.2, 0.3, 0.5],
+        "shrinkage": 0.0,
+        "ridge": 0.0,
+    }
+    model = discriminant.fit(n_classes=3, **usual | change)
+    with pytest.raises(ValueError, match=message):
+        mv.check(model)
+    assert np.isnan(discriminant.predict_log_proba(model, X)).all()
+    assert (discriminant.predict(model, X) == -1).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"kind": "cubic"}, "kind must be one of"),
+        ({"y": y[1:]}, "one value a row"),
+        ({"X": X[:, 0]}, "rows × features"),
+        ({"X": X[:0]}, "no rows"),
+        ({"n_classes": 1}, "at least 2"),
+        ({"pooling": [0.1, 0.2]}, "each of 3 classes"),
+        ({"kind": "nearest_mean", "priors": [0.2, 0.3, 0.5]}, "equal priors"),
+    ],
+)
+def test_bad_shapes_and_options_raise(change, message):
+    with pytest.raises(ValueError, match=message):
+        discriminant.fit(**{"X": X, "y": y, "n_classes": 3} | change)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ddof"), [("quadratic", 0), ("quadratic", 1), ("linear", 0), ("linear", 1)]
+)
+def test_leave_one_out_equals_refitting(kind, ddof):
+    result = discriminant.leave_one_out(X, y, 3, kind=kind, weights=WEIGHTS, ddof=ddof)
+    priors = np.bincount(y, WEIGHTS) / WEIGHTS.sum()
+    for row in range(0, 150, 5):
+        rest = np.maximum(WEIGHTS - (np.arange(150) == row), 0)
+        means, S, _ = class_parameters(*repeated(rest, X, y), kind, ddof=ddof)
+        close(result[row], log_posterior(X[row], means, S, priors))
+
+
+def test_leaving_out_a_row_that_its_class_cannot_spare():
+    weights = np.where((y == 2) & (np.cumsum(y == 2) > 5), 0.0, 1.0)  # five rows in four dimensions
+    result = np.asarray(
+        discriminant.leave_one_out(X, y, 3, kind="quadratic", weights=weights, ddof=0)
+    )
+    np.testing.assert_array_equal(np.isnan(result).all(1), (y == 2) & (weights > 0))
+
+
+def test_cross_validation_equals_refitting():
+    folds = np.r_[np.random.default_rng(0).permutation(150), -1, -1].reshape(38, 4).T
+    poolings, shrinkages = np.array([[0.0], [0.6]]), np.array([0.0, 0.1, 0.5])
+    result = discriminant.cross_validate(
+        IRIS, SPECIES, 3, folds, pooling=poolings, shrinkage=shrinkages
+    )
+    for f, i, j in np.ndindex(4, 2, 3):
+        held = np.isin(np.arange(150), folds[f])
+        parameters = class_parameters(
+            IRIS[~held], SPECIES[~held], pooling=poolings[i], shrinkage=shrinkages[j]
+        )
+        expected = log_posterior(IRIS[held], *parameters)
+        close(result.accuracy[f, i, j], np.mean(expected.argmax(1) == SPECIES[held]))
+        close(result.log_loss[f, i, j], -expected[np.arange(held.sum()), SPECIES[held]].mean())

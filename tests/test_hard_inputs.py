@@ -1,0 +1,367 @@
+"""Inputs on which other libraries fail or mislead, through the functions and the wrappers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from sklearn import discriminant_analysis
+from sklearn.datasets import load_digits
+from support import (
+    IRIS,
+    SPECIES,
+    WEIGHTS,
+    blobs,
+    check_derivatives,
+    class_parameters,
+    close,
+    log_posterior,
+)
+
+import mvjax as mv
+from mvjax import discriminant, fisher, regression
+from mvjax import estimators as E
+
+LDA, QDA = E.LinearDiscriminantAnalysis, E.QuadraticDiscriminantAnalysis
+SCALE_FREE = {"quadratic": QDA, "linear": LDA, "naive_bayes": E.GaussianNB}
+IRIS32 = IRIS.astype(np.float32)
+
+
+def clean_labels(kind, X=IRIS, y=SPECIES):
+    return log_posterior(X, *class_parameters(X, y, kind)).argmax(1)
+
+
+@pytest.mark.parametrize("kind", SCALE_FREE)
+@pytest.mark.parametrize(
+    ("scale", "offset"),
+    [(0.01, 0), ([1e6, 1, 1e-6, 1], 0), ([1, 1e-6, 1, 1e6], 0), (1, [1e4, 0, 0, 1e4])],
+)
+def test_units_and_origins_in_float32(kind, scale, offset):
+    X = (IRIS * scale + offset).astype(np.float32)
+    model = discriminant.fit(X, SPECIES, 3, kind=kind)
+    np.testing.assert_array_equal(discriminant.predict(model, X), clean_labels(kind))
+    np.testing.assert_array_equal(SCALE_FREE[kind]().fit(X, SPECIES).predict(X), clean_labels(kind))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("fault", ["line", "one row"])
+def test_a_degenerate_class_is_named_and_can_be_mended(fault, dtype):
+    X, y = IRIS.copy(), SPECIES.copy()
+    if fault == "line":
+        X[y == 2] = X[100] + np.linspace(0, 1, 50)[:, None] * [0.3, 0.1, 0.7, 0.2]
+    else:
+        y[101:] = 1
+    X = X.astype(dtype)
+    with pytest.raises(ValueError, match=r"class 2.*pooling, shrinkage"):
+        mv.check(discriminant.fit(X, y, 3, pooling=0.0))
+    with pytest.raises(ValueError, match=r"class c.*pooling, shrinkage"):
+        QDA().fit(X, np.array(["a", "b", "c"])[y])
+    assert int(discriminant.fit(X, y, 3, pooling=0.1).status) == 0
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_redundant_columns_change_nothing(dtype):
+    hot = np.eye(3)[np.arange(150) % 3]
+    lean = np.c_[IRIS, hot[:, :2]]
+    full = np.c_[np.full(150, 0.1), IRIS[:, :1], IRIS, hot, IRIS @ [0.3, 1, -2, 0] + 100].astype(
+        dtype
+    )
+    tol = 2e-4 if dtype == np.float32 else 1e-10
+    for kind in "quadratic", "linear":
+        expected = np.exp(log_posterior(lean, *class_parameters(lean, SPECIES, kind)))
+        close(SCALE_FREE[kind]().fit(full, SPECIES).predict_proba(full), expected, tol)
+    expected = (
+        discriminant_analysis.LinearDiscriminantAnalysis()
+        .fit(lean, SPECIES)
+        .explained_variance_ratio_
+    )
+    close(fisher.fit(full, SPECIES, 3).explained_variance_ratio, expected, tol)
+    design, target = np.c_[lean, np.ones(150)], WEIGHTS + SPECIES
+    expected = design @ np.linalg.lstsq(design, target)[0]
+    model = regression.fit(full, target.astype(dtype))
+    close(regression.predict(model, full), expected, tol)
+    close(E.LinearRegression().fit(full, target).predict(full), expected, tol)
+    assert model.rank == 6
+    close(model.coef[1], model.coef[2], 50 * tol)
+
+
+def test_digits():
+    X, y = load_digits(return_X_y=True)
+    expected = discriminant_analysis.LinearDiscriminantAnalysis().fit(X, y)
+    X = X.astype(np.float32)
+    linear = LDA().fit(X, y)
+    np.testing.assert_array_equal(linear.predict(X), expected.predict(X))
+    close(linear.explained_variance_ratio_, expected.explained_variance_ratio_, 1e-5)
+    with pytest.raises(ValueError, match="singular in class 0"):
+        QDA().fit(X, y)
+    assert QDA(shrinkage=0.1).fit(X, y).score(X, y) > 0.99
+
+
+def test_more_features_than_rows():
+    X, y = blobs(12, 30, 4)
+    ratios = LDA(solver="eigen", shrinkage=0.5).fit(X, y).explained_variance_ratio_
+    close(fisher.fit(X, y, 4, shrinkage=0.5).explained_variance_ratio, ratios)
+    assert ratios.shape == (3,)
+    assert (ratios > 0).all()
+    close(ratios.sum(), 1.0)
+
+
+def test_classes_with_no_spread():
+    X, y = np.array([[0.0], [0], [1], [1]]), np.array([0, 0, 1, 1])
+    with pytest.raises(ValueError, match="zero variance"):
+        mv.check(discriminant.fit(X, y, 2, kind="linear"))
+    with pytest.warns(UserWarning, match="zero variance"):
+        np.testing.assert_array_equal(LDA().fit(X, y).predict(X), y)
+    with pytest.raises(ValueError, match="zero variance"):
+        LDA(tol=0).fit(X, y)
+    np.testing.assert_array_equal(E.GaussianNB().fit(X, y).predict(X), y)
+
+
+def test_priors_move_only_the_intercepts():
+    even, skewed = LDA().fit(IRIS, SPECIES), LDA(priors=[0.8, 0.1, 0.1]).fit(IRIS, SPECIES)
+    close(skewed.coef_, even.coef_)
+    close(skewed.intercept_ - even.intercept_, np.log([2.4, 0.3, 0.3]))
+
+
+def test_the_variance_floor_is_per_column():
+    X = np.c_[IRIS, 1e6 * np.random.default_rng(0).standard_normal(150)]
+    assert E.GaussianNB().fit(X, SPECIES).score(X, SPECIES) >= 0.95
+
+
+def test_a_column_that_is_constant_in_one_class_at_an_offset():
+    X = IRIS32 + np.float32(1e4)
+    X[SPECIES == 0, 3] = X[0, 3]
+    assert E.GaussianNB().fit(X, SPECIES).score(X, SPECIES) >= 0.95
+
+
+@pytest.mark.parametrize("wrapper", SCALE_FREE.values())
+def test_uneven_chunks_with_a_late_class(wrapper):
+    X, streamed = IRIS + 1e3, wrapper()
+    for part in np.split(np.arange(150), [1, 3, 70, 149]):
+        streamed.partial_fit(X[part], SPECIES[part], classes=[0, 1, 2])
+    close(streamed.predict_log_proba(X), wrapper().fit(X, SPECIES).predict_log_proba(X))
+
+
+@pytest.mark.parametrize("kind", SCALE_FREE)
+def test_points_far_from_every_class(kind):
+    far = (IRIS + 1000 * IRIS.std(0) * blobs()[0]).astype(np.float32)
+    result = SCALE_FREE[kind]().fit(IRIS32, SPECIES).predict_log_proba(far)
+    close(result, log_posterior(far, *class_parameters(IRIS, SPECIES, kind)), 1e-5)
+
+
+@pytest.mark.parametrize("kind", SCALE_FREE)
+def test_close_classes_beside_a_distant_one(kind):
+    """Expanding the squares about a common centre would leave the close pair no digits."""
+    X, y = blobs(50_000, dtype=np.float32)
+    X[y == 2] += 1e5
+    result = discriminant.predict_proba(discriminant.fit(X, y, 3, kind=kind), X)
+    close(result, np.exp(log_posterior(X, *class_parameters(X.astype(float), y, kind))), 2e-5)
+
+
+def test_bernoulli_without_smoothing():
+    X = np.eye(2)
+    np.testing.assert_array_equal(E.BernoulliNB(alpha=0).fit(X, [0, 1]).predict_proba(X), X)
+
+
+@pytest.mark.parametrize("method", ["mean", "regression"])
+def test_empty_rows_and_columns_keep_their_shape(method):
+    X = IRIS.copy()
+    X[:, 1], X[0] = np.nan, np.nan
+    filled = E.GaussianImputer(method).fit_transform(X)
+    close(filled[0], np.nan_to_num(X[1:].mean(0)))
+    np.testing.assert_array_equal(filled[1:], np.nan_to_num(X[1:]))
+
+
+def test_regression_recovers_every_coefficient():
+    x = np.linspace(200, 300, 150)
+    for X, coef in [
+        (blobs(d=3)[0] * [1e7, 1, 1], [2e-7, 3, -1]),
+        (np.c_[x, x**2, x**3], [1, -0.02, 3e-5]),
+    ]:
+        y = 5 + X @ coef
+        np.testing.assert_allclose(regression.fit(X, y).coef, coef, rtol=1e-9)
+        np.testing.assert_allclose(E.LinearRegression().fit(X, y).coef_, coef, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        np.array([7, 7 + 2**32, 7 + 2**33])[SPECIES],
+        np.array(["a", "b", "c"])[SPECIES],
+        SPECIES > 0,
+        pd.Series(np.array(["z", "y", "x"])[SPECIES], dtype="category"),
+    ],
+)
+@pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
+def test_labels_come_back_as_given(labels, place):
+    with jax.enable_x64(False):
+        result = LDA().fit(IRIS32, labels).predict(place(IRIS32))
+    assert result.dtype == np.asarray(labels).dtype
+    assert np.mean(np.asarray(result) == np.asarray(labels)) >= 0.98
+
+
+def test_labels_that_would_wrap_are_out_of_range():
+    with jax.enable_x64(False):
+        assert int(mv.moments.by_class(IRIS, SPECIES + 2**32, 3).status) == mv.Status.BAD_LABEL
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int64])
+def test_timestamps_with_x64_off(dtype):
+    t = (1.7e9 + np.arange(150)).astype(dtype)[:, None]
+    with jax.enable_x64(False):
+        close(E.EmpiricalCovariance().fit(t).covariance_, [[np.arange(150).var()]], 1e-14)
+        close(E.LinearRegression().fit(t, np.arange(150)).predict(t), np.arange(150), 1e-14)
+
+
+def test_counts_and_means_past_2_to_the_24_in_float32():
+    n = 2**24 + 2**20
+    start = mv.moments.compute(jnp.zeros((n, 1), np.float32))
+    one = mv.moments.compute(jnp.ones((1, 1), np.float32))
+    end = jax.lax.fori_loop(0, 100_000, lambda _, total: total.merge(one), start)
+    share = 100_000 / (n + 100_000)
+    assert (int(start.weight), int(end.weight)) == (n, n + 100_000)
+    close(end.mean, [share], 2e-7)
+    close(end.covariance(), [[share * (1 - share)]], 2e-7)
+
+    counts = mv.discrete.count(np.ones((1, 1), np.float32), [0], 2, weights=[2.0**24])
+    one = mv.discrete.count(np.ones((1, 1), np.float32), [0], 2, weights=[1.0])
+    assert (
+        int(jax.lax.fori_loop(0, 10, lambda _, c: c.merge(one), counts).table[0, 1]) == 2**24 + 10
+    )
+
+
+def test_streamed_float32_correlations_at_a_large_offset():
+    rng = np.random.default_rng(0)
+    X = (rng.standard_normal((2**20, 4)) @ np.tri(4).T / np.sqrt([1, 2, 3, 4]) + 1000).astype(
+        np.float32
+    )
+    close(mv.stream.reduce(mv.moments.compute, [X] * 48).correlation(), np.corrcoef(X.T), 1e-6)
+
+
+def test_one_feature():
+    assert mv.covariance(IRIS[:, :1]).shape == mv.correlation(IRIS[:, :1]).shape == (1, 1)
+
+
+def test_gradient_of_fisher_directions_with_more_features_than_classes():
+    X, y = blobs(60, 12, 3)
+    check_derivatives(lambda X: fisher.fit(X, y, 5, n_components=2).directions, X)
+
+
+def test_gradient_of_a_distance_at_the_mean():
+    g = mv.gaussian.fit(IRIS)
+    assert not np.any(jax.grad(lambda x: mv.gaussian.mahalanobis_sq(g, x))(g.mean))
+
+
+def test_gradient_through_weightless_rows_of_nan():
+    def function(X):
+        X = jnp.where((WEIGHTS == 0)[:, None], jnp.nan, 0) + X
+        return regression.fit(X[:, 1:], X[:, 0], weights=WEIGHTS).coef.sum() + mv.covariance(
+            X, weights=WEIGHTS
+        )
+
+    check_derivatives(function, IRIS)
+
+
+def test_a_thousand_batch_sizes_compile_a_few_times():
+    X, y = blobs(1000, 7)
+    wrapper, compilations = LDA().fit(X, y), []
+
+    def listen(event, duration, **_):
+        compilations.append(event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        for n in range(1, 1001):
+            wrapper.predict(X[:n])
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert 1 <= sum(compilations) <= 6
+
+
+def test_every_layout_gives_the_same_result(tmp_path):
+    whole = np.round(10 * IRIS)
+    np.save(tmp_path / "rows.npy", whole)
+    frame = pd.DataFrame(whole, columns=list("abcd"))
+    expected = np.exp(log_posterior(whole, *class_parameters(whole, SPECIES, "linear")))
+    for X in [
+        frame,
+        frame.astype({"a": "Int64", "b": "Float64", "c": "int16"}),
+        np.asfortranarray(whole),
+        np.repeat(whole, 2, axis=1)[:, ::2],
+        np.load(tmp_path / "rows.npy", mmap_mode="r"),
+        whole.astype(">f8"),
+        whole.astype(np.uint8),
+        whole.tolist(),
+    ]:
+        close(LDA().fit(X, SPECIES).predict_proba(X), expected)
+        close(mv.covariance(X), np.cov(whole.T, ddof=0))
+        close(mv.stream.reduce(mv.moments.compute, (X,)).mean, whole.mean(0))
+    with pytest.raises(ValueError, match="same order"):
+        LDA().fit(frame, SPECIES).predict(frame[list("bacd")])
+    with pytest.raises(ValueError, match=r"NaN.*column c"):
+        LDA().fit(frame.astype("Float64").mask(frame == 69).fillna({"a": 69}), SPECIES)
+
+
+@pytest.mark.parametrize(
+    "wrapper", [LDA, QDA, E.GaussianNB, E.NearestCentroid, E.BernoulliNB, E.Ridge]
+)
+def test_bad_input_is_named_and_leaves_the_model_as_it_was(wrapper):
+    fitted = wrapper().fit(IRIS, SPECIES)
+    before, state = fitted.predict(IRIS), dict(vars(fitted))
+    for args, message in [
+        ((IRIS[:0], SPECIES[:0]), "0 sample"),
+        ((np.where(IRIS == 5.9, np.nan, IRIS), SPECIES), "NaN"),
+        ((np.where(IRIS == 5.9, np.inf, IRIS), SPECIES), "infinity"),
+        ((np.ma.masked_equal(IRIS, 5.9), SPECIES), "NaN"),
+        ((IRIS, np.where(WEIGHTS == 0, np.nan, SPECIES)), "NaN"),
+        ((IRIS, SPECIES[1:]), "inconsistent numbers"),
+        ((sparse.csr_array(IRIS), SPECIES), "[Ss]parse"),
+        ((IRIS[:, :2].astype(complex), SPECIES), "Complex"),
+    ]:
+        for method in fitted.fit, fitted.partial_fit:
+            with pytest.raises((ValueError, TypeError), match=message):
+                method(*args)
+    with pytest.raises(ValueError, match="weight is negative"):
+        fitted.partial_fit(IRIS, SPECIES, sample_weight=WEIGHTS - 1)
+    assert all(vars(fitted)[name] is value for name, value in state.items())
+    np.testing.assert_array_equal(fitted.predict(IRIS), before)
+
+
+def test_one_class():
+    with pytest.raises(ValueError, match="two classes"):
+        LDA().fit(IRIS, np.zeros(150))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda X: mv.covariance(X),
+        lambda X: QDA().fit(X, [0, 0, 1, 1]),
+        lambda X: mv.impute.fit(X),
+        lambda X: regression.polynomial_features(X[:, :1000], 4),
+        lambda X: E.CategoricalNB().fit(np.full((4, 1), 10**12), [0, 0, 1, 1]),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_its_size(call):
+    with pytest.raises(ValueError, match=r"would need .* GB"):
+        call(np.zeros((4, 100_000), np.float32))
+
+
+def test_twenty_thousand_features():
+    rng = np.random.default_rng(0)
+    X, y = rng.standard_normal((100, 20_000)), np.arange(100) % 2
+    centred = X - X.mean(0)
+    close(
+        E.Ridge().fit(X, y).coef_,
+        centred.T @ np.linalg.solve(centred @ centred.T + np.eye(100), y - 0.5),
+    )
+    assert E.GaussianNB().fit(X, y).score(X, y) == 1
+
+
+@pytest.mark.parametrize(("d", "k"), [(4096, 16), (256, 1000)])
+def test_the_stated_sizes_are_accepted(d, k):
+    X, y = jax.ShapeDtypeStruct((2**20, d), np.float32), jax.ShapeDtypeStruct((2**20,), np.int32)
+    assert jax.eval_shape(
+        lambda X, y: discriminant.predict(discriminant.fit(X, y, k), X), X, y
+    ).shape == (2**20,)

@@ -1,0 +1,115 @@
+import numpy as np
+import pytest
+from scipy import special, stats
+from sklearn.exceptions import ConvergenceWarning
+from support import (
+    IRIS,
+    SPECIES,
+    WEIGHTS,
+    blobs,
+    class_parameters,
+    close,
+    log_posterior,
+    repeated,
+    with_gaps,
+)
+
+import mvjax as mv
+from mvjax import discriminant, impute
+from mvjax.estimators import GaussianImputer, QuadraticDiscriminantAnalysis
+
+GAPPY = with_gaps(IRIS)
+GAPPY[0], GAPPY[1] = np.nan, IRIS[1]
+
+
+def conditional(x, mean, covariance):
+    """A row completed by regression, and the covariance of what was filled in."""
+    gap, seen = np.isnan(x), ~np.isnan(x)
+    gain = np.linalg.solve(covariance[np.ix_(seen, seen)], covariance[np.ix_(seen, gap)]).T
+    filled, spread = x.copy(), np.zeros_like(covariance)
+    filled[gap] = mean[gap] + gain @ (x[seen] - mean[seen])
+    spread[np.ix_(gap, gap)] = covariance[np.ix_(gap, gap)] - gain @ covariance[np.ix_(seen, gap)]
+    return filled, spread
+
+
+@pytest.mark.parametrize("kind", ["quadratic", "linear", "naive_bayes", "spherical"])
+def test_marginalising_scores_the_observed_features_alone(kind):
+    model = discriminant.fit(IRIS, SPECIES, 3, kind=kind)
+    result = discriminant.predict_log_proba(model, GAPPY, missing="marginalize")
+    means, S, priors = class_parameters(IRIS, SPECIES, kind)
+    for x, actual in zip(GAPPY, np.asarray(result), strict=True):
+        seen = ~np.isnan(x)
+        parameters = means[:, seen], S[:, seen][:, :, seen], priors
+        close(actual, log_posterior(x[seen], *parameters) if seen.any() else np.log(priors))
+
+
+@pytest.mark.parametrize("kind", ["linear", "nearest_mean", "inner_product"])
+def test_scores_with_a_column_missing_are_those_of_the_model_without_it(kind):
+    rows = np.where(np.arange(4) == 3, np.nan, IRIS)
+    result = discriminant.scores(
+        discriminant.fit(IRIS, SPECIES, 3, kind=kind), rows, missing="marginalize"
+    )
+    close(
+        result,
+        discriminant.scores(discriminant.fit(IRIS[:, :3], SPECIES, 3, kind=kind), IRIS[:, :3]),
+    )
+
+
+def test_densities_of_rows_sorted_by_their_gaps():
+    X = blobs(1500, 10)[0]
+    rows = with_gaps(X, np.random.default_rng(1).random((1500, 1)) ** 3)
+    mean, covariance = X.mean(0), np.cov(X.T)
+    result = mv.gaussian.logpdf(
+        mv.gaussian.from_covariance(mean, covariance), rows, missing="marginalize"
+    )
+    expected = [
+        stats.multivariate_normal.logpdf(x[seen], mean[seen], covariance[np.ix_(seen, seen)])
+        if seen.any()
+        else 0
+        for x, seen in zip(rows, ~np.isnan(rows), strict=True)
+    ]
+    close(result, expected)
+
+
+def test_em_reaches_the_fixed_point_of_a_plain_implementation():
+    model = impute.fit(GAPPY, weights=WEIGHTS)
+    assert model.converged
+    mean, covariance = np.asarray(model.mean), np.asarray(model.covariance)
+    filled, spreads = map(
+        np.array, zip(*(conditional(x, mean, covariance) for x in GAPPY), strict=True)
+    )
+    close(impute.transform(model, GAPPY), filled)
+    filled, spreads = repeated(WEIGHTS, filled, spreads)
+    close(mean, filled.mean(0))
+    close(covariance, np.cov(filled.T, ddof=0) + spreads.mean(0))
+
+
+def test_mean_imputation():
+    filled = impute.transform(impute.fit(GAPPY, method="mean"), GAPPY)
+    close(filled, np.where(np.isnan(GAPPY), np.nanmean(GAPPY, 0), GAPPY))
+
+
+def test_a_duplicated_column_fills_its_twin():
+    X = IRIS[:, [0, 1, 2, 0]]
+    rows = X.copy()
+    rows[::5, 0], rows[1::5, 3], rows[2::7, 1] = np.nan, np.nan, np.nan
+    model = impute.fit(rows, weights=np.ones(150))
+    assert model.converged
+    close(impute.transform(model, rows)[:, 0], X[:, 0], 1e-6)
+
+
+def test_unfinished_em_is_reported():
+    with pytest.warns(ConvergenceWarning, match="2 steps"):
+        imputer = GaussianImputer(max_iter=2).fit(GAPPY, sample_weight=WEIGHTS)
+    assert (imputer.n_iter_, imputer.converged_) == (2, False)
+
+
+def test_wrappers_marginalise_only_when_asked():
+    wrapper = QuadraticDiscriminantAnalysis().fit(IRIS, SPECIES)
+    with pytest.raises(ValueError, match=r"NaN in row 0, column 0.*marginalize"):
+        wrapper.predict_proba(GAPPY)
+    expected = discriminant.predict_log_proba(wrapper.model_, GAPPY, missing="marginalize")
+    wrapper.set_params(missing="marginalize")
+    close(wrapper.predict_proba(GAPPY), special.softmax(np.asarray(expected), axis=1))
+    with pytest.raises(ValueError, match="infinity in row 1"):
+        wrapper.predict_proba(np.where(GAPPY == IRIS[1, 0], np.inf, GAPPY))

@@ -1,0 +1,55 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+from support import IRIS, SPECIES, WEIGHTS, blobs, close
+
+import mvjax as mv
+from mvjax import stream
+from mvjax.estimators import GaussianNB
+
+
+def test_a_memory_map_in_and_out_in_bounded_memory(tmp_path):
+    X = np.lib.format.open_memmap(tmp_path / "rows.npy", "w+", np.float32, (600_001, 64))
+    X[:] = np.random.default_rng(0).standard_normal(X.shape, np.float32)
+    y = (X[:, 0] > 0).astype(np.int8)
+    out = np.lib.format.open_memmap(tmp_path / "labels.npy", "w+", np.int32, (len(X),))
+    tracemalloc.start()
+    wrapper = GaussianNB().fit(X, y)
+    result = stream.apply(mv.discriminant.predict, wrapper.model_, X, out=out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < X.nbytes / 3
+    assert result is out
+    close(wrapper.var_[1], X[y == 1].var(0, dtype=float), 1e-6)
+    assert np.mean(out == y) > 0.99
+
+
+def test_a_source_may_reuse_its_buffer_and_skip_a_turn(capsys):
+    def batches():
+        buffer = np.empty((70, 4))
+        for part in np.split(np.arange(150), [70, 70, 71, 130]):
+            buffer[: len(part)] = IRIS[part]
+            yield buffer[: len(part)], SPECIES[part], WEIGHTS[part]
+
+    result = stream.reduce(
+        mv.moments.by_class, batches(), weighted=True, n_classes=3, progress=True
+    )
+    close(result.covariance()[2], np.cov(IRIS[100:].T, fweights=WEIGHTS[100:], ddof=0))
+    assert "150row" in capsys.readouterr().err
+    g = mv.gaussian.fit(IRIS)
+    close(
+        stream.apply(mv.gaussian.logpdf, g, (b[0] for b in batches())), mv.gaussian.logpdf(g, IRIS)
+    )
+
+
+def test_errors():
+    g, X = mv.gaussian.fit(IRIS), blobs()[0]
+    with pytest.raises(ValueError, match="no rows"):
+        stream.reduce(mv.moments.compute, [])
+    with pytest.raises(ValueError, match="one length"):
+        stream.reduce(mv.moments.by_class, (X, SPECIES[1:]), n_classes=3)
+    for source in X, [X]:
+        for length in 149, 151:
+            with pytest.raises(ValueError, match=f"out has {length} rows"):
+                stream.apply(mv.gaussian.logpdf, g, source, out=np.empty(length))
