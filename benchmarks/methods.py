@@ -10,8 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from sklearn import datasets, linear_model, naive_bayes
-from sklearn.experimental import enable_iterative_imputer  # noqa: F401
-from sklearn.impute import IterativeImputer
 from sklearn.model_selection import GridSearchCV
 
 import mvjax as mv
@@ -148,6 +146,9 @@ def _imputation() -> list[str]:
         )
 
     with warnings.catch_warnings(action="ignore"):
+        from sklearn.experimental import enable_iterative_imputer  # noqa: F401 (before 1.10)
+        from sklearn.impute import IterativeImputer
+
         ours, theirs = (
             functools.partial(e.fit_transform, rows)
             for e in (estimators.GaussianImputer(), IterativeImputer())

@@ -183,14 +183,14 @@ _covariance, _correlation = jax.jit(Moments.covariance), jax.jit(Moments.correla
 
 
 def of_features(
-    features: Callable[[Any, Any], Array],
+    features: Callable[[Any, Any], tuple[Array, ...]],
     params: Any,
     data: Any,
     weights: Array | None,
     *,
     diagonal: bool = False,
 ) -> Moments:
-    """The moments of ``features(params, data)``, which is only ever formed a block at a time."""
+    """The moments of the columns ``features(params, data)``, formed a block at a time."""
     one_class = _gather(features, params, (data, None, weights), 1, diagonal, False)
     return jax.tree.map(lambda a: a[0], one_class).replace(fault=one_class.fault)
 
@@ -220,18 +220,18 @@ def require(moments: Moments, *, classes: bool, full: bool) -> None:
         raise ValueError("This model needs full moments: compute them with diagonal=False.")
 
 
-def _as_given(_: None, x: Array) -> Array:
-    return x.astype(working_dtype(x))
+def _as_given(_: None, x: Array) -> tuple[Array]:
+    return (x.astype(working_dtype(x)),)
 
 
 def _gather(
-    features: Callable[..., Array], params: Any, rows: Any, k: int, diagonal: bool, pooled: bool
+    features: Callable[..., Any], params: Any, rows: Any, k: int, diagonal: bool, pooled: bool
 ) -> Moments:
     made = jax.eval_shape(features, params, rows[0])
-    d = made.shape[1]
+    d, dtype = sum(group.shape[1] for group in made), made[0].dtype
     shape = (k, d) if diagonal else (1 if pooled else k, d, d)
-    _checks.room("The scatter", shape, made.dtype, "Use fewer features, or a diagonal form")
-    _checks.room("The class means", (k, d), made.dtype, "Use fewer classes")
+    _checks.room("The scatter", shape, dtype, "Use fewer features, or a diagonal form")
+    _checks.room("The class means", (k, d), dtype, "Use fewer classes")
 
     def of_shard(params: Any, rows: Any) -> Moments:
         _, y, weights = rows

@@ -27,7 +27,7 @@ from mvjax._kernels.blocks import (
 )
 from mvjax._kernels.groups import sum_by_label
 from mvjax._kernels.linalg import log_constants
-from mvjax._kernels.products import matmul, scoring_product, working_dtype
+from mvjax._kernels.products import matmul, scoring_product, unfused, working_dtype
 
 Finish = Callable[[Any, Any], Any]
 
@@ -48,7 +48,7 @@ def _distances(x: Array, mean: Array, whitener: Array) -> Array:
     """‖W(x − m)‖² for each row. Subtracting first keeps every digit, wherever the mean lies."""
 
     def general(u: Array, whitener: Array) -> Array:
-        return jnp.square(whiten(u, whitener)).sum(1)
+        return jnp.square(whiten(unfused(u) if whitener.ndim == 2 else u, whitener)).sum(1)
 
     if whitener.ndim == 2 and len(mean) <= tiny.MAX_FEATURES:
         return tiny.when_many(general, tiny.squared_norms)(x - mean[None], whitener)
@@ -130,9 +130,8 @@ def map_distances(finish: Finish, extra: Any, X: Array, means: Array, whiteners:
         u, offsets = x - centre, (means - centre) * scales
         squares = scoring_product(u * u, jnp.square(scales).T)
         cross = scoring_product(u, -2 * (offsets * scales).T)
-        return deliver(
-            params[0], jnp.maximum(squares + cross + jnp.square(offsets).sum(1)[None], 0)
-        )
+        distances = jnp.maximum(squares + cross + jnp.square(offsets).sum(1)[None], 0)
+        return deliver(params[0], unfused(distances))
 
     def by_xla(params: Any, X: Array) -> Any:
         return map_rows(subtracting, params, X, size)

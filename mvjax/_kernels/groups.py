@@ -51,6 +51,8 @@ def panel_products(a: Shaped[Array, "p n d"], b: Shaped[Array, "p n e"]) -> Shap
 
 def outer_sum(a: Shaped[Array, "n d"], b: Shaped[Array, "n e"]) -> Shaped[Array, "d e"]:
     """``aᵀb``, as a batch of short products: one long one would drift, and idle most of a GPU."""
+    if b.shape[1] == 1:
+        return (a * b).sum(0)[:, None]
     size = panel_rows(min(a.shape[1], b.shape[1]))
     body = len(a) // size * size
     if len(a) <= size:

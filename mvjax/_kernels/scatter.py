@@ -6,26 +6,31 @@ it was near enough, and in the rare case that it was not, the pass runs again fr
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
 from mvjax._kernels.blocks import Blocks, blocks, defuse, length, sum_rows
 from mvjax._kernels.control import differentiate_as
 from mvjax._kernels.groups import outer_sum, panel_products, panel_rows, sum_by_label, tile_by_label
-from mvjax._kernels.products import divide
+from mvjax._kernels.products import divide, unfused
 
 _MAX_PASSES = 4
 
 
 class Layout(NamedTuple):
-    """What to sum: ``d`` features in ``k`` classes, made from a block by ``features``."""
+    """What to sum: ``d`` features in ``k`` classes, made from a block by ``features``.
 
-    features: Callable[[Any, Any], Array]
+    They come in groups of columns. Joining a target to 64 features would slow the product by half.
+    """
+
+    features: Callable[[Any, Any], tuple[Array, ...]]
     k: int
     d: int
     diagonal: bool
@@ -75,13 +80,13 @@ def centred_sums(layout: Layout, params: Any, rows: Any) -> tuple[Array, Sums]:
     )
 
 
-def _unpack(layout: Layout, params: Any, rows: Any) -> tuple[Array, Array, Array | None]:
+def _unpack(layout: Layout, params: Any, rows: Any) -> tuple[tuple[Array, ...], Array, Array | None]:
     data, labels, weights = rows
-    x = layout.features(params, defuse(data, weights))
+    groups = layout.features(params, defuse(data, weights))
     if labels is None:
-        labels = jnp.zeros(len(x), jnp.int32)
+        labels = jnp.zeros(length(groups), jnp.int32)
     labels = jnp.clip(labels.astype(jnp.int32), 0, layout.k - 1)  # the caller reports strays
-    return x, labels, None if weights is None else weights.astype(x.dtype)
+    return groups, labels, None if weights is None else weights.astype(groups[0].dtype)
 
 
 def _less(x: Array, centres: Array, labels: Array) -> Array:
@@ -90,7 +95,8 @@ def _less(x: Array, centres: Array, labels: Array) -> Array:
 
 def _means(layout: Layout, params: Any, rows: Any) -> Array:
     """Class means of a sample; the overall mean for a class that it misses."""
-    x, labels, weights = _unpack(layout, params, rows)
+    groups, labels, weights = _unpack(layout, params, rows)
+    x = jnp.concatenate(groups, 1)
     w = jnp.ones_like(x[:, 0]) if weights is None else weights
     total = functools.partial(sum_by_label, labels=labels, k=layout.k)
     weight, sums = total(w), total(w[:, None] * x)
@@ -109,21 +115,26 @@ def _off_centre(layout: Layout, centres: Array, sums: Sums) -> Array:
 
 
 def _block_sums(layout: Layout, params: tuple[Any, Array], rows: Any) -> Sums:
-    x, labels, w = _unpack(layout, params[0], rows)
-    u = _less(x, params[1], labels)
+    groups, labels, w = _unpack(layout, params[0], rows)
+    centres = jnp.split(params[1], np.cumsum([x.shape[1] for x in groups[:-1]], dtype=int), 1)
+    us = unfused([_less(x, c, labels) for x, c in zip(groups, centres, strict=True)])  # centre once
+    wus = us if w is None else unfused([w[:, None] * u for u in us])
+    u, wu = jnp.concatenate(us, 1), jnp.concatenate(wus, 1)
     total = functools.partial(sum_by_label, labels=labels, k=layout.k)
-    wu = u if w is None else w[:, None] * u
-    count = total(jnp.ones_like(x[:, 0]) if w is None else (w != 0).astype(x.dtype))
     if layout.diagonal:
         second = (wu * u).sum(0, keepdims=True) if layout.pooled else total(wu * u)
     elif layout.pooled or layout.k == 1:
-        second = outer_sum(wu, u)[None]
-    elif _worth_sorting(layout) and len(x) > 256:
+        pairs = itertools.combinations_with_replacement(range(len(us)), 2)
+        upper = {(i, j): outer_sum(wus[i], us[j]) for i, j in pairs}
+        each = range(len(us))
+        second = jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in each] for i in each])[None]
+    elif _worth_sorting(layout) and len(u) > 256:
         second = _sorted_products(u, labels, w, layout.k)
     else:
-        spread = jax.nn.one_hot(labels, layout.k, dtype=x.dtype)[:, :, None] * wu[:, None]
+        spread = jax.nn.one_hot(labels, layout.k, dtype=u.dtype)[:, :, None] * wu[:, None]
         second = outer_sum(lax.collapse(spread, 1), u).reshape(layout.k, layout.d, layout.d)
-    return Sums(count, count if w is None else total(w), total(wu), second)
+    count = total(jnp.ones(len(u), u.dtype) if w is None else (w != 0).astype(u.dtype))
+    return Sums(count, count if w is None else total(w), jnp.concatenate(list(map(total, wus)), 1), second)
 
 
 def _worth_sorting(layout: Layout) -> bool:

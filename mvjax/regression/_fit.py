@@ -107,5 +107,5 @@ def conclude(stage: Stage, *, vector: bool) -> Regression:
     return finished(stage.model.replace(fault=fault), vector=vector)
 
 
-def _side_by_side(_: None, block: tuple[Array, Array]) -> Array:
-    return jnp.concatenate([a.astype(working_dtype(*block)) for a in block], axis=1)
+def _side_by_side(_: None, block: tuple[Array, Array]) -> tuple[Array, ...]:
+    return tuple(a.astype(working_dtype(*block)) for a in block)

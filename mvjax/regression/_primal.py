@@ -80,10 +80,10 @@ def first_stage(moments: Moments, n_targets: int, ridge: Any, intercept: bool) -
 def residual_moments(stage: Stage, X: Array, Y: Array, weights: Array | None) -> Moments:
     """The moments of the rows in the stage's basis, with its residuals appended."""
 
-    def features(params: tuple[Array, ...], block: tuple[Array, Array]) -> Array:
+    def features(params: tuple[Array, ...], block: tuple[Array, Array]) -> tuple[Array, Array]:
         centre, basis, coef, level = params
         u, y = block[0].astype(coef.dtype) - centre[None], block[1].astype(coef.dtype) - level[None]
-        return jnp.concatenate([matmul(u, basis.T), y - matmul(u, coef)], axis=1)
+        return matmul(u, basis.T), y - matmul(u, coef)
 
     # The next stage's result does not depend on these three, so derivatives may hold them fixed.
     fixed = lax.stop_gradient((stage.basis, stage.model.coef, stage.model.level))
