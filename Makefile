@@ -1,0 +1,40 @@
+# Each target sets up what it needs in $(VENV). On a GPU, add EXTRAS=cuda13 (or cuda12).
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?=
+PYTEST ?= --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+BIN := $(VENV)/bin
+installed = $(VENV)/installed-$(1)-$(EXTRAS)
+
+.PHONY: demo test lint bench gpu-report reference
+
+demo: $(call installed,progress)
+	$(BIN)/python examples/demo.py
+
+test: $(call installed,dev)
+	$(BIN)/python -m pytest -q $(PYTEST)
+
+lint: $(call installed,dev)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(call installed,bench)
+	$(BIN)/python -m benchmarks.speed --publish
+	$(BIN)/python -m benchmarks.accuracy --publish
+
+gpu-report: $(call installed,progress)
+	$(BIN)/python -m benchmarks.gpu
+
+reference: $(call installed,dev)
+	$(BIN)/python docs/reference.py > docs/reference.md
+
+$(call installed,%): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --editable ".[$*$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+comma := ,

@@ -1,0 +1,62 @@
+"""Print reference.md from the docstrings. ``make reference`` runs it."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import mvjax as mv
+
+
+def prose(item: Any) -> str:
+    """A docstring as Markdown."""
+    text = re.sub(r":\w+:`(.*?)`", r"`\1`", inspect.cleandoc(item.__doc__ or "")).replace("``", "`")
+    paragraphs = []
+    for paragraph in text.split("\n\n"):
+        if paragraph.startswith(">>>"):
+            paragraph = f"```pycon\n{paragraph}\n```"
+        elif paragraph.startswith(("Args:", "Attributes:")):
+            entries = re.sub(r"\n {8}", " ", paragraph.partition("\n")[2])
+            paragraph = re.sub(r"^ {4}(.+?): ", r"- `\1`: ", entries, flags=re.MULTILINE)
+        paragraphs.append(paragraph)
+    return "\n\n".join(paragraphs)
+
+
+def call(name: str, item: Any) -> str:
+    """How ``item`` is called, without annotations; for a record, its fields."""
+    if dataclasses.is_dataclass(item):
+        fields = [f.name for f in dataclasses.fields(item) if f.name[0] != "_" and f.name != "fault"]
+        return f"{name}: {', '.join(fields)}"
+    if item is mv.Status:
+        return f"{name}: {', '.join(item.__members__)}"
+    given = inspect.signature(item).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in given if p.name != "self"]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+def methods(cls: type) -> Iterator[str]:
+    """The public methods that mvjax gives a class."""
+    for name, method in inspect.getmembers(cls, inspect.isfunction):
+        if name[0] != "_" and method.__module__.startswith("mvjax") and method.__doc__:
+            yield f"- `.{call(name, method)}`: {prose(method)}"
+
+
+def page() -> Iterator[str]:
+    yield "# Reference"
+    yield (
+        "Generated from the docstrings by `make reference`. In the examples, `X` and `y` are the "
+        "iris data. Axes are `n` rows, `d` features, `k` classes, `r` components and `t` targets."
+    )
+    members = [getattr(mv, name) for name in mv.__all__]
+    for module in mv, *filter(inspect.ismodule, members), mv.estimators, mv.plot:
+        yield from (f"## {module.__name__}", prose(module))
+        for name in module.__all__:
+            if callable(item := getattr(module, name)):
+                yield from (f"### {name}", f"`{call(name, item)}`", prose(item))
+                if inspect.isclass(item) and (listed := "\n".join(methods(item))):
+                    yield listed
+
+
+if __name__ == "__main__":
+    print("\n\n".join(page()))
