@@ -26,7 +26,9 @@ def prose(item: Any) -> str:
 def call(name: str, item: Any) -> str:
     """How ``item`` is called, without annotations; for a record, its fields."""
     if dataclasses.is_dataclass(item):
-        fields = [f.name for f in dataclasses.fields(item) if f.name[0] != "_" and f.name != "fault"]
+        fields = [
+            f.name for f in dataclasses.fields(item) if f.name[0] != "_" and f.name != "fault"
+        ]
         return f"{name}: {', '.join(fields)}"
     if item is mv.Status:
         return f"{name}: {', '.join(item.__members__)}"

@@ -19,7 +19,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setattr(_record, "RECORDS", dict(_record.RECORDS))  # one example declares a record
     names = {"__name__": "__main__"}
     exec("\n".join(EXAMPLES[page]), names)
-    assert all(int(value.status) == 0 for value in names.values() if isinstance(value, _record.Record))
+    assert all(
+        int(value.status) == 0 for value in names.values() if isinstance(value, _record.Record)
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
@@ -30,4 +32,6 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_is_current():
     page = runpy.run_path(ROOT / "docs" / "reference.py")["page"]
-    assert "\n\n".join(page()) + "\n" == (ROOT / "docs" / "reference.md").read_text(), "make reference"
+    assert "\n\n".join(page()) + "\n" == (ROOT / "docs" / "reference.md").read_text(), (
+        "make reference"
+    )

@@ -1,7 +1,6 @@
 """The code that is chosen for a GPU, run on whatever device is present."""
 
 import jax
-import numpy as np
 import pytest
 from support import blobs, class_parameters, close, log_posterior
 

@@ -112,4 +112,4 @@ def test_wrappers_marginalise_only_when_asked():
     wrapper.set_params(missing="marginalize")
     close(wrapper.predict_proba(GAPPY), special.softmax(np.asarray(expected), axis=1))
     with pytest.raises(ValueError, match="infinity in row 1"):
-        wrapper.predict_proba(np.where(GAPPY == IRIS[1, 0], np.inf, GAPPY))
+        wrapper.predict_proba(np.where(IRIS[1, 0] == GAPPY, np.inf, GAPPY))

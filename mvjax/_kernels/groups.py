@@ -46,13 +46,13 @@ def panel_rows(d: int) -> int:
 
 def panel_products(a: Shaped[Array, "p n d"], b: Shaped[Array, "p n e"]) -> Shaped[Array, "p d e"]:
     """``aᵀb`` for each panel."""
+    if b.shape[2] == 1:  # a batched matrix-vector product is slower than this
+        return (a * b).sum(1)[:, :, None]
     return unfused(einsum("pnd,pne->pde", *unfused((a, b))))
 
 
 def outer_sum(a: Shaped[Array, "n d"], b: Shaped[Array, "n e"]) -> Shaped[Array, "d e"]:
     """``aᵀb``, as a batch of short products: one long one would drift, and idle most of a GPU."""
-    if b.shape[1] == 1:
-        return (a * b).sum(0)[:, None]
     size = panel_rows(min(a.shape[1], b.shape[1]))
     body = len(a) // size * size
     if len(a) <= size:

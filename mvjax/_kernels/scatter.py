@@ -80,7 +80,9 @@ def centred_sums(layout: Layout, params: Any, rows: Any) -> tuple[Array, Sums]:
     )
 
 
-def _unpack(layout: Layout, params: Any, rows: Any) -> tuple[tuple[Array, ...], Array, Array | None]:
+def _unpack(
+    layout: Layout, params: Any, rows: Any
+) -> tuple[tuple[Array, ...], Array, Array | None]:
     data, labels, weights = rows
     groups = layout.features(params, defuse(data, weights))
     if labels is None:
@@ -127,14 +129,18 @@ def _block_sums(layout: Layout, params: tuple[Any, Array], rows: Any) -> Sums:
         pairs = itertools.combinations_with_replacement(range(len(us)), 2)
         upper = {(i, j): outer_sum(wus[i], us[j]) for i, j in pairs}
         each = range(len(us))
-        second = jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in each] for i in each])[None]
+        second = jnp.block(
+            [[upper[i, j] if i <= j else upper[j, i].T for j in each] for i in each]
+        )[None]
     elif _worth_sorting(layout) and len(u) > 256:
         second = _sorted_products(u, labels, w, layout.k)
     else:
         spread = jax.nn.one_hot(labels, layout.k, dtype=u.dtype)[:, :, None] * wu[:, None]
         second = outer_sum(lax.collapse(spread, 1), u).reshape(layout.k, layout.d, layout.d)
     count = total(jnp.ones(len(u), u.dtype) if w is None else (w != 0).astype(u.dtype))
-    return Sums(count, count if w is None else total(w), jnp.concatenate(list(map(total, wus)), 1), second)
+    return Sums(
+        count, count if w is None else total(w), jnp.concatenate(list(map(total, wus)), 1), second
+    )
 
 
 def _worth_sorting(layout: Layout) -> bool:

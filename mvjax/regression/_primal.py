@@ -13,13 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mvjax import _checks, _status
+from mvjax import _checks
 from mvjax import moments as _moments
 from mvjax._compiled import compiled
 from mvjax._kernels import linalg
 from mvjax._kernels.control import worst_case
 from mvjax._kernels.products import divide, matmul
-from mvjax._status import Status
 from mvjax.moments import Moments
 from mvjax.regression._model import Regression, fault_of
 
