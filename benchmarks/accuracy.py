@@ -123,8 +123,8 @@ def streamed() -> str:
         result - scatter / np.sqrt(np.outer(scatter.diagonal(), scatter.diagonal()))
     ).max()
     return (
-        f"Streaming {size * count:,} float32 rows at an offset of 1,000 deviations, the correlations "
-        f"are within {error:.0e} of float64's on the same rows."
+        f"Streaming {size * count:,} float32 rows at an offset of 1,000 deviations, the "
+        f"correlations are within {error:.0e} of float64's on the same rows."
     )
 
 

@@ -42,7 +42,7 @@ def _serve(connection: Connection) -> None:
 def run_all(
     variants: Iterable[Variant], patience: float = SECONDS_A_VARIANT
 ) -> Iterator[dict[str, Any]]:
-    """Each variant's result. After a failure the device's state is suspect, so the worker is new."""
+    """Each variant's result. A failure leaves the device's state suspect, so the worker is new."""
     context, deadline, worker = (
         multiprocessing.get_context("spawn"),
         time.monotonic() + SECONDS,

@@ -1,4 +1,4 @@
-"""The main jobs on NumPy rows: through scikit-learn, SciPy and intelex, and through the wrappers."""
+"""The main jobs on NumPy rows: through scikit-learn, SciPy, intelex and the wrappers."""
 
 import functools
 import importlib.util

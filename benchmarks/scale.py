@@ -107,9 +107,10 @@ def streaming() -> str:
     n, d, k = 100_000_000, 32, 16
     seconds, peak, error = in_new_process(_stream, n, d, k, 500_000)
     return (
-        f"A quadratic fit to {n:,} × {d} generated float32 rows of {k} classes ({4 * n * d / 1e9:.1f} GB) "
-        f"took {seconds:.0f} s, generation included, with {peak / 1e9:.2f} GB resident at its peak "
-        f"(target 1.5 GB). The covariances are within {error:.1%} of the true ones."
+        f"A quadratic fit to {n:,} × {d} generated float32 rows of {k} classes "
+        f"({4 * n * d / 1e9:.1f} GB) took {seconds:.0f} s, generation included, with "
+        f"{peak / 1e9:.2f} GB resident at its peak (target 1.5 GB). "
+        f"The covariances are within {error:.1%} of the true ones."
     )
 
 

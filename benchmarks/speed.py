@@ -142,7 +142,7 @@ def standard(chart: bool) -> str:
                 ],
                 costs,
             ),
-            f"From NumPy rows, allowing twice the time above plus one read by NumPy ({ms(read)} ms):",
+            f"From NumPy rows, allowing twice the time above plus one read ({ms(read)} ms):",
             table(["job", "wrapper, ms", "allowance, ms", "share used"], wrappers),
         ]
     )

@@ -17,7 +17,7 @@ from mvjax import (
 from mvjax._options import options
 from mvjax._save import load, save
 from mvjax._status import Status, check
-from mvjax.moments import correlation, covariance
+from mvjax.moments._passes import correlation, covariance
 
 __all__ = [
     "Status",

@@ -47,8 +47,9 @@ _MESSAGES = {
     ),
     Status.BAD_WEIGHT: "A weight is negative or not finite. Use zero to leave a row out.",
     Status.BAD_CATEGORY: (
-        "A value is negative, out of range, NaN or infinity{column}. Binary features lie in [0, 1], and "
-        "categories are whole numbers in [0, n_categories). Recode it, or raise n_categories."
+        "A value is negative, out of range, NaN or infinity{column}. Binary features lie in "
+        "[0, 1], and categories are whole numbers in [0, n_categories). "
+        "Recode it, or raise n_categories."
     ),
     Status.BAD_PRIORS: (
         "priors must be finite and non-negative, and give some weight to a class that has rows."

@@ -19,7 +19,8 @@ from mvjax._kernels import linalg
 from mvjax._kernels.products import divide, einsum, matmul, sqrt
 from mvjax._status import Fault, Status
 from mvjax.moments import Moments
-from mvjax.shrinkage import regularise
+from mvjax.moments._algebra import diagonal_of
+from mvjax.shrinkage._intensity import regularise
 
 
 class Classes(NamedTuple):
@@ -73,7 +74,7 @@ def estimate(
 
 def _floor(moments: Moments, smoothing: Array) -> Float[Array, " d"]:
     """A share of each varying column's overall variance, and at least enough to tell from noise."""
-    overall = _moments.total(_moments.diagonal_of(moments))
+    overall = _moments.total(diagonal_of(moments))
     variance = divide(overall.scatter, overall.weight)
     least = 4 * linalg.noise(0 * variance, jnp.abs(moments.mean).max(0))
     floor = smoothing * variance

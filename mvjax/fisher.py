@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, Real
 
 from mvjax import _checks, _posterior, _status, _within
 from mvjax import moments as _moments
-from mvjax import shrinkage as _shrinkage
 from mvjax._checks import Labels, PerClass, Points, Rows, Weights
 from mvjax._compiled import compiled
 from mvjax._kernels import distances, linalg
@@ -20,6 +19,8 @@ from mvjax._kernels.products import divide, matmul, sqrt
 from mvjax._record import Record
 from mvjax._status import Fault
 from mvjax.moments import Moments
+from mvjax.moments._algebra import require
+from mvjax.shrinkage._intensity import resolve
 
 __all__ = ["Fisher", "criterion", "fit", "from_moments", "scatter_matrices", "transform"]
 
@@ -64,7 +65,7 @@ def fit(
         moments,
         n_components=n_components,
         priors=priors,
-        shrinkage=_shrinkage.resolve(shrinkage, moments, X, y, weights),
+        shrinkage=resolve(shrinkage, moments, X, y, weights),
         ridge=ridge,
         smoothing=smoothing,
         ddof=ddof,
@@ -83,7 +84,7 @@ def from_moments(
     ddof: ArrayLike = 0,
 ) -> Fisher:
     """:func:`fit`, from the result of :func:`mvjax.moments.by_class`."""
-    _moments.require(moments, classes=True, full=True)
+    require(moments, classes=True, full=True)
     _checks.whole("The number of classes", len(moments.weight), 2)
     shrinkage, ridge, ddof = _checks.scalars(
         moments.mean, shrinkage=shrinkage, ridge=ridge, ddof=ddof
@@ -96,10 +97,10 @@ def from_moments(
     freedom = jnp.where(moments.weight > 0, moments.weight - ddof, 0).sum()
     shares = priors * divide(moments.weight.sum(), freedom)
     fault = _status.first(fault, bad_priors, singular)
-    return from_factor(moments.mean, shares, within[0], whiteners[0], n_components, fault)
+    return _from_factor(moments.mean, shares, within[0], whiteners[0], n_components, fault)
 
 
-def from_factor(
+def _from_factor(
     means: Float[Array, "k d"],
     shares: Float[Array, " k"],
     within: Float[Array, "d d"],

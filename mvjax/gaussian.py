@@ -17,7 +17,6 @@ from jaxtyping import Array, Float, PRNGKeyArray, Real
 
 from mvjax import _checks, _status
 from mvjax import moments as _moments
-from mvjax import shrinkage as _shrinkage
 from mvjax._checks import Points, Rows, Weights
 from mvjax._compiled import compiled
 from mvjax._kernels import distances, gaps, linalg
@@ -26,6 +25,8 @@ from mvjax._kernels.products import matmul
 from mvjax._record import Record
 from mvjax._status import Fault, Status
 from mvjax.moments import Moments
+from mvjax.moments._algebra import require
+from mvjax.shrinkage._intensity import regularise, resolve
 
 __all__ = [
     "Gaussian",
@@ -72,7 +73,7 @@ def fit(
     ``shrinkage="auto"`` takes Ledoit and Wolf's intensity.
     """
     moments = _moments.compute(_checks.rows(X), weights=weights)
-    shrinkage = _shrinkage.resolve(shrinkage, moments, X, None, weights)
+    shrinkage = resolve(shrinkage, moments, X, None, weights)
     return from_moments(moments, ddof=ddof, shrinkage=shrinkage, ridge=ridge)
 
 
@@ -81,11 +82,11 @@ def from_moments(
     moments: Moments, *, ddof: ArrayLike = 0, shrinkage: ArrayLike = 0.0, ridge: ArrayLike = 0.0
 ) -> Gaussian:
     """:func:`fit`, from moments."""
-    _moments.require(moments, classes=False, full=True)
+    require(moments, classes=False, full=True)
     ddof, shrinkage, ridge = _checks.scalars(
         moments.mean, ddof=ddof, shrinkage=shrinkage, ridge=ridge
     )
-    covariance = _shrinkage.regularise(moments.covariance(ddof), shrinkage, ridge)
+    covariance = regularise(moments.covariance(ddof), shrinkage, ridge)
     fault = _status.first(
         moments.fault,
         _status.flag(moments.weight <= jnp.maximum(ddof, 0), Status.TOO_FEW_ROWS),

@@ -14,7 +14,6 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from mvjax import _checks, _status
-from mvjax import moments as _moments
 from mvjax._checks import Points, Rows, Weights
 from mvjax._compiled import compiled
 from mvjax._kernels import gaps, linalg
@@ -23,10 +22,11 @@ from mvjax._kernels.products import divide, matmul, sqrt, working_dtype
 from mvjax._record import Record
 from mvjax._status import Status
 from mvjax.moments import Moments
+from mvjax.moments._algebra import require
 
 __all__ = ["Imputer", "fit", "from_moments", "transform"]
 
-METHODS = ("mean", "regression")
+_METHODS = ("mean", "regression")
 
 
 class Imputer(Record):
@@ -60,7 +60,7 @@ def fit(
     deviations. The default is 2e-5 in float32 and 4e-11 in float64. Its loop has forward
     derivatives but no reverse ones.
     """
-    _checks.choice("method", method, METHODS)
+    _checks.choice("method", method, _METHODS)
     X = _checks.rows(X)
     weights, dtype = _checks.weights(weights, X), working_dtype(X)
     weight, mean, variance = gaps.observed_moments(X, weights)
@@ -107,8 +107,8 @@ def fit(
 @compiled("method")
 def from_moments(moments: Moments, *, method: str = "regression") -> Imputer:
     """An imputer from the moments of complete rows."""
-    _checks.choice("method", method, METHODS)
-    _moments.require(moments, classes=False, full=method == "regression")
+    _checks.choice("method", method, _METHODS)
+    require(moments, classes=False, full=method == "regression")
     fault = _status.first(moments.fault, _status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS))
     covariance = moments.covariance() if method == "regression" else None
     return Imputer(mean=moments.mean, covariance=covariance, fault=fault, **_settled())

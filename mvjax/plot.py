@@ -10,25 +10,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import matplotlib.pyplot as plt
 import numpy as np
 from jax.typing import ArrayLike
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap, to_rgb
 
-from mvjax import _checks, discriminant, fisher
+from mvjax import _checks, discriminant, fisher, gaussian
 from mvjax._status import check
 from mvjax.discriminant import Discriminant
 from mvjax.fisher import Fisher
 from mvjax.gaussian import Gaussian
 
-try:
-    import matplotlib.pyplot as plt
-    from matplotlib.axes import Axes
-    from matplotlib.colors import ListedColormap, to_rgb
-except ImportError as error:
-    raise ImportError("mvjax.plot needs Matplotlib: pip install 'mvjax[plot]'.") from error
-
 __all__ = ["colour", "decision_regions", "ellipses", "fisher_projection"]
 
-Limits = tuple[tuple[float, float], tuple[float, float]]
+_Limits = tuple[tuple[float, float], tuple[float, float]]
 
 
 def ellipses(
@@ -67,7 +63,7 @@ def decision_regions(
     X: ArrayLike | None = None,
     y: ArrayLike | None = None,
     *,
-    limits: Limits | None = None,
+    limits: _Limits | None = None,
     resolution: int = 512,
     classes: Sequence[Any] | None = None,
     ax: Axes | None = None,
@@ -214,14 +210,10 @@ def _normals(model: Gaussian | Discriminant) -> tuple[np.ndarray, np.ndarray, np
 
 
 def _outline(mean: np.ndarray, covariance: np.ndarray, level: float) -> np.ndarray:
-    # A sound classifier may have a constant or redundant column. Cholesky's factor is written out
-    # so that its ellipses flatten to segments, where gaussian.ellipse would give NaN.
-    first = np.sqrt(covariance[0, 0])
-    shared = covariance[0, 1] / first if first > 0 else 0.0
-    second = np.sqrt(max(covariance[1, 1] - shared**2, 0.0))
-    angle = np.linspace(0, 2 * np.pi, 129)
-    circle = np.sqrt(-2 * np.log1p(-level)) * np.column_stack([np.cos(angle), np.sin(angle)])
-    return mean + circle @ np.array([[first, shared], [0.0, second]])
+    # A sound classifier may have a redundant column, which flattens its ellipses to segments.
+    with jax.enable_x64(True):
+        normal = gaussian.from_covariance(0 * mean, covariance, allow_singular=True)
+        return mean + np.asarray(gaussian.ellipse(normal, level, n_points=129))
 
 
 def _surround(points: np.ndarray) -> np.ndarray:

@@ -24,7 +24,15 @@ LDA, QDA = "LinearDiscriminantAnalysis", "QuadraticDiscriminantAnalysis"
 UNEVEN = np.where(np.arange(150) < 15, 1, SPECIES)
 TWO = np.array(["no", "yes"])[SPECIES // 2]
 TARGETS = np.c_[SPECIES, WEIGHTS]
-METHODS = ["predict", "predict_proba", "predict_log_proba", "predict_joint_log_proba", "decision_function", "transform", "mahalanobis"]
+METHODS = [
+    "predict",
+    "predict_proba",
+    "predict_log_proba",
+    "predict_joint_log_proba",
+    "decision_function",
+    "transform",
+    "mahalanobis",
+]
 SIGNLESS = {"transform", "scalings_", "rotations_"}
 # docs/migration.md gives the reason for each.
 DIFFERENT = {"epsilon_", "n_iter_", "solver_"}

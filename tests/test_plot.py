@@ -257,20 +257,14 @@ def test_the_projection_needs_a_sound_fisher_model():
         plot.fisher_projection(fitted(), X, Y)
 
 
-def test_imports_stay_apart_and_a_missing_extra_is_named():
+def test_imports_stay_apart():
     script = """
 import sys
 import mvjax
 print("matplotlib" in sys.modules)
-sys.modules["matplotlib"] = None
-try:
-    import mvjax.plot
-except ImportError as error:
-    print("mvjax[plot]" in str(error))
-del sys.modules["matplotlib"]
 from mvjax import plot
 print("sklearn" in sys.modules)
 """
     root = Path(__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
-    assert done.stdout.split() == ["False", "True", "False"], done.stderr
+    assert done.stdout.split() == ["False", "False"], done.stderr

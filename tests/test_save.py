@@ -112,7 +112,8 @@ def test_exported_scorers_run_at_any_batch_size_without_mvjax(tmp_path):
     script = (
         "import sys; sys.modules['mvjax'] = None; import jax, numpy as np;"
         "jax.config.update('jax_enable_x64', True);"
-        "scorer = jax.export.deserialize(bytearray(open('scorer', 'rb').read())); X = np.load('rows.npy');"
+        "scorer = jax.export.deserialize(bytearray(open('scorer', 'rb').read()));"
+        "X = np.load('rows.npy');"
         "np.savez('out.npz', one=scorer.call(X[:1]), all=scorer.call(X))"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

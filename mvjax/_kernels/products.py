@@ -29,7 +29,7 @@ def scoring_product(a: Array, b: Array) -> Array:
 
 
 def unfused(arrays: Any) -> Any:
-    """Keep a CPU from fusing across this point. A product fused with others can run at half speed."""
+    """Keep a CPU from fusing across this point: a fused product can run at half speed."""
     return lax.platform_dependent(arrays, cpu=lax.optimization_barrier, default=lambda a: a)
 
 

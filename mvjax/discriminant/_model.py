@@ -9,7 +9,6 @@ from jaxtyping import Array, Float, Real
 
 from mvjax import _checks, _posterior, _status, _within
 from mvjax import moments as _moments
-from mvjax import shrinkage as _shrinkage
 from mvjax._checks import Labels, PerClass, Rows, Weights
 from mvjax._compiled import compiled
 from mvjax._kernels import linalg
@@ -17,6 +16,8 @@ from mvjax._kernels.products import sqrt
 from mvjax._record import Record, static
 from mvjax._status import Fault, Status
 from mvjax.moments import Moments
+from mvjax.moments._algebra import diagonal_of, require
+from mvjax.shrinkage._intensity import resolve
 
 
 class Form(NamedTuple):
@@ -100,7 +101,7 @@ def fit(
         kind=kind,
         priors=priors,
         pooling=pooling,
-        shrinkage=_shrinkage.resolve(shrinkage, moments, X, y, weights),
+        shrinkage=resolve(shrinkage, moments, X, y, weights),
         ridge=ridge,
         smoothing=smoothing,
         ddof=ddof,
@@ -121,11 +122,11 @@ def from_moments(
 ) -> Discriminant:
     """:func:`fit`, from the result of :func:`mvjax.moments.by_class`."""
     form = form_of(kind)
-    _moments.require(moments, classes=True, full=not form.diagonal)
+    require(moments, classes=True, full=not form.diagonal)
     _checks.whole("The number of classes", len(moments.weight), 2)
     if moments.pooled and not form.pooled:
         raise ValueError(f"kind={kind!r} needs each class's scatter: use pooled=False.")
-    moments = _moments.diagonal_of(moments) if form.diagonal else moments
+    moments = diagonal_of(moments) if form.diagonal else moments
     covariances, fault = _within.estimate(
         moments,
         shared=form.pooled,

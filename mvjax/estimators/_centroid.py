@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from mvjax import _checks, discriminant, shrinkage
+from mvjax import _checks, discriminant
 from mvjax._posterior import priors_of
 from mvjax.estimators._base import attribute, refuse
 from mvjax.estimators._gaussian import GaussianClassifier
+from mvjax.shrinkage._intensity import shrink_centroids
 
 
 class NearestCentroid(GaussianClassifier):
@@ -49,9 +50,7 @@ class NearestCentroid(GaussianClassifier):
                 f"shrink_threshold must not be negative; got {self.shrink_threshold!r}."
             )
         self._gather(X, y, weights, diagonal=True, pooled=True)
-        centroids, t, deviation = shrinkage.shrink_centroids(
-            self.moments_, self.shrink_threshold or 0.0
-        )
+        centroids, t, deviation = shrink_centroids(self.moments_, self.shrink_threshold or 0.0)
         self.deviations_, self.within_class_std_dev_ = np.array(t), np.array(deviation)
         summary = self.moments_.replace(mean=centroids)
 

@@ -10,6 +10,8 @@ from mvjax._kernels import linalg
 from mvjax._kernels.products import matmul
 from mvjax.estimators._base import Estimator, atomic, attribute, not_finite, status_of
 from mvjax.estimators._shrinkage import ledoit_wolf_intensity
+from mvjax.moments._algebra import about_origin
+from mvjax.shrinkage._estimates import with_intensity
 
 
 class EmpiricalCovariance(Estimator):
@@ -64,7 +66,7 @@ class EmpiricalCovariance(Estimator):
         X, weights = self._training(X, sample_weight)
         with self._precision():
             self._accumulate("moments_", self._summary(moments.compute, X, weights))
-            summary = moments.about_origin(self.moments_) if self.assume_centered else self.moments_
+            summary = about_origin(self.moments_) if self.assume_centered else self.moments_
             estimate = self._estimate(summary, X, weights)
             parameters = estimate.mean, estimate.covariance
             model = gaussian.from_covariance(*parameters, allow_singular=True)
@@ -74,7 +76,7 @@ class EmpiricalCovariance(Estimator):
         return self
 
     def _estimate(self, summary: moments.Moments, X: Any, weights: Any) -> shrinkage.Shrunk:
-        return shrinkage.with_intensity(summary, jnp.zeros((), summary.mean.dtype))
+        return with_intensity(summary, jnp.zeros((), summary.mean.dtype))
 
     def _inverse(self) -> Any:
         whitener = self.model_.whitener
@@ -97,7 +99,7 @@ class LedoitWolf(EmpiricalCovariance):
     def _estimate(self, summary: moments.Moments, X: Any, weights: Any) -> shrinkage.Shrunk:
         intensity = ledoit_wolf_intensity(summary, (X, None, weights), final=True)
         self.shrinkage_ = float(intensity)
-        return shrinkage.with_intensity(summary, intensity)
+        return with_intensity(summary, intensity)
 
 
 class OAS(EmpiricalCovariance):

@@ -184,4 +184,4 @@ class QuadraticDiscriminantAnalysis(_DiscriminantAnalysis):
 @compiled("n_components")
 def _project(model: discriminant.Discriminant, n_components: int | None) -> fisher.Fisher:
     parts = model.means, model.priors, model.covariances[0], model.whiteners[0]
-    return fisher.from_factor(*parts, n_components, model.fault)
+    return fisher._from_factor(*parts, n_components, model.fault)

@@ -33,8 +33,8 @@ class GaussianClassifier(Classifier):
         if floor and status_of(model) == Status.ZERO_VARIANCE:
             warn(
                 "There is zero variance within classes in a direction where their means differ, as "
-                f"when features outnumber rows. Each column gains {floor:g} of its overall variance, "
-                "so probabilities will be overconfident: prefer to set shrinkage."
+                f"when features outnumber rows. Each column gains {floor:g} of its overall "
+                "variance, so probabilities will be overconfident: prefer to set shrinkage."
             )
             model = discriminant.from_moments(summary, smoothing=floor, **options)
         self._adopt(model, final=final)

@@ -4,22 +4,24 @@ from typing import Any
 
 import jax
 
-from mvjax import shrinkage
 from mvjax._kernels.staging import Stager
 from mvjax.estimators._base import refuse
 from mvjax.moments import Moments
+from mvjax.shrinkage import _intensity
 
 
 def ledoit_wolf_intensity(
     moments: Moments, rows: tuple[Any, Any, Any], *, final: bool
 ) -> jax.Array:
     """The intensity for each of the moments' scatters. ``rows`` is ``(X, y, weights)``."""
-    return shrinkage.intensity(moments, *_second_pass(moments, rows, final, standardise=False))
+    return _intensity.intensity(moments, *_second_pass(moments, rows, final, standardise=False))
 
 
 def toward_diagonal(moments: Moments, rows: tuple[Any, Any, Any], *, final: bool) -> Moments:
     """What ``shrinkage="auto"`` means in scikit-learn's classifiers."""
-    return shrinkage.toward_diagonal(moments, *_second_pass(moments, rows, final, standardise=True))
+    return _intensity.toward_diagonal(
+        moments, *_second_pass(moments, rows, final, standardise=True)
+    )
 
 
 def _second_pass(
@@ -29,8 +31,8 @@ def _second_pass(
         refuse("shrinkage", "auto", "it needs kind 'quadratic' or 'linear'")
     if not final:
         refuse("shrinkage", "auto", "it reads all rows twice, which partial_fit cannot")
-    scales, stager = shrinkage.unit_scales(moments, standardise=standardise), Stager()
+    scales, stager = _intensity.unit_scales(moments, standardise=standardise), Stager()
     return scales, sum(
-        stager.launched(shrinkage.fourth_sums(moments, scales, *chunk))
+        stager.launched(_intensity.fourth_sums(moments, scales, *chunk))
         for _, chunk in stager.chunks(rows[:2], rows[2], mask=True)
     )

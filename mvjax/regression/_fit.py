@@ -8,13 +8,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from mvjax import _checks, _status
-from mvjax import moments as _moments
 from mvjax._checks import Rows, Weights
 from mvjax._compiled import compiled
 from mvjax._kernels.control import worst_case
 from mvjax._kernels.products import working_dtype
 from mvjax._status import Status
 from mvjax.moments import Moments
+from mvjax.moments._algebra import require
+from mvjax.moments._passes import of_features
 from mvjax.regression._dual import solve_dual
 from mvjax.regression._model import Regression, Targets, checked, finished
 from mvjax.regression._primal import Stage, first_stage, next_stage, residual_moments
@@ -59,7 +60,7 @@ def fit(
 def joint_moments(X: Rows, y: Targets, *, weights: Weights = None) -> Moments:
     """The moments of ``X`` with ``y`` appended as its last columns, without joining the arrays."""
     X, Y, weights = checked(X, y, weights)
-    return _moments.of_features(_side_by_side, None, (X, Y), weights)
+    return of_features(_side_by_side, None, (X, Y), weights)
 
 
 @compiled("n_targets", "intercept")
@@ -74,7 +75,7 @@ def from_moments(
 
     With no rows to refine against, it sets ``Status.ILL_CONDITIONED`` sooner than :func:`fit`.
     """
-    _moments.require(moments, classes=False, full=True)
+    require(moments, classes=False, full=True)
     t = 1 if n_targets is None else n_targets
     _checks.whole("n_targets", t, 1, len(moments.mean) - 1)
     return conclude(first_stage(moments, t, ridge, intercept), vector=n_targets is None)

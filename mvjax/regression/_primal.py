@@ -14,12 +14,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mvjax import _checks
-from mvjax import moments as _moments
 from mvjax._compiled import compiled
 from mvjax._kernels import linalg
 from mvjax._kernels.control import worst_case
 from mvjax._kernels.products import divide, matmul
 from mvjax.moments import Moments
+from mvjax.moments._passes import of_features
 from mvjax.regression._model import Regression, fault_of
 
 
@@ -86,7 +86,7 @@ def residual_moments(stage: Stage, X: Array, Y: Array, weights: Array | None) ->
 
     # The next stage's result does not depend on these three, so derivatives may hold them fixed.
     fixed = lax.stop_gradient((stage.basis, stage.model.coef, stage.model.level))
-    return _moments.of_features(features, (stage.model.centre, *fixed), (X, Y), weights)
+    return of_features(features, (stage.model.centre, *fixed), (X, Y), weights)
 
 
 @compiled()

@@ -1,0 +1,10 @@
+"""Covariances shrunk toward a multiple of the identity, by a given or an estimated intensity.
+
+>>> estimate = mv.shrinkage.ledoit_wolf(X)
+>>> round(float(estimate.shrinkage), 4)
+0.0076
+"""
+
+from mvjax.shrinkage._estimates import Shrunk, ledoit_wolf, oas, oas_from_moments, shrink
+
+__all__ = ["Shrunk", "ledoit_wolf", "oas", "oas_from_moments", "shrink"]
