@@ -1,16 +1,7 @@
-import jax
 import pytest
 from sklearn.utils.estimator_checks import check_estimator
 
 from mvjax import estimators
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _quick_compilation():
-    """The checks use hundreds of tiny shapes, so compiling is nearly all of their time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.mark.filterwarnings("ignore")

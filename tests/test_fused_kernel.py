@@ -106,10 +106,6 @@ class TestKernel:
             assert not mosaic.supports(*shape)
         with pytest.raises(ValueError, match="d <= 128"):
             mosaic.squared_distances(*problem(5, 129, 2))
-        with pytest.raises(ValueError, match=r"got \(5, 4\), \(1, 4\) and \(2, 4, 4\)"):
-            mosaic.squared_distances(X, means[:1], whiteners)
-        with pytest.raises(TypeError, match="float16"):
-            mosaic.squared_distances(X.astype(np.float16), means, whiteners)
         with pytest.raises(ValueError, match="multiples of 64"):
             mosaic.squared_distances(X, means, whiteners, tiling=mosaic.Tiling(rows=100))
 

@@ -11,8 +11,7 @@ from benchmarks.gpu_variants import FITTING, SCORING, Variant
 
 def test_the_rehearsal_checks_every_job(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu", "--small", "--out", tmp_path]
-    quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    subprocess.run(command, cwd=Path(__file__).parents[1], env=quick, check=True)
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
     lines = json.loads((tmp_path / "gpu.json").read_text())
     assert [line for line in lines if "failed" in line] == []
     for by in "mvjax, XLA", "plain JAX":

@@ -58,8 +58,6 @@ def test_notebook_runs_at_a_small_size(name, tmp_path):
         "JAX_PLATFORMS": "cpu",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")])),
         "IPYTHONDIR": str(tmp_path),
-        # At this size nearly all of the time goes on compiling.
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
     }
     # With no folders to search, the only kernel is this interpreter's own.
     manager = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))

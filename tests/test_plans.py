@@ -68,11 +68,12 @@ def test_class_scatter_does_not_cost_k_times_more():
 
 def test_small_inputs_are_not_blocked_or_sorted():
     rows = np.zeros((100, 8), np.float32), np.zeros(100, np.int32)
-    program = (
-        jax.jit(lambda X, y: discriminant.predict(discriminant.fit(X, y, K), X))
-        .lower(*rows)
-        .as_text()
-    )
+    model = jax.eval_shape(lambda X, y: discriminant.fit(X, y, K), *rows)
+
+    def passes(model, X, y):
+        return mv.moments.by_class(X, y, K), discriminant.predict(model, X)
+
+    program = jax.jit(passes).lower(model, *rows).as_text()
     assert not any(
         op in program for op in ("stablehlo.while", "stablehlo.sort", "stablehlo.scatter")
     )

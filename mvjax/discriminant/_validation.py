@@ -55,10 +55,13 @@ def leave_one_out(
     moments = _moments.by_class(X, y, n_classes, weights=weights, pooled=shared)
     model = from_moments(moments, kind=kind, priors=priors, ddof=ddof)
     (ddof,) = _checks.scalars(moments.mean, ddof=ddof)
-    blur = linalg.resolution(model.means.shape[1], model.means.dtype)
+    # A leverage is known only as well as the covariance is, in its noisiest direction.
+    size = jnp.abs(model.means).max(0, keepdims=True) if shared else model.means
+    noise = linalg.noise(linalg.diagonal(model.covariances), size)
+    blur = linalg.noise_share(model.whiteners, noise).max(1)
 
     def block(params: Any, rows: Any) -> Array:
-        model, weight, ddof, apart = params
+        model, weight, ddof, blur, apart = params
         x, y, w = rows
         y = jnp.clip(y.astype(jnp.int32), 0, n_classes - 1)
         distance = block_distances(defuse(x, w), model.means, model.whiteners)
@@ -77,7 +80,8 @@ def leave_one_out(
         ratio = divide(freedom - removed + jnp.where(left > 0, 0, ddof), freedom)
         gain = divide(removed * stretch, freedom)
         slack = 1 - gain * to_own
-        usable = (slack > blur) & (ratio > 0) | (not shared) & (left <= 0)
+        definite = (slack > (blur[0] if shared else blur[y][:, None])) & (ratio > 0)
+        usable = definite | (not shared) & (left <= 0)
         slack, ratio = (jnp.where(a > 0, a, 1) for a in (slack, ratio))
 
         new_own = ratio * stretch**2 * to_own / slack
@@ -93,8 +97,8 @@ def leave_one_out(
         return _status.spoil(model.fault, jnp.where(usable, _posterior.log_proba(scores), jnp.nan))
 
     apart = block_distances(model.means, model.means, model.whiteners) if shared else None
-    size = distance_blocks(model.means, model.whiteners)
-    return map_rows(block, (model, moments.weight, ddof, apart), (X, y, weights), size)
+    params = model, moments.weight, ddof, blur, apart
+    return map_rows(block, params, (X, y, weights), distance_blocks(model.means, model.whiteners))
 
 
 @compiled("n_classes", "kind")

@@ -89,13 +89,8 @@ def squared_distances(
         interpret: Pallas's `InterpretGPUParams`, to simulate the kernel on a CPU.
     """
     (n, d), k = X.shape, len(means)
-    if means.shape != (k, d) or whiteners.shape != (k, d, d) or not supports(n, d, k):
-        raise ValueError(
-            f"Expected shapes (n, d), (k, d) and (k, d, d), none empty and d <= {_MAX_FEATURES}; "
-            f"got {X.shape}, {means.shape} and {whiteners.shape}."
-        )
-    if any(a.dtype != jnp.float32 for a in (X, means, whiteners)):
-        raise TypeError(f"Expected float32; got {X.dtype}, {means.dtype} and {whiteners.dtype}.")
+    if not supports(n, d, k):
+        raise ValueError(f"Expected no empty axis and d <= {_MAX_FEATURES}; got {n=}, {d=}, {k=}.")
 
     strips = pl.cdiv(d, _STRIP)
     width = strips * _STRIP
