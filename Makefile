@@ -31,7 +31,7 @@ reference: $(call installed,dev)
 	$(BIN)/python docs/reference.py > docs/reference.md
 
 $(call installed,%): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --upgrade --editable ".[$*$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+	$(BIN)/python -m pip install --quiet --no-compile --upgrade --editable ".[$*$(if $(EXTRAS),$(comma)$(EXTRAS))]"
 	touch $@
 
 $(BIN)/python:

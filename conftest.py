@@ -11,7 +11,10 @@ from sklearn.datasets import load_iris
 import mvjax as mv
 
 # Compiling is nearly all of the tests' time. Set XLA_FLAGS, even to nothing, for optimised code.
-QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+QUICK = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
 if jax.__version_info__ < (0, 11):
     QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Real
 
@@ -87,7 +88,7 @@ def scalars(like: Array, **values: ArrayLike) -> list[Float[Array, ""]]:
 
 def per_class(name: str, value: PerClass, k: int, dtype: Any) -> Float[Array, "#k"]:
     """A continuous option that classes may share."""
-    if value is None or isinstance(value, str) or jnp.shape(value) not in ((), (k,)):
+    if value is None or isinstance(value, str) or np.shape(value) not in ((), (k,)):
         raise ValueError(
             f"{name} must be a number, or one for each of {k} classes; got {_shown(value)}."
         )

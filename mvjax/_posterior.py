@@ -6,6 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from mvjax import _checks, _status
 from mvjax._checks import PerClass
+from mvjax._kernels import tiny
 from mvjax._kernels.products import divide
 from mvjax._status import Fault, Status
 
@@ -35,8 +36,11 @@ def scores(block: Scores) -> Scores:
 
 def labels(block: Scores) -> Int[Array, " n"]:
     """The best class, or −1 for a row that has no finite best."""
-    best = jax.lax.argmax(block, 1, jnp.int32)  # a NaN wins
-    top = jnp.take_along_axis(block, best[:, None], 1, mode="promise_in_bounds")[:, 0]
+    if block.shape[1] <= tiny.MAX_FEATURES:
+        best, top = tiny.best(block)
+    else:
+        best = jax.lax.argmax(block, 1, jnp.int32)  # a NaN wins
+        top = jnp.take_along_axis(block, best[:, None], 1, mode="promise_in_bounds")[:, 0]
     return jnp.where(jnp.isfinite(top), best, -1)
 
 

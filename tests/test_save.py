@@ -68,7 +68,8 @@ def test_saved_moments_merge_with_new_ones():
 
 def test_cut_foreign_and_newer_files(tmp_path):
     path, whole = tmp_path / "model.npz", (FORMAT_1 / "Gaussian.npz").read_bytes()
-    for content in b"", b"hello", whole[:100], whole[:-10], whole[:200] + b"\xff" * 8 + whole[208:]:
+    mean = np.asarray(mv.load(FORMAT_1 / "Gaussian.npz").mean).tobytes()
+    for content in b"", b"hello", whole[:100], whole[:-10], whole.replace(mean, mean[::-1]):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="cut short, damaged"):
             mv.load(path)

@@ -170,7 +170,8 @@ def fourth_powers(rows: Any, means: Float[Array, "k d"], scales: Array) -> Float
 def block_affine(params: tuple[Array, Array, Array], x: Array) -> Array:
     """``(x − centre) @ matrix + offset`` for one block."""
     (centre, matrix, offset), x = cast(params, x)
-    return scoring_product(x - centre[None], matrix) + offset[None]
+    product = tiny.product if max(matrix.shape) <= tiny.MAX_FEATURES else scoring_product
+    return product(x - centre[None], matrix) + offset[None]
 
 
 def map_affine(X: Array, centre: Array, matrix: Array, offset: Array | None = None) -> Array:

@@ -72,6 +72,19 @@ def is_symmetric(a: Array, slack: float) -> Array:
     )
 
 
+def product(u: Array, matrix: Array) -> Any:
+    """``u @ matrix``."""
+    return sum(u[:, j, None] * matrix[j, None] for j in range(len(matrix)))
+
+
+def best(scores: Array) -> tuple[Array, Array]:
+    """The first largest column of each row, and its value, which is NaN if any is."""
+    column, top = jnp.zeros_like(scores[:, 0], jnp.int32), scores[:, 0]
+    for j in range(1, scores.shape[1]):
+        column, top = jnp.where(scores[:, j] > top, j, column), jnp.maximum(top, scores[:, j])
+    return column, top
+
+
 def squared_norms(u: Array, whitener: Array) -> Any:
     """‖Wu‖² for each row u."""
     rows = range(len(whitener))
