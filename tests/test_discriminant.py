@@ -7,6 +7,7 @@ from support import (
     SPECIES,
     WEIGHTS,
     blobs,
+    check_derivatives,
     class_parameters,
     close,
     log_joint,
@@ -204,3 +205,43 @@ def test_cross_validation_equals_refitting():
         expected = log_posterior(IRIS[held], *parameters)
         close(result.accuracy[f, i, j], np.mean(expected.argmax(1) == SPECIES[held]))
         close(result.log_loss[f, i, j], -expected[np.arange(held.sum()), SPECIES[held]].mean())
+
+
+@pytest.mark.parametrize("units", [1.0, [1e-6, 1.0, 1e6, 1.0]], ids=["alike", "far apart"])
+def test_cross_validation_on_shared_axes_equals_refitting(units):
+    X, y = blobs(600)
+    w, folds = np.resize(WEIGHTS, 600), np.arange(600).reshape(3, 200)
+    grid = {"pooling": [0.0, 0.6], "shrinkage": [[0.0], [1e-9], [0.5]], "ridge": [[0], [0], [2.0]]}
+    result = discriminant.cross_validate(X * units, y, 3, folds, weights=w, **grid)
+    for f, i, j in np.ndindex(3, 3, 2):
+        held = np.isin(np.arange(600), folds[f])
+        options = {name: np.broadcast_to(a, (3, 2))[i, j] for name, a in grid.items()}
+        training = repeated(w[~held], (X * units)[~held], y[~held])
+        means, S, priors = class_parameters(*training, **options)
+        scale = np.sqrt(S[0].diagonal())  # SciPy takes columns far apart for singular
+        rows, labels = repeated(w[held], (X * units)[held] / scale, y[held])
+        expected = log_posterior(rows, means / scale, S / np.outer(scale, scale), priors)
+        close(result.accuracy[f, i, j], np.mean(expected.argmax(1) == labels))
+        close(result.log_loss[f, i, j], -expected[np.arange(len(labels)), labels].mean())
+
+
+def test_cross_validation_on_shared_axes_drops_a_constant_and_flags_a_flat_class():
+    X, y = blobs(600)
+    X[:, 1], X[y == 0, 2] = 7.0, 0.0
+    w, folds = np.resize(WEIGHTS, 600), np.arange(600).reshape(3, 200)
+    grid = {"pooling": [0.0, 0.6], "shrinkage": [[0.0], [0.0], [0.0]], "ridge": [[0], [0], [2.0]]}
+    loss = discriminant.cross_validate(X, y, 3, folds, weights=w, **grid).log_loss
+    assert np.isnan(loss[:, :2, 0]).all() and np.isfinite(loss[:, 2]).all()
+    training, (rows, labels) = (
+        repeated(w[part], X[part][:, [0, 2, 3]], y[part]) for part in (slice(400), slice(400, None))
+    )
+    expected = log_posterior(rows, *class_parameters(*training, pooling=0.6))
+    close(loss[2, 0, 1], -expected[np.arange(len(labels)), labels].mean())
+
+
+def test_cross_validation_on_shared_axes_has_derivatives():
+    X, y = blobs(150, d=2)
+    folds = np.arange(150).reshape(3, 50)
+    check_derivatives(
+        lambda s: discriminant.cross_validate(X, y, 3, folds, shrinkage=s).log_loss, [0.1, 0.2, 0.5]
+    )

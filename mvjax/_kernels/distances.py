@@ -103,6 +103,18 @@ def block_distances(x: Array, means: Float[Array, "k d"], whiteners: Array) -> F
     return lax.platform_dependent(x, (means, whiteners), cpu=in_turn, default=together)
 
 
+def block_distances_on_axes(
+    x: Array,
+    means: Float[Array, "k d"],
+    axes: Float[Array, "k d d"],
+    precisions: Float[Array, "c k d"],
+) -> Float[Array, "c n k"]:
+    """:func:`block_distances` for ``c`` models that are all diagonal on each class's ``axes``."""
+    (means, axes, precisions), x = cast((means, axes, precisions), x)
+    turned = scoring_product(unfused(x[None] - means[:, None]), axes)
+    return scoring_product(precisions.swapaxes(0, 1), unfused(turned**2).mT).transpose(1, 2, 0)
+
+
 def _entries(x: Array) -> int:
     """The size of ``x``, taken as large when it is exported for any number of rows."""
     return CPU_ENTRIES if jax.export.is_symbolic_dim(x.shape[0]) else x.size

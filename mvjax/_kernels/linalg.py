@@ -108,6 +108,17 @@ def is_definite(whitener: Float[Array, "d d"], noise: Float[Array, " d"]) -> Boo
     return _by_size(lambda *args: (noise_share(*args) < 1).all(), tiny.is_definite, whitener, noise)
 
 
+def along_axes(
+    whitener: Float[Array, "d d"], axes: Float[Array, "d d"], noise: Float[Array, " d"]
+) -> tuple[Float[Array, " d"], Bool[Array, ""]]:
+    """Σ⁻¹'s diagonal in an orthonormal basis, and whether the rest of it is only noise."""
+    turned = matmul(whitener, axes)
+    precision = matmul(turned.T, turned)
+    values = diagonal(precision)
+    slack = noise_share(whitener, noise).max() * jnp.outer(jnp.sqrt(values), jnp.sqrt(values))
+    return values, (jnp.abs(precision - from_diagonal(values)) <= slack).all()
+
+
 def is_symmetric(matrix: Float[Array, "d d"]) -> Bool[Array, ""]:
     """Whether a covariance is finite and, as correlations go, symmetric to three digits."""
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from mvjax._kernels.blocks import Blocks, blocks, map_rows, sum_rows
 from mvjax._kernels.distances import Finish
@@ -87,8 +88,25 @@ def map_lookups(
     def by_gather(params: Any, x: Array) -> Any:
         offsets, table = params
         columns, known = _columns(x, sizes)
-        entries = jnp.pad(table.T, ((0, 1), (0, 0))).at[columns].get(mode="promise_in_bounds")
-        return finish(offsets, (entries.sum(1), (x, known)))
+        entries = jnp.pad(table.T, ((0, 1), (0, 0)))
+        sums = lax.platform_dependent(entries, columns, cpu=_sum_in_turn, default=_sum_together)
+        return finish(offsets, (sums, (x, known)))
 
-    size = blocks(max(d, 2 * k)) if binary else blocks(k * d)
+    size = blocks(max(d, 2 * k)) if binary else blocks(4 * max(d, k), k * d)
     return map_rows(by_product if binary else by_gather, (offsets, table), X, size)
+
+
+def _sum_together(entries: Float[Array, "c k"], columns: Int[Array, "n d"]) -> Float[Array, "n k"]:
+    return entries.at[columns].get(mode="promise_in_bounds").sum(1)
+
+
+def _sum_in_turn(entries: Float[Array, "c k"], columns: Int[Array, "n d"]) -> Float[Array, "n k"]:
+    """A few features a step: a CPU fuses gathers into additions, but not into a reduction."""
+
+    def add(sums: Array, group: Array) -> tuple[Array, None]:
+        return sums + sum(entries.at[c].get(mode="promise_in_bounds") for c in group), None
+
+    (n, d), step = columns.shape, 8
+    whole = d // step * step
+    sums, _ = add(jnp.zeros((n, entries.shape[1]), entries.dtype), columns.T[whole:])
+    return lax.scan(add, sums, columns.T[:whole].reshape(d // step, step, n))[0]

@@ -5,6 +5,8 @@
 [0, 1, 2]
 """
 
+from mvjax.discriminant._folds import CrossValidation, cross_validate
+from mvjax.discriminant._leave_one_out import leave_one_out
 from mvjax.discriminant._model import (
     KINDS,
     Discriminant,
@@ -22,7 +24,6 @@ from mvjax.discriminant._scores import (
     predict_proba,
     scores,
 )
-from mvjax.discriminant._validation import CrossValidation, cross_validate, leave_one_out
 
 __all__ = [
     "KINDS",

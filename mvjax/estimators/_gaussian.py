@@ -139,8 +139,6 @@ class GaussianDiscriminantCV(_AnyKind):
         _checks.choice("scoring", self.scoring, ("accuracy", "neg_log_loss"))
         self._gather(X, y, weights, **form_of(self.kind)._asdict())
         poolings, shrinkages = (np.ravel(a).astype(float) for a in (self.poolings, self.shrinkages))
-        if not poolings.size or not shrinkages.size:
-            raise ValueError("poolings and shrinkages must each hold one value or more.")
         options = self._options()
         result = discriminant.cross_validate(
             X,
