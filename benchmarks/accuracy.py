@@ -17,7 +17,7 @@ from scipy import special, stats
 from sklearn import covariance, discriminant_analysis, linear_model
 
 import mvjax as mv
-from benchmarks.harness import environment, publish, table
+from benchmarks.harness import environment, publish, small, table
 
 N, D = 100_000, 16
 
@@ -91,8 +91,7 @@ def errors(condition: float, offset: float) -> list[str]:
     )
 
     def error(result: Any, expected: np.ndarray) -> str:
-        worst = np.abs(np.asarray(result, float) - expected).max() / np.abs(expected).max()
-        return "NaN" if np.isnan(worst) else f"{worst:.0e}".replace("e-0", "e-")
+        return small(np.abs(np.asarray(result, float) - expected).max() / np.abs(expected).max())
 
     cells = []
     for reference, *contenders in zip(exact, ours, theirs, plain, strict=True):
@@ -124,7 +123,7 @@ def streamed() -> str:
     ).max()
     return (
         f"Streaming {size * count:,} float32 rows at an offset of 1,000 deviations, the "
-        f"correlations are within {error:.0e} of float64's on the same rows."
+        f"correlations are within {small(error)} of float64's on the same rows."
     )
 
 

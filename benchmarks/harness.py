@@ -87,6 +87,14 @@ def ms(seconds: float) -> str:
     return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
 
 
+def small(error: float) -> str:
+    """An error, to one digit."""
+    if np.isnan(error):
+        return "NaN"
+    digit, exponent = f"{error:.0e}".split("e")
+    return f"{digit}e{int(exponent)}" if int(exponent) else digit
+
+
 def times(ratio: float, target: float = 1, *, at_most: bool = False) -> str:
     """A ratio, in bold if it misses its target."""
     text = f"{ratio:,.0f}×" if ratio >= 100 else f"{ratio:.{2 if ratio < 1 else 1}f}×"

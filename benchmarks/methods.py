@@ -14,7 +14,7 @@ from sklearn.model_selection import GridSearchCV
 
 import mvjax as mv
 from benchmarks import peers, plain
-from benchmarks.harness import difference, measure, ms, table, times
+from benchmarks.harness import difference, measure, ms, small, table, times
 from benchmarks.jobs import Case, data
 from benchmarks.scale import in_new_process
 from mvjax import estimators
@@ -28,7 +28,7 @@ def duel(
     peer: str,
     theirs: Callable[[], Any],
     target: float | None,
-    compare: Callable[[Any, Any], str] = lambda a, b: f"differ by {difference(a, b):.0e}",
+    compare: Callable[[Any, Any], str] = lambda a, b: f"differ by {small(difference(a, b))}",
 ) -> list[str]:
     """A line of a table: two ways to do a job, timed and compared."""
     a, b = measure(ours), measure(theirs)
@@ -200,8 +200,9 @@ def _selection() -> list[list[str]]:
         duel(
             "leave-one-out quadratic posteriors",
             lambda: mv.discriminant.leave_one_out(X, y, 5),
-            "one mvjax fit and scoring",
+            "one mvjax fit and scoring, nothing left out",
             lambda: mv.discriminant.predict_log_proba(mv.discriminant.fit(X, y, 5), X),
             None,
+            lambda out, within: f"{np.mean(out.argmax(1) != within.argmax(1)):.2%} of labels move",
         ),
     ]

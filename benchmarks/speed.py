@@ -22,6 +22,7 @@ from benchmarks.harness import (
     measure,
     ms,
     publish,
+    small,
     table,
     times,
 )
@@ -89,7 +90,7 @@ def standard(chart: bool) -> str:
                     ms(seconds),
                     times(seconds / ours, goal),
                     f"{goal}×",
-                    f"{result['differs']:.0e}",
+                    small(result["differs"]),
                 ]
             )
         bars[label] = min((seconds / ours, peer) for peer, seconds in result["peers"].items())

@@ -2,12 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mvjax import _checks, _status
 from mvjax._checks import PerClass
 from mvjax._kernels import tiny
-from mvjax._kernels.products import divide
+from mvjax._kernels.products import divide, unfused
 from mvjax._status import Fault, Status
 
 Scores = Float[Array, "n k"]
@@ -36,11 +37,24 @@ def scores(block: Scores) -> Scores:
 
 def labels(block: Scores) -> Int[Array, " n"]:
     """The best class, or −1 for a row that has no finite best."""
-    if block.shape[1] <= tiny.MAX_FEATURES:
+    k = block.shape[1]
+
+    def by_argmax(block: Scores) -> tuple[Array, Array]:
+        best = lax.argmax(block, 1, jnp.int32)  # a NaN wins
+        return best, jnp.take_along_axis(block, best[:, None], 1, mode="promise_in_bounds")[:, 0]
+
+    def by_matching(block: Scores) -> tuple[Array, Array]:
+        # A CPU vectorises plain reductions and not argmax. Both must read the same stored bits.
+        block = unfused(block)
+        top, column = block.max(1), jnp.arange(k, dtype=jnp.int32)[None]
+        others = jnp.where(jnp.isnan(block), jnp.int32(-1), k)
+        return jnp.where(block == top[:, None], column, others).min(1), top
+
+    if k <= tiny.MAX_FEATURES:
         best, top = tiny.best(block)
     else:
-        best = jax.lax.argmax(block, 1, jnp.int32)  # a NaN wins
-        top = jnp.take_along_axis(block, best[:, None], 1, mode="promise_in_bounds")[:, 0]
+        on_cpu = by_matching if k > 16 else by_argmax
+        best, top = lax.platform_dependent(block, cpu=on_cpu, default=by_argmax)
     return jnp.where(jnp.isfinite(top), best, -1)
 
 

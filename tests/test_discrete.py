@@ -19,10 +19,10 @@ def test_bernoulli_matches_scikit_learn():
 
 def test_categorical_matches_scikit_learn_over_many_blocks():
     rng = np.random.default_rng(0)
-    X, y = rng.integers(0, SIZES, (140_001, 4)), rng.integers(0, 3, 140_001)
+    X, y = rng.integers(0, SIZES * 5, (40_001, 20)), rng.integers(0, 3, 40_001)
     expected = naive_bayes.CategoricalNB().fit(X, y)
     close(
-        discrete.predict_log_proba(discrete.fit_categorical(X, y, 3, SIZES), X),
+        discrete.predict_log_proba(discrete.fit_categorical(X, y, 3, SIZES * 5), X),
         expected.predict_log_proba(X),
     )
 

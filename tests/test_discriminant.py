@@ -231,7 +231,8 @@ def test_cross_validation_on_shared_axes_drops_a_constant_and_flags_a_flat_class
     w, folds = np.resize(WEIGHTS, 600), np.arange(600).reshape(3, 200)
     grid = {"pooling": [0.0, 0.6], "shrinkage": [[0.0], [0.0], [0.0]], "ridge": [[0], [0], [2.0]]}
     loss = discriminant.cross_validate(X, y, 3, folds, weights=w, **grid).log_loss
-    assert np.isnan(loss[:, :2, 0]).all() and np.isfinite(loss[:, 2]).all()
+    assert np.isnan(loss[:, :2, 0]).all()
+    assert np.isfinite(loss[:, 2]).all()
     training, (rows, labels) = (
         repeated(w[part], X[part][:, [0, 2, 3]], y[part]) for part in (slice(400), slice(400, None))
     )
@@ -245,3 +246,23 @@ def test_cross_validation_on_shared_axes_has_derivatives():
     check_derivatives(
         lambda s: discriminant.cross_validate(X, y, 3, folds, shrinkage=s).log_loss, [0.1, 0.2, 0.5]
     )
+
+
+@pytest.mark.parametrize("kind", ["quadratic", "linear"])
+def test_rows_wide_enough_to_be_taken_in_strips(kind):
+    X, y = blobs(1500, d=270, k=2)
+    means, S, priors = class_parameters(X, y, kind)
+    model = discriminant.fit(X, y, 2, kind=kind)
+    close(model.covariances[0], S[0])
+    close(discriminant.predict_log_proba(model, X), log_posterior(X, means, S, priors))
+
+
+@pytest.mark.parametrize("k", [5, 12, 40])
+def test_labels_take_the_first_of_a_tie_and_fail_a_row_that_is_not_finite(k):
+    rng = np.random.default_rng(0)
+    means, rows = rng.standard_normal((k, 4)), rng.standard_normal((500, 4))
+    means[-1] = means[1]
+    expected = np.square(rows[:, None] - means).sum(2).argmin(1)
+    rows[:2, 0], expected[:2] = (np.nan, np.inf), -1
+    model = discriminant.from_parameters(means, np.tile(np.eye(4), (k, 1, 1)))
+    np.testing.assert_array_equal(discriminant.predict(model, rows), expected)

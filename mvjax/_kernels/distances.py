@@ -27,7 +27,7 @@ from mvjax._kernels.blocks import (
 )
 from mvjax._kernels.groups import sum_by_label
 from mvjax._kernels.linalg import log_constants
-from mvjax._kernels.products import matmul, scoring_product, unfused, working_dtype
+from mvjax._kernels.products import matmul, scoring_product, strips, unfused, working_dtype
 
 Finish = Callable[[Any, Any], Any]
 
@@ -38,7 +38,7 @@ def cast(params: Any, x: Array) -> tuple[Any, Array]:
     return jax.tree.map(lambda a: a.astype(dtype), params), x.astype(dtype)
 
 
-def whiten(u: Float[Array, "n d"], whitener: Array) -> Float[Array, "n d"]:
+def whiten(u: Float[Array, "n d"], whitener: Array) -> Float[Array, "n r"]:
     """Centred rows in whitened coordinates."""
     return u * whitener[None] if whitener.ndim == 1 else scoring_product(u, whitener.T)
 
@@ -48,7 +48,10 @@ def _distances(x: Array, mean: Array, whitener: Array) -> Array:
     """‖W(x − m)‖² for each row. Subtracting first keeps every digit, wherever the mean lies."""
 
     def general(u: Array, whitener: Array) -> Array:
-        return jnp.square(whiten(unfused(u) if whitener.ndim == 2 else u, whitener)).sum(1)
+        if whitener.ndim == 1:
+            return jnp.square(whiten(u, whitener)).sum(1)
+        parts = (whiten(unfused(u[:, : s.stop]), whitener[s, : s.stop]) for s in strips(len(mean)))
+        return functools.reduce(jnp.add, (jnp.square(part).sum(1) for part in parts))
 
     if whitener.ndim == 2 and len(mean) <= tiny.MAX_FEATURES:
         return tiny.when_many(general, tiny.squared_norms)(x - mean[None], whitener)

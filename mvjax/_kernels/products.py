@@ -33,6 +33,12 @@ def unfused(arrays: Any) -> Any:
     return lax.platform_dependent(arrays, cpu=lax.optimization_barrier, default=lambda a: a)
 
 
+def strips(d: int) -> list[slice]:
+    """Column ranges for a product with a triangular factor or result. Four save 3/8 of the work."""
+    width = d if d < 256 else -(-d // 64) * 16
+    return [slice(start, min(start + width, d)) for start in range(0, d, width)]
+
+
 def working_dtype(*arrays: Any) -> Any:
     """The widest float among ``arrays``, at least float32; JAX's default if none is a float."""
     sizes = [

@@ -19,7 +19,7 @@ from jaxtyping import Array
 from mvjax._kernels.blocks import Blocks, blocks, defuse, length, sum_rows
 from mvjax._kernels.control import differentiate_as
 from mvjax._kernels.groups import outer_sum, panel_products, panel_rows, sum_by_label, tile_by_label
-from mvjax._kernels.products import divide, unfused
+from mvjax._kernels.products import divide, strips, unfused
 
 _MAX_PASSES = 4
 
@@ -118,6 +118,9 @@ def _off_centre(layout: Layout, centres: Array, sums: Sums) -> Array:
 
 def _block_sums(layout: Layout, params: tuple[Any, Array], rows: Any) -> Sums:
     groups, labels, w = _unpack(layout, params[0], rows)
+    single = not layout.diagonal and (layout.pooled or layout.k == 1)
+    if single:
+        groups = tuple(x[:, s] for x in groups for s in strips(x.shape[1]))
     centres = jnp.split(params[1], np.cumsum([x.shape[1] for x in groups[:-1]], dtype=int), 1)
     us = unfused([_less(x, c, labels) for x, c in zip(groups, centres, strict=True)])  # centre once
     wus = us if w is None else unfused([w[:, None] * u for u in us])
@@ -125,7 +128,7 @@ def _block_sums(layout: Layout, params: tuple[Any, Array], rows: Any) -> Sums:
     total = functools.partial(sum_by_label, labels=labels, k=layout.k)
     if layout.diagonal:
         second = (wu * u).sum(0, keepdims=True) if layout.pooled else total(wu * u)
-    elif layout.pooled or layout.k == 1:
+    elif single:
         pairs = itertools.combinations_with_replacement(range(len(us)), 2)
         upper = {(i, j): outer_sum(wus[i], us[j]) for i, j in pairs}
         each = range(len(us))

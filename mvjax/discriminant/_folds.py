@@ -95,7 +95,7 @@ def cross_validate(
     family = np.arange(np.size(pooling)).reshape(np.shape(pooling))
     order = np.argsort(np.broadcast_to(family, grid[0].shape), None, stable=True)
     families = _Candidate(*(a.ravel()[order].reshape(family.size, -1) for a in grid))
-    score = functools.partial(_by_models, kind)
+    score: Callable[..., Array] = functools.partial(_by_models, kind)
     if kind == "quadratic" and len(order) > 2 * family.size and folds.shape[1] > 16 * X.shape[1]:
         score = differentiate_as(_by_axes, lambda _, *args: _by_models(kind, *args))
 
