@@ -77,8 +77,13 @@ def standard(chart: bool) -> str:
     host = np.array(X)
     read = measure(host.sum).warm
     speeds, costs, wrappers, bars = [], [], [], {}
+    # A shared machine has slow spells of several seconds, so each contender gets three turns.
+    rounds = [
+        {name: race(name, STANDARD, wrapper=True, budget=1.5) for name in TARGETS} for _ in range(3)
+    ]
+    best = jax.tree.map(min, *rounds)
     for name, target in TARGETS.items():
-        result, label = race(name, STANDARD, wrapper=True, budget=3), name.replace("_", " ")
+        result, label = best[name], name.replace("_", " ")
         ours = result["mvjax"]
         for peer, seconds in result["peers"].items():
             goal = INTELEX_TARGETS[name] if peer == "intelex" else target
@@ -108,7 +113,7 @@ def standard(chart: bool) -> str:
                 ms(ours),
                 by_hand,
                 f"{floor / ours:.0%}",
-                f"{result['compile']:.1f}",
+                f"{rounds[0][name]['compile']:.1f}",
                 f"{memory / 1e6:.0f}",
             ]
         )
