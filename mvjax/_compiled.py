@@ -25,6 +25,10 @@ def admit(value: Any) -> Any:
         return _Word(value)
     if hasattr(value, "toarray"):
         raise TypeError("Sparse input is not supported: convert it with .toarray().")
+    if hasattr(value, "get_params"):
+        raise TypeError(
+            f"{type(value).__name__} is a wrapper: pass its model_, or use its methods."
+        )
     if isinstance(value, np.ma.MaskedArray):
         return np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
     if type(value) in (list, tuple, range):
@@ -33,6 +37,8 @@ def admit(value: Any) -> Any:
     elif not hasattr(value, "__array__"):
         return value
     array = np.asarray(value)
+    if array.dtype.kind in "SUT":
+        raise TypeError("JAX has no strings: number the labels from 0, or use mvjax.estimators.")
     if array.dtype == object:  # a frame of mixed or nullable columns
         frame = hasattr(value, "to_numpy")
         return value.to_numpy(float, na_value=np.nan) if frame else array.astype(float)

@@ -34,6 +34,7 @@ class Status(enum.IntEnum):
     BAD_COVARIANCE = 13
     PENALISED = 14
     NO_FREEDOM = 15
+    BAD_FOLD = 16
 
 
 _MESSAGES = {
@@ -84,6 +85,10 @@ _MESSAGES = {
     Status.NO_FREEDOM: (
         "No residual degrees of freedom are left. Add rows or, if the weights are inverse "
         "variances and not counts, use weighting='precision'."
+    ),
+    Status.BAD_FOLD: (
+        "A row number in folds is out of range, or appears twice. Count rows from 0, and pad short "
+        "folds with -1."
     ),
 }
 
@@ -161,14 +166,14 @@ def check(
 ) -> None:
     """Raise a ``ValueError`` that names the cause and the remedy, if ``model`` has a fault.
 
-    Call it outside ``jit``. It takes a stack of models too, and reports the first at fault.
+    Call it outside ``jit``. It takes a fitted wrapper too, or a stack, whose first fault it gives.
     ``classes`` and ``features`` give names to use in place of positions.
 
     >>> mv.check(mv.discriminant.fit(X[:101], y[:101], 3))
     Traceback (most recent call last):
     ValueError: The covariance is singular in class 2 (column 0): it has too few rows, ...
     """
-    faults = jax.device_get(model.fault)
+    faults = jax.device_get(getattr(model, "model_", model).fault)
     if not faults[..., 0].any():
         return
     where = np.argwhere(faults[..., 0])[0]

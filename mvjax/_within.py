@@ -19,7 +19,7 @@ from mvjax._kernels import linalg
 from mvjax._kernels.products import divide, einsum, matmul, sqrt
 from mvjax._status import Fault, Status
 from mvjax.moments import Moments
-from mvjax.moments._algebra import diagonal_of
+from mvjax.moments._algebra import diagonal_of, freedom_of
 from mvjax.shrinkage._intensity import regularise
 
 
@@ -51,15 +51,14 @@ def estimate(
 ) -> tuple[Array, Fault]:
     """A covariance for each class, or one for all if ``shared`` and no option tells them apart."""
     k, dtype = len(moments.weight), moments.mean.dtype
-    ddof, smoothing = _checks.scalars(moments.mean, ddof=ddof, smoothing=smoothing)
+    (smoothing,) = _checks.scalars(moments.mean, smoothing=smoothing)
     pooling = _checks.per_class("pooling", pooling, k, dtype)
     shrinkage = _checks.per_class("shrinkage", shrinkage, k, dtype)
     ridge = _checks.per_class("ridge", ridge, k, dtype)
 
-    present = moments.weight > 0
-    freedom = jnp.where(present, moments.weight - ddof, 0)
+    present, freedom = moments.weight > 0, freedom_of(moments, ddof)
     covariances = divide(moments.scatter.sum(0, keepdims=True), freedom.sum())
-    short = _status.flag(freedom.sum() <= 0, Status.TOO_FEW_ROWS)
+    short = _status.flag(~(freedom.sum() > 0), Status.TOO_FEW_ROWS)
     if not shared:
         blend = lax.expand_dims(jnp.where(present, pooling, 1), range(1, covariances.ndim))
         covariances = (1 - blend) * divide(moments.scatter, freedom) + blend * covariances

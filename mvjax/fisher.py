@@ -19,7 +19,7 @@ from mvjax._kernels.products import divide, matmul, sqrt
 from mvjax._record import Record
 from mvjax._status import Fault
 from mvjax.moments import Moments
-from mvjax.moments._algebra import require
+from mvjax.moments._algebra import freedom_of, require
 from mvjax.shrinkage._intensity import resolve
 
 __all__ = ["Fisher", "criterion", "fit", "from_moments", "scatter_matrices", "transform"]
@@ -86,16 +86,13 @@ def from_moments(
     """:func:`fit`, from the result of :func:`mvjax.moments.by_class`."""
     require(moments, classes=True, full=True)
     _checks.whole("The number of classes", len(moments.weight), 2)
-    shrinkage, ridge, ddof = _checks.scalars(
-        moments.mean, shrinkage=shrinkage, ridge=ridge, ddof=ddof
-    )
+    shrinkage, ridge = _checks.scalars(moments.mean, shrinkage=shrinkage, ridge=ridge)
     within, fault = _within.estimate(
         moments, shared=True, ddof=ddof, shrinkage=shrinkage, ridge=ridge, smoothing=smoothing
     )
     whiteners, singular = _within.factor(within, _within.locate(moments.weight, moments.mean))
     priors, bad_priors = _posterior.priors_of(moments.weight, priors)
-    freedom = jnp.where(moments.weight > 0, moments.weight - ddof, 0).sum()
-    shares = priors * divide(moments.weight.sum(), freedom)
+    shares = priors * divide(moments.weight.sum(), freedom_of(moments, ddof).sum())
     fault = _status.first(fault, bad_priors, singular)
     return _from_factor(moments.mean, shares, within[0], whiteners[0], n_components, fault)
 

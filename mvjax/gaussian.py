@@ -225,14 +225,13 @@ def _factor(mean: Array, covariance: Array, fault: Fault, noise: Array | None = 
 
 def _score(combine: Callable[[Array, Array], Array], g: Gaussian, X: Points, missing: str) -> Array:
     X = _checks.points(X, g, g.mean.shape[-1])
-    _checks.choice("missing", missing, _checks.POLICIES)
 
     def finish(fault: Fault, block: tuple[Array, Array]) -> Any:
         distance, normaliser = block
         values = combine(distance, normaliser.astype(distance.dtype))[:, 0]
         return _status.spoil(fault, jnp.where(jnp.isfinite(values), values, jnp.nan))
 
-    run = gaps.map_marginals if missing == "marginalize" else distances.map_distances
+    run = gaps.pass_for(missing)
     return map_points(lambda X: run(finish, g.fault, X, g.mean[None], g.whitener[None]), X)
 
 

@@ -86,7 +86,7 @@ def decision_regions(
         rows, codes = np.empty((0, 2)), np.empty(0, int)
         shown = np.vstack([_outline(means[k], covariances[k], 0.99) for k in present])
     else:
-        rows = _rows(X, 2)
+        rows = _rows(X, 2, model)
         codes = _codes(y, len(rows), getattr(model, "classes_", range(len(means))))
         shown = np.vstack([rows[np.isfinite(rows).all(1)], means[present]])
     box = _surround(shown) if limits is None else np.asarray(limits, float)
@@ -117,7 +117,7 @@ def decision_regions(
 
 
 def fisher_projection(
-    model: Fisher,
+    model: Any,
     X: ArrayLike,
     y: ArrayLike,
     *,
@@ -127,21 +127,26 @@ def fisher_projection(
 ) -> Axes:
     """The rows' two leading coordinates by class or, for one, a histogram of each class.
 
+    ``model`` is a Fisher record, or a fitted ``LinearDiscriminantAnalysis`` with its own labels.
     ``n_components`` is 1 or 2; by default it is 2 if the model has as many.
 
     >>> from mvjax import plot
     >>> plot.fisher_projection(mv.fisher.fit(X, y, 3), X, y).get_xlabel()
     'Fisher direction 1 (λ = 32.2)'
     """
+    wrapper, model = model, getattr(model, "projection_", model)
     if not isinstance(model, Fisher):
-        raise TypeError(f"Expected the result of mvjax.fisher.fit; got {type(model).__name__}.")
+        raise TypeError(
+            "Expected the result of mvjax.fisher.fit, or a fitted LinearDiscriminantAnalysis; "
+            f"got {type(model).__name__}."
+        )
     _checks.single(model)
     check(model)
     most = min(len(model.eigenvalues), 2)
     r = most if n_components is None else n_components
     _checks.whole("n_components", r, 1, most)
-    rows = _rows(X, len(model.mean))
-    codes = _codes(y, len(rows), None)
+    rows, known = _rows(X, len(model.mean), wrapper), getattr(wrapper, "classes_", None)
+    codes, classes = _codes(y, len(rows), known), known if classes is None else classes
     if classes is not None and len(classes) <= codes.max():
         raise ValueError(f"classes has {len(classes)} names, but y goes up to {codes.max()}.")
     points = _evaluate(fisher.transform, model, rows, model.mean.dtype)[:, :r]
@@ -228,10 +233,13 @@ def _evaluate(function: Any, model: Any, points: np.ndarray, dtype: Any) -> np.n
         return np.asarray(function(model, points.astype(dtype)))
 
 
-def _rows(X: Any, d: int) -> np.ndarray:
+def _rows(X: Any, d: int, model: Any) -> np.ndarray:
     rows = np.asarray(X, float)
     if rows.ndim != 2 or rows.shape[1] != d or not len(rows):
         raise ValueError(f"X must be rows × {d} features, as the model is; got shape {rows.shape}.")
+    names = list(getattr(model, "feature_names_in_", []))
+    if names and list(getattr(X, "columns", names)) != names:
+        raise ValueError(f"X must have the columns {names}, in order; got {list(X.columns)}.")
     return rows
 
 

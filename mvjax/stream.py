@@ -37,6 +37,8 @@ def reduce(
         weighted: Whether each batch is a tuple that ends with its weights.
         progress: Show a progress bar, which needs the ``progress`` extra.
     """
+    if "weights" in options:
+        raise TypeError("Weights go last in each batch: pass (X, y, weights) and weighted=True.")
     stager, total = Stager(), None
     with _bar(source, progress) as advance:
         for batch in _batches(source):
@@ -47,6 +49,11 @@ def reduce(
             arrays, weights = (batch[:-1], batch[-1]) if weighted else (batch, None)
             for rows, (*chunk, w) in stager.chunks(arrays, weights, mask=True):
                 part = summarise(*chunk, weights=w, **options)
+                if not hasattr(part, "merge"):
+                    raise TypeError(
+                        f"summarise must return moments or counts; got {type(part).__name__}. "
+                        "Reduce to those, then call from_moments or from_counts."
+                    )
                 total = stager.launched(part if total is None else total.merge(part))
                 advance(rows)
     if total is None:
@@ -86,6 +93,8 @@ def apply(
                 parts.append(values)
             elif done + rows > len(out):
                 raise ValueError(f"out has {len(out)} rows, but the source has more.")
+            elif not _holds(out.dtype, values):
+                raise ValueError(f"out has type {out.dtype}, which cannot hold these results.")
             else:
                 out[done : done + rows] = values
             done += rows
@@ -95,6 +104,13 @@ def apply(
     if out is not None and done < len(out):
         raise ValueError(f"out has {len(out)} rows, but the source had only {done}.")
     return np.concatenate(parts) if out is None else out
+
+
+def _holds(dtype: np.dtype, values: np.ndarray) -> bool:
+    """Whether ``values`` survive in ``dtype``. Floats may round, but no label may wrap."""
+    if np.can_cast(values.dtype, dtype) or dtype.kind == "f":
+        return True
+    return values.dtype.kind != "f" and np.array_equal(values.astype(dtype), values)
 
 
 def _is_batch(source: Any) -> bool:

@@ -365,3 +365,88 @@ def test_the_stated_sizes_are_accepted(d, k):
     assert jax.eval_shape(
         lambda X, y: discriminant.predict(discriminant.fit(X, y, k), X), X, y
     ).shape == (2**20,)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 0, 1]])
+def test_a_far_class_costs_the_others_no_digits_whatever_its_label(order):
+    X = (IRIS + 1e6 * (SPECIES == 0)[:, None]).astype(np.float32)
+    y = np.array(order)[SPECIES]
+    expected = np.exp(
+        log_posterior(X.astype(float), *class_parameters(X.astype(float), y, "linear"))
+    )
+    model = discriminant.from_parameters(
+        *(a.astype(np.float32) for a in linear_parameters(X.astype(float), y))
+    )
+    close(discriminant.predict_proba(model, X), expected, 1e-4)
+
+
+def linear_parameters(X, y):
+    means, covariances, priors = class_parameters(X, y, "linear")
+    return means, covariances[0], priors
+
+
+@pytest.mark.parametrize(
+    "estimate",
+    [
+        lambda X, w: mv.shrinkage.ledoit_wolf(X, weights=w).covariance,
+        lambda X, w: regression.ridge_path(X[:, :3], X[:, 3], [1.0], weights=w).loo_error,
+    ],
+)
+def test_a_zero_weight_removes_a_fill_value(estimate):
+    X, w = IRIS32.copy(), np.ones(150, np.float32)
+    X[0], w[0] = 1e20, 0
+    close(estimate(X, w), estimate(IRIS32, w), 1e-5)
+
+
+@pytest.mark.parametrize("d", [2, 128])
+def test_inference_with_every_column_twice(d):
+    Z, y = blobs(300, d)
+    model = regression.fit(np.c_[Z, Z], y.astype(float))
+    basis = np.linalg.qr(np.c_[np.ones(300), Z])[0]
+    close(regression.leverage(model, np.c_[Z, Z]), np.square(basis).sum(1))
+    assert f"Redundant columns: {d}." in str(regression.summary(model))
+
+
+def test_leaving_out_a_weightless_row_of_an_empty_class_changes_nothing():
+    options = {"kind": "linear", "weights": 1.0 * (SPECIES > 0), "ddof": 1}
+    model = discriminant.fit(IRIS, SPECIES, 3, **options)
+    close(
+        discriminant.leave_one_out(IRIS, SPECIES, 3, **options)[:50],
+        discriminant.predict_log_proba(model, IRIS)[:50],
+    )
+
+
+@pytest.mark.parametrize("last", [0, 150, -2])
+def test_folds_that_overlap_or_stray_are_refused(last):
+    folds = np.arange(150).reshape(-1, 5).T.copy()
+    folds[-1, -1] = last
+    with pytest.raises(ValueError, match="out of range, or appears twice"):
+        mv.check(discriminant.cross_validate(IRIS, SPECIES, 3, folds))
+
+
+@pytest.mark.filterwarnings("ignore:The least populated class")
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: E.GaussianDiscriminantCV(ridge=[0, 1, 2]).fit(IRIS, SPECIES), "one ridge"),
+        (
+            lambda: E.GaussianDiscriminantCV(scoring="neg_log_loss").fit(IRIS[:101], SPECIES[:101]),
+            "log loss is infinite",
+        ),
+        (lambda: E.GaussianDiscriminant("nearest_mean", ridge=-1).fit(IRIS, SPECIES), "ridge"),
+        (lambda: E.LinearRegression().fit(IRIS, SPECIES).interval(IRIS, level=95), "level"),
+        (lambda: LDA(missing="marginalize").fit(IRIS, SPECIES).transform([[np.nan] * 4]), "NaN"),
+        (lambda: LDA().fit(IRIS, SPECIES).coef_.fill(0), "read-only"),
+        (lambda: discriminant.fit(IRIS, SPECIES.astype(str), 3), "number the labels"),
+        (lambda: discriminant.predict(LDA(), IRIS), "pass its model_"),
+    ],
+)
+def test_ordinary_mistakes_name_their_cause(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
+
+
+@pytest.mark.parametrize("estimator", [E.LedoitWolf, E.OAS])
+def test_weights_that_sum_to_one_draw_a_warning_from_shrinkage(estimator):
+    with pytest.warns(UserWarning, match="counts copies"):
+        estimator().fit(IRIS, sample_weight=np.full(150, 1 / 150))

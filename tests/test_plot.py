@@ -257,6 +257,16 @@ def test_the_projection_needs_a_sound_fisher_model():
         plot.fisher_projection(fitted(), X, Y)
 
 
+def test_a_wrapper_is_projected_with_its_own_labels_and_columns():
+    frame = pd.DataFrame(IRIS, columns=list("abcd"))
+    wrapper = estimators.LinearDiscriminantAnalysis().fit(frame, SPECIES[Y])
+    last = plot.fisher_projection(wrapper, frame, SPECIES[Y]).collections[-1]
+    assert last.get_label() == "virginica"
+    np.testing.assert_allclose(last.get_offsets(), wrapper.transform(frame)[100:], atol=1e-12)
+    with pytest.raises(ValueError, match="must have the columns"):
+        plot.fisher_projection(wrapper, frame[list("bacd")], SPECIES[Y])
+
+
 def test_imports_stay_apart():
     script = """
 import sys

@@ -53,3 +53,18 @@ def test_errors():
         for length in 149, 151:
             with pytest.raises(ValueError, match=f"out has {length} rows"):
                 stream.apply(mv.gaussian.logpdf, g, source, out=np.empty(length))
+    with pytest.raises(TypeError, match="must return moments"):
+        stream.reduce(mv.gaussian.fit, X)
+    with pytest.raises(TypeError, match="weighted=True"):
+        stream.reduce(mv.moments.compute, X, weights=WEIGHTS)
+
+
+def test_out_may_be_narrow_only_if_nothing_is_lost():
+    model, X = mv.discriminant.fit(IRIS, SPECIES, 3), IRIS.copy()
+    labels = stream.apply(mv.discriminant.predict, model, X, out=np.empty(150, np.uint8))
+    np.testing.assert_array_equal(labels, mv.discriminant.predict(model, X))
+    X[0] = np.nan
+    with pytest.raises(ValueError, match="uint8, which cannot hold"):
+        stream.apply(mv.discriminant.predict, model, X, out=labels)
+    with pytest.raises(ValueError, match="int32, which cannot hold"):
+        stream.apply(mv.discriminant.predict_proba, model, X, out=np.empty((150, 3), np.int32))

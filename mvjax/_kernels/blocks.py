@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array
 
 from mvjax._kernels.control import differentiate_as, worst_case
-from mvjax._kernels.products import add_exactly
+from mvjax._kernels.products import add_exactly, working_dtype
 from mvjax._kernels.shards import on_shards
 
 BlockFunction = Callable[[Any, Any], Any]
@@ -82,12 +82,16 @@ def add(a: Any, b: Any) -> Any:
 
 
 def defuse(rows: Any, weights: Array | None) -> Any:
-    """Zero the non-finite entries of zero-weight rows, which multiplying would not remove."""
+    """Zero what multiplying by a zero weight would not remove: NaN, and what may square to ∞."""
     if weights is None:
         return rows
-    return jax.tree.map(
-        lambda x: jnp.where((weights == 0)[:, None] & ~jnp.isfinite(x), jnp.zeros_like(x), x), rows
-    )
+
+    def defused(x: Array) -> Array:
+        dtype = working_dtype(x)
+        tame = jnp.abs(x.astype(dtype)) < float(jnp.finfo(dtype).max) ** 0.4
+        return jnp.where(tame | (weights != 0)[:, None], x, jnp.zeros_like(x))
+
+    return jax.tree.map(defused, rows)
 
 
 def length(rows: Any) -> Any:

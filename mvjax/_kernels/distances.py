@@ -82,7 +82,9 @@ def block_distances(x: Array, means: Float[Array, "k d"], whiteners: Array) -> F
     k = len(means)
     if len(whiteners) < k:
         if whiteners.ndim == 3:  # whiten once for all classes
-            x, means = (whiten(a - means[:1], whiteners[0]) for a in (x, means))
+            # No mean is smaller than this centre, so subtracting it costs no row a digit.
+            centre = lax.stop_gradient(jnp.clip(0, means.min(0), means.max(0)))[None]
+            x, means = (whiten(a - centre, whiteners[0]) for a in (x, means))
             whiteners = jnp.ones_like(means)
         whiteners = jnp.broadcast_to(whiteners, means.shape)
 

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from mvjax import _checks
 from mvjax._kernels.blocks import Blocks, blocks, defuse, map_rows, sum_rows
 from mvjax._kernels.control import worst_case
-from mvjax._kernels.distances import Finish, cast, whiten
+from mvjax._kernels.distances import Finish, cast, map_distances, whiten
 from mvjax._kernels.groups import outer_sum, rank_in_label
 from mvjax._kernels.linalg import diagonal, log_normaliser
 from mvjax._kernels.products import divide, matmul, working_dtype
@@ -96,6 +97,12 @@ def _by_gap_count(
 
     size = blocks(max(d, width))
     return visit(block, params, rows, Blocks(4 * size.cpu, size.gpu // 4))
+
+
+def pass_for(missing: str) -> Callable[..., Any]:
+    """:func:`map_marginals` or :func:`map_distances`, as the policy for gaps says."""
+    _checks.choice("missing", missing, _checks.POLICIES)
+    return map_marginals if missing == "marginalize" else map_distances
 
 
 def map_marginals(finish: Finish, extra: Any, X: Array, means: Array, whiteners: Array) -> Any:

@@ -21,6 +21,7 @@ from mvjax._kernels.control import differentiate_as, worst_case
 from mvjax._kernels.distances import block_distances_on_axes
 from mvjax._kernels.products import log, working_dtype
 from mvjax._record import Record
+from mvjax._status import Fault, Status
 from mvjax.discriminant._model import Discriminant, form_of, from_moments
 from mvjax.discriminant._scores import apply
 
@@ -54,8 +55,8 @@ def cross_validate(
 ) -> CrossValidation:
     """Score a grid of candidates on each fold, with a model merged from the other folds' moments.
 
-    ``folds`` holds the row numbers of each fold, padded with −1 where they differ in length.
-    ``pooling``, ``shrinkage`` and ``ridge`` broadcast against each other to form the grid.
+    ``folds`` holds the row numbers of each fold, padded with −1 where they differ in length. No
+    row may be in two. ``pooling``, ``shrinkage`` and ``ridge`` broadcast to form the grid.
 
     >>> folds = jnp.arange(150).reshape(-1, 5).T
     >>> result = mv.discriminant.cross_validate(X, y, 3, folds, pooling=[0.0, 0.5, 1.0])
@@ -77,7 +78,7 @@ def cross_validate(
 
     def rows_of(fold: Array) -> tuple[Array, Array, Array]:
         w = jnp.ones(len(fold), dtype) if weights is None else weights[fold].astype(dtype)
-        w = jnp.where(fold < 0, 0, jnp.where(fold < len(X), w, jnp.nan))
+        w = jnp.where(fold < 0, 0, w)
         return defuse(X[fold], w), y[fold], w
 
     def summarise(fold: Array) -> _moments.Moments:
@@ -108,9 +109,20 @@ def cross_validate(
     accuracy, loss = jnp.unstack(
         results[:, np.argsort(order)].reshape(len(folds), *grid[0].shape, 2), axis=-1
     )
-    fault = _status.first(everything.fault, _status.of_options(blends=grid[:2], penalties=grid[2:]))
+    fault = _status.first(
+        _of_folds(folds, len(X)),
+        everything.fault,
+        _status.of_options(blends=grid[:2], penalties=grid[2:]),
+    )
     accuracy, loss = (_status.spoil(fault, a) for a in (accuracy, loss))
     return CrossValidation(accuracy=accuracy, log_loss=loss, fault=fault)
+
+
+def _of_folds(folds: Array, n: int) -> Fault:
+    """Whether each row number is in range and in one fold alone, so that no test row trains."""
+    folds = folds.astype(jnp.int32)
+    tested = jnp.zeros(n, bool).at[jnp.where(folds < 0, n, folds)].set(True, mode="drop")
+    return _status.flag(tested.sum() != (folds != -1).sum(), Status.BAD_FOLD)
 
 
 class _Candidate(NamedTuple):

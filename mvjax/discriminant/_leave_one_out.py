@@ -16,6 +16,7 @@ from mvjax._kernels.blocks import defuse, map_rows
 from mvjax._kernels.distances import block_distances, distance_blocks
 from mvjax._kernels.products import divide, log
 from mvjax.discriminant._model import from_moments
+from mvjax.moments._algebra import freedom_of
 
 
 @compiled("n_classes", "kind")
@@ -45,7 +46,7 @@ def leave_one_out(
     blur = linalg.noise_share(model.whiteners, noise).max(1)
 
     def block(params: Any, rows: Any) -> Array:
-        model, weight, ddof, blur, apart = params
+        model, weight, freedoms, ddof, blur, apart = params
         x, y, w = rows
         y = jnp.clip(y.astype(jnp.int32), 0, n_classes - 1)
         distance = block_distances(defuse(x, w), model.means, model.whiteners)
@@ -59,9 +60,8 @@ def leave_one_out(
         )
         left = weight[y][:, None] - removed
         stretch = divide(weight[y][:, None], left)
-        freedoms = jnp.where(weight > 0, weight - ddof, 0)
         freedom = freedoms.sum() if shared else freedoms[y][:, None]
-        ratio = divide(freedom - removed + jnp.where(left > 0, 0, ddof), freedom)
+        ratio = divide(freedom - removed + jnp.where((left <= 0) & (removed > 0), ddof, 0), freedom)
         gain = divide(removed * stretch, freedom)
         slack = 1 - gain * to_own
         definite = (slack > (blur[0] if shared else blur[y][:, None])) & (ratio > 0)
@@ -77,9 +77,9 @@ def leave_one_out(
             distance = jnp.where(own, new_own + jnp.log(slack) - rank * jnp.log(ratio), distance)
         scores = (log(model.priors) + linalg.log_constants(model.whiteners))[None] - distance / 2
         scores = jnp.where(own & (left <= 0), -jnp.inf, scores)
-        usable &= jnp.isfinite(x).all(1, keepdims=True)
+        usable &= (defuse(x, w) == x).all(1, keepdims=True)
         return _status.spoil(model.fault, jnp.where(usable, _posterior.log_proba(scores), jnp.nan))
 
     apart = block_distances(model.means, model.means, model.whiteners) if shared else None
-    params = model, moments.weight, ddof, blur, apart
+    params = model, moments.weight, freedom_of(moments, ddof), ddof, blur, apart
     return map_rows(block, params, (X, y, weights), distance_blocks(model.means, model.whiteners))

@@ -139,7 +139,7 @@ def from_moments(
     if kind == "spherical":
         covariances = jnp.broadcast_to(covariances.mean(1, keepdims=True), covariances.shape)
     if kind in MEANS_ONLY:
-        covariances, fault = jnp.ones_like(covariances[:1]), moments.fault
+        covariances = jnp.ones_like(covariances[:1])
     return _assemble(kind, moments.weight, moments.mean, covariances, priors, fault)
 
 

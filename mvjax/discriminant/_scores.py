@@ -76,7 +76,7 @@ def mahalanobis_sq(
         return -_posterior.scores(-block[0] - beyond.astype(block[0].dtype)[None])
 
     beyond = _status.spoil(model.fault, jnp.where(model.priors > 0, 0 * model.priors, jnp.inf))
-    run = _pass(missing)
+    run = gaps.pass_for(missing)
     X = _checks.points(X, model, model.means.shape[-1])
     return map_points(lambda X: run(finish, beyond, X, model.means, model.whiteners), X)
 
@@ -126,7 +126,7 @@ def apply(
     may be off by any term that all classes share, which is quicker and keeps more digits.
     """
     X = _checks.points(X, model, model.means.shape[-1])
-    run, means, offsets = _pass(missing), model.means, _log_priors(model)
+    run, means, offsets = gaps.pass_for(missing), model.means, _log_priors(model)
     shared, steepness = model.slopes is not None, 1.0 if model.kind == "nearest_mean" else 0.5
     linear = origin is not None and shared and model.kind == "linear"
 
@@ -158,11 +158,6 @@ def apply(
         return map_rows(affine, (origin, slopes.T, offsets - reach / 2), X, size)
 
     return map_points(rows, X)
-
-
-def _pass(missing: str) -> Callable[..., Any]:
-    _checks.choice("missing", missing, _checks.POLICIES)
-    return gaps.map_marginals if missing == "marginalize" else distances.map_distances
 
 
 def _log_priors(model: Discriminant) -> Array:

@@ -45,13 +45,18 @@ def atomic(method: Method) -> Method:
 
 
 def attribute(getter: Callable[[Any], Any]) -> Any:
-    """A fitted attribute, worked out from the model when it is read, as NumPy."""
+    """A fitted attribute, worked out from the model when it is read, as read-only NumPy."""
+
+    def frozen(array: Any) -> Any:
+        array = np.array(array)
+        array.flags.writeable = False  # a write would change nothing but this copy
+        return array[()]
 
     @functools.wraps(getter)
     def read(self: "Estimator") -> Any:
         check_is_fitted(self)
         with self._precision():
-            return jax.tree.map(lambda a: np.array(a)[()], getter(self))
+            return jax.tree.map(frozen, getter(self))
 
     return property(read)
 
@@ -73,6 +78,7 @@ class Estimator(BaseEstimator):
 
     model_: Any
     _double_: bool
+    _fills_gaps = False
 
     def __sklearn_is_fitted__(self) -> bool:
         return "model_" in vars(self)
@@ -149,19 +155,18 @@ class Estimator(BaseEstimator):
                 bad = failed(np, result).any()
             if bad:
                 self._check(model)
-                self._explain(X, int(np.argwhere(failed(np, np.asarray(result)))[0, 0]))
+                row = int(np.argwhere(failed(np, np.asarray(result)))[0, 0])
+                self._explain(X, row, options.get("missing"))
         return result
 
-    def _explain(self, X: Any, row: int) -> None:
+    def _explain(self, X: Any, row: int, missing: str | None) -> None:
         values, names = np.asarray(X[row], float), vars(self).get("feature_names_in_")
-        gaps = self.__sklearn_tags__().input_tags.allow_nan
+        gaps = self._fills_gaps or missing == "marginalize"
         causes = [("infinity", np.isinf(values)), ("NaN", np.isnan(values) & (not gaps))]
         for cause, where in causes + self._strays(values):
             if where.any():
                 column = where.argmax() if names is None else names[where.argmax()]
-                remedy = ", or set missing='marginalize'" * (
-                    cause == "NaN" and hasattr(self, "missing")
-                )
+                remedy = ", or set missing='marginalize'" * (cause == "NaN" and missing == "error")
                 raise ValueError(
                     f"X contains {cause} in row {row}, column {column}. Replace it{remedy}."
                 )

@@ -9,7 +9,7 @@ from mvjax import _checks, gaussian, moments, shrinkage
 from mvjax._kernels import linalg
 from mvjax._kernels.products import matmul
 from mvjax.estimators._base import Estimator, atomic, attribute, not_finite, status_of
-from mvjax.estimators._shrinkage import ledoit_wolf_intensity
+from mvjax.estimators._shrinkage import ledoit_wolf_intensity, mind_weights
 from mvjax.moments._algebra import about_origin
 from mvjax.shrinkage._estimates import with_intensity
 
@@ -106,6 +106,7 @@ class OAS(EmpiricalCovariance):
     """The covariance, shrunk by the oracle approximating intensity."""
 
     def _estimate(self, summary: moments.Moments, X: Any, weights: Any) -> shrinkage.Shrunk:
+        mind_weights(summary)
         estimate = shrinkage.oas_from_moments(summary)
         self.shrinkage_ = float(estimate.shrinkage)
         return estimate

@@ -62,7 +62,8 @@ class LinearDiscriminantAnalysis(
 
     Every ``solver`` gives the same model, with every attribute. ``tol`` is the share of its
     variance that each column gains, with a warning, if the pooled covariance is singular in a
-    direction that separates the classes; 0 makes that an error.
+    direction that separates the classes; 0 makes that an error. ``projection_`` is the
+    :class:`mvjax.fisher.Fisher` record behind ``transform``.
     """
 
     def __init__(
@@ -89,6 +90,7 @@ class LinearDiscriminantAnalysis(
     covariance_ = attribute(lambda self: self.model_.covariances[0])
     coef_ = attribute(lambda self: self._plane()[0])
     intercept_ = attribute(lambda self: self._plane()[1])
+    projection_ = attribute(lambda self: self._projection())
     xbar_ = attribute(lambda self: self._projection().mean)
     scalings_ = attribute(lambda self: self._projection(whole=True).directions)
     explained_variance_ratio_ = attribute(lambda self: self._projection().explained_variance_ratio)

@@ -101,8 +101,9 @@ class GaussianDiscriminantCV(_AnyKind):
     """:class:`GaussianDiscriminant`, with pooling and shrinkage chosen by cross-validation.
 
     Each fold's moments are computed once and merged, so the grid costs only its scoring. ``cv`` is
-    as in scikit-learn, but its test sets must partition the rows. ``scoring`` is ``"accuracy"`` or
-    ``"neg_log_loss"``. Ties go to the first candidate, and singular ones are passed over.
+    as in scikit-learn, but its test sets must partition the rows; for groups, pass
+    ``list(GroupKFold().split(X, y, groups))``. ``scoring`` is ``"accuracy"`` or ``"neg_log_loss"``.
+    Ties go to the first candidate, and singular ones are passed over.
 
     Attributes:
         pooling_, shrinkage_: The values chosen.
@@ -137,6 +138,8 @@ class GaussianDiscriminantCV(_AnyKind):
 
     def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
         _checks.choice("scoring", self.scoring, ("accuracy", "neg_log_loss"))
+        if np.ndim(self.ridge):
+            refuse("ridge", self.ridge, "cross-validation takes one ridge for all classes")
         self._gather(X, y, weights, **form_of(self.kind)._asdict())
         poolings, shrinkages = (np.ravel(a).astype(float) for a in (self.poolings, self.shrinkages))
         options = self._options()
@@ -158,6 +161,11 @@ class GaussianDiscriminantCV(_AnyKind):
             raise ValueError(
                 "Every candidate is singular on some fold, or a fold has no weight. Add shrinkages "
                 "above zero or a ridge, or use fewer folds."
+            )
+        if np.nanmax(means) == -np.inf:
+            raise ValueError(
+                "The log loss is infinite: a class has prior 0, or rows in one fold alone. Add "
+                "rows of that class, or use scoring='accuracy'."
             )
         i, j = np.unravel_index(np.nanargmax(means), means.shape)
         self.pooling_, self.shrinkage_, self.best_score_ = poolings[i], shrinkages[j], means[i, j]

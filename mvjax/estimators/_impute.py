@@ -23,6 +23,7 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     covariance_ = attribute(lambda self: self.model_.covariance)
     n_iter_ = attribute(lambda self: self.model_.n_iter)
     converged_ = attribute(lambda self: self.model_.converged)
+    _fills_gaps = True
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

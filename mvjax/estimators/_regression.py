@@ -154,6 +154,8 @@ class LinearRegression(_LeastSquares):
         self, X: Any, *, weighting: str = "frequency", **options: Any
     ) -> regression.Interval:
         """Confidence or prediction bounds, with options as in :func:`mvjax.regression.interval`."""
+        if "level" in options and not 0 < options["level"] < 1:
+            raise ValueError(f"level must lie between 0 and 1; got {options['level']!r}.")
         self.summary(weighting=weighting)
         self.predict(X)  # raises for a row that cannot be scored
         X = self._rows(X, reset=False)

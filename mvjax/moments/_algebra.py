@@ -37,8 +37,7 @@ class Moments(Record):
 
     def covariance(self, ddof: ArrayLike = 0) -> Float[Array, "..."]:
         """The scatter over ``weight − ddof``, or NaN where that is not positive."""
-        (ddof,) = _checks.scalars(self.weight, ddof=ddof)
-        freedom = jnp.where(self.weight > 0, self.weight - ddof, 0)
+        freedom = freedom_of(self, ddof)
         freedom = freedom.sum(-1, keepdims=True) if self.pooled else freedom
         freedom = freedom.reshape(freedom.shape + (1,) * (self.scatter.ndim - freedom.ndim))
         covariance = jnp.where(freedom > 0, divide(self.scatter, freedom), jnp.nan)
@@ -105,6 +104,12 @@ def total(moments: Moments) -> Moments:
     count, weights, scatter = ((x, jnp.zeros_like(x)) for x in sums)
     pairs = [count, weights, add_exactly(start, shift), scatter]
     return from_pairs(pairs, moments.fault, moments.diagonal, pooled=False)
+
+
+def freedom_of(moments: Moments, ddof: ArrayLike) -> Float[Array, "*k"]:
+    """Each class's divisor. One with no rows gives up no degree of freedom."""
+    (ddof,) = _checks.scalars(moments.weight, ddof=ddof)
+    return jnp.where(moments.weight > 0, moments.weight - ddof, 0)
 
 
 def diagonal_of(moments: Moments) -> Moments:

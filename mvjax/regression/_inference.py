@@ -7,18 +7,18 @@ are Σw − p. ``"precision"``: a weight is an inverse error variance, as in R's
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from mvjax import _checks, _status
 from mvjax._checks import Points, Weights
 from mvjax._compiled import compiled
 from mvjax._kernels.blocks import blocks, map_points, map_rows
-from mvjax._kernels.distances import block_distances
+from mvjax._kernels.distances import block_affine
 from mvjax._kernels.products import matmul, sqrt
 from mvjax._record import Record, static
 from mvjax._status import Fault, Status
@@ -33,6 +33,8 @@ class Summary(Record):
         p: The two-sided p value of each coefficient's ``t``.
         sigma: The residual standard deviation.
         r2: The share of variance explained; about zero if there is no intercept.
+        redundant: How many columns add nothing to the rank. Columns that depend on each other share
+            their effect, so their tests, and intervals at rows that break the tie, mean nothing.
     """
 
     names: tuple[str, ...] = static()
@@ -44,6 +46,7 @@ class Summary(Record):
     r2: Float[Array, "*t"]
     adjusted_r2: Float[Array, "*t"]
     df_residual: Float[Array, ""]
+    redundant: Int[Array, ""]
 
     def __str__(self) -> str:
         if self.fault.ndim > 1:
@@ -61,6 +64,11 @@ class Summary(Record):
             freedom = np.asarray(self.df_residual)
             lines.append(f"Residual deviation {sigma:.4g} on {freedom:.10g} degrees of freedom")
             lines.append(f"R² {r2:.4f}, adjusted {adjusted:.4f}")
+        if self.redundant:
+            lines.append(
+                f"Redundant columns: {self.redundant}. Terms that depend on each other share their "
+                "effect, and their tests do not hold."
+            )
         return "\n".join(lines)
 
 
@@ -107,6 +115,7 @@ def summary(
         r2=1 - unexplained,
         adjusted_r2=1 - unexplained * (freedom + model.rank.astype(freedom.dtype)) / freedom,
         df_residual=freedom,
+        redundant=d - model.rank,
         fault=fault,
     )
 
@@ -115,13 +124,13 @@ def summary(
 def leverage(model: Regression, X: Points, *, weights: Weights = None) -> Float[Array, "*n"]:
     """w·xᵀ(XᵀWX + ridge)⁻¹x for each row: on the training rows, the hat matrix's diagonal."""
     X = _checks.points(X, model, model.centre.shape[-1])
-    params = model.centre[None], _whitener(model)[None]
-    distance = map_points(
-        lambda X: map_rows(
-            lambda p, x: block_distances(x, *p)[:, 0], params, X, blocks(X.shape[1])
-        ),
-        X,
-    )
+    # Redundant columns share their part of the whitener, which then is not triangular.
+    params = model.centre, _whitener(model).T, jnp.zeros_like(model.centre)
+
+    def block(params: Any, x: Array) -> Array:
+        return jnp.square(block_affine(params, x)).sum(1)
+
+    distance = map_points(lambda X: map_rows(block, params, X, blocks(X.shape[1])), X)
     values = (distance + float(model.has_intercept)) / model.weight.astype(distance.dtype)
     weights = _checks.weights(weights, X)
     return _status.spoil(
