@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 DOCS = Path(__file__).parents[1] / "docs"
+TURNS = 3  # a shared machine has slow spells of several seconds, which one turn could fall in
 
 
 class Timing(NamedTuple):

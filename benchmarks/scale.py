@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import mvjax as mv
-from benchmarks.harness import measure, ms, table, times
+from benchmarks.harness import TURNS, measure, ms, table, times
 from benchmarks.jobs import JOBS, STANDARD, data
 
 
@@ -76,7 +76,8 @@ def gradients() -> str:
     args, rows = (X, y, jax.numpy.ones(len(X)), 0.01), []
     for name, loss in losses.items():
         functions = loss, *(jax.value_and_grad(loss, argument) for argument in (3, 2, 0))
-        value, *others = (measure(functools.partial(jax.jit(f), *args)).warm for f in functions)
+        runs = [functools.partial(jax.jit(f), *args) for f in functions]
+        value, *others = np.min([[measure(run).warm for run in runs] for _ in range(TURNS)], 0)
         rows.append(
             [name, ms(value), *(times(seconds / value, 4, at_most=True) for seconds in others)]
         )

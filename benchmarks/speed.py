@@ -16,6 +16,7 @@ import numpy as np
 from benchmarks import methods, peers, plain, scale
 from benchmarks.harness import (
     DOCS,
+    TURNS,
     ceilings,
     difference,
     environment,
@@ -73,15 +74,19 @@ def race(name: str, case: Case, *, wrapper: bool, budget: float) -> dict[str, An
 
 def standard(chart: bool) -> str:
     """The standard case, with each job's share of what the device can do."""
-    limits, (X, y, p), (n, d, k, *_) = ceilings(4096, precision="highest"), data(STANDARD), STANDARD
+    (X, y, p), (n, d, k, *_) = data(STANDARD), STANDARD
     host = np.array(X)
     read = measure(host.sum).warm
     speeds, costs, wrappers, bars = [], [], [], {}
-    # A shared machine has slow spells of several seconds, so each contender gets three turns.
-    rounds = [
-        {name: race(name, STANDARD, wrapper=True, budget=1.5) for name in TARGETS} for _ in range(3)
-    ]
+    rounds, rates = [], []
+    for _ in range(TURNS):
+        rounds.append({name: race(name, STANDARD, wrapper=True, budget=1.5) for name in TARGETS})
+        rates.append(ceilings(4096, precision="highest"))
+        # A smaller product stays in cache and can run faster. A smaller read would not test memory.
+        for size in 1024, 2048:
+            rates.append({"product": ceilings(size, precision="highest")["product"], "read": 0})
     best = jax.tree.map(min, *rounds)
+    limits = {name: max(rate[name] for rate in rates) for name in ("product", "read")}
     for name, target in TARGETS.items():
         result, label = best[name], name.replace("_", " ")
         ours = result["mvjax"]
@@ -135,7 +140,7 @@ def standard(chart: bool) -> str:
                 ["job", "mvjax, ms", "peer", "peer, ms", "speed-up", "target", "results differ by"],
                 speeds,
             ),
-            f"Measured ceilings: {limits['product'] / 1e9:.0f} GFLOP/s in a large product, and "
+            f"Measured ceilings: {limits['product'] / 1e9:.0f} GFLOP/s in a square product, and "
             f"{limits['read'] / 1e9:.0f} GB/s reading.",
             table(
                 [
