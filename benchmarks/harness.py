@@ -38,6 +38,11 @@ def measure(
     return Timing(warm, max(times[0] - warm, 0), result)
 
 
+def best_in_turns(runs: Sequence[Callable[[], Any]]) -> list[float]:
+    """The warm seconds of each of ``runs``, which take turns."""
+    return np.min([[measure(run).warm for run in runs] for _ in range(TURNS)], 0).tolist()
+
+
 def difference(actual: Any, expected: Any) -> float:
     """The share of labels that differ, or the relative error in norm."""
     actual, expected = np.asarray(actual), np.asarray(expected)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import mvjax as mv
-from benchmarks.harness import TURNS, measure, ms, table, times
+from benchmarks.harness import best_in_turns, ms, table, times
 from benchmarks.jobs import JOBS, STANDARD, data
 
 
@@ -33,7 +33,8 @@ def growth() -> str:
     columns = []
     for case in STANDARD, STANDARD._replace(n=10 * STANDARD.n):
         runs = [JOBS[name].bind(case) for name in names]
-        columns.append([(measure(run).warm, temporaries(run) / 1e6) for run in runs])
+        megabytes = [temporaries(run) / 1e6 for run in runs]
+        columns.append(list(zip(best_in_turns(runs), megabytes, strict=True)))
     rows = [
         [
             name.replace("_", " "),
@@ -76,8 +77,7 @@ def gradients() -> str:
     args, rows = (X, y, jax.numpy.ones(len(X)), 0.01), []
     for name, loss in losses.items():
         functions = loss, *(jax.value_and_grad(loss, argument) for argument in (3, 2, 0))
-        runs = [functools.partial(jax.jit(f), *args) for f in functions]
-        value, *others = np.min([[measure(run).warm for run in runs] for _ in range(TURNS)], 0)
+        value, *others = best_in_turns([functools.partial(jax.jit(f), *args) for f in functions])
         rows.append(
             [name, ms(value), *(times(seconds / value, 4, at_most=True) for seconds in others)]
         )
