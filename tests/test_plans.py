@@ -10,17 +10,12 @@ from mvjax._kernels.gpu import MIN_JAX
 
 N, D, K = 4_000_003, 64, 16
 X, y = jax.ShapeDtypeStruct((N, D), np.float32), jax.ShapeDtypeStruct((N,), np.int32)
+ON_CPU = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:1], "cpu"), jax.P())
 
 
 def temporaries(function, *args):
-    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
-    return (
-        jax.jit(function, in_shardings=cpu)
-        .lower(*args)
-        .compile()
-        .memory_analysis()
-        .temp_size_in_bytes
-    )
+    compiled = jax.jit(function, in_shardings=ON_CPU).lower(*args).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
 
 
 def fitted(kind="quadratic", X=X):
@@ -59,7 +54,7 @@ def test_class_scatter_does_not_cost_k_times_more():
         rows = jax.ShapeDtypeStruct((8192, D), np.float32), jax.ShapeDtypeStruct((8192,), np.int32)
         job = jax.jit(
             lambda X, y: mv.moments.by_class(X, y, k),
-            in_shardings=jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0]),
+            in_shardings=ON_CPU,
         )
         return job.lower(*rows).compile().cost_analysis()["flops"]
 
