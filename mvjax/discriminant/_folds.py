@@ -19,11 +19,11 @@ from mvjax._kernels import linalg
 from mvjax._kernels.blocks import blocks, defuse, sum_rows
 from mvjax._kernels.control import differentiate_as, worst_case
 from mvjax._kernels.distances import block_distances_on_axes
-from mvjax._kernels.products import log, working_dtype
+from mvjax._kernels.products import working_dtype
 from mvjax._record import Record
 from mvjax._status import Fault, Status
 from mvjax.discriminant._model import Discriminant, form_of, from_moments
-from mvjax.discriminant._scores import apply
+from mvjax.discriminant._scores import apply, log_priors
 
 
 class CrossValidation(Record):
@@ -72,7 +72,6 @@ def cross_validate(
         )
     dtype, form = working_dtype(X), form_of(kind)
     grid = jnp.broadcast_arrays(*(jnp.asarray(a, dtype) for a in (pooling, shrinkage, ridge)))
-
     if not grid[0].size:
         raise ValueError("pooling, shrinkage and ridge must each hold one value or more.")
 
@@ -182,9 +181,7 @@ def _by_axes(fold: _Fold, family: _Candidate) -> Float[Array, "c 2"]:
     def describe(model: Discriminant) -> tuple[Array, ...]:
         noise = linalg.noise(linalg.diagonal(model.covariances), model.means)
         precisions, aligned = jax.vmap(linalg.along_axes)(model.whiteners, axes, noise)
-        offsets = _status.spoil(model.fault, log(model.priors)) + linalg.log_constants(
-            model.whiteners
-        )
+        offsets = log_priors(model) + linalg.log_constants(model.whiteners)
         faulty, astray = model.status != 0, ~aligned.all()
         own = lax.cond(
             worst_case(astray & ~faulty),

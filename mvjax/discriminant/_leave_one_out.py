@@ -49,7 +49,8 @@ def leave_one_out(
         model, weight, freedoms, ddof, blur, apart = params
         x, y, w = rows
         y = jnp.clip(y.astype(jnp.int32), 0, n_classes - 1)
-        distance = block_distances(defuse(x, w), model.means, model.whiteners)
+        tame = defuse(x, w)
+        distance = block_distances(tame, model.means, model.whiteners)
         own = jax.nn.one_hot(y, n_classes, dtype=bool)
         to_own = jnp.where(own, distance, 0).sum(1, keepdims=True)
 
@@ -77,7 +78,7 @@ def leave_one_out(
             distance = jnp.where(own, new_own + jnp.log(slack) - rank * jnp.log(ratio), distance)
         scores = (log(model.priors) + linalg.log_constants(model.whiteners))[None] - distance / 2
         scores = jnp.where(own & (left <= 0), -jnp.inf, scores)
-        usable &= (defuse(x, w) == x).all(1, keepdims=True)
+        usable &= (tame == x).all(1, keepdims=True)
         return _status.spoil(model.fault, jnp.where(usable, _posterior.log_proba(scores), jnp.nan))
 
     apart = block_distances(model.means, model.means, model.whiteners) if shared else None

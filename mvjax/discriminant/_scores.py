@@ -100,7 +100,7 @@ def coefficients(model: Discriminant) -> Coefficients:
         terms = [2 * term for term in terms]
     elif model.kind == "inner_product":
         terms = [jnp.zeros_like(precisions), linear, jnp.zeros_like(terms[2])]
-    terms[2] += _log_priors(model)
+    terms[2] += log_priors(model)
     return Coefficients(*(_status.spoil(model.fault, term) for term in terms))
 
 
@@ -108,7 +108,7 @@ def coefficients(model: Discriminant) -> Coefficients:
 def centred_plane(model: Discriminant) -> tuple[Float[Array, "k d"], Float[Array, " k"]]:
     """The slopes and intercepts of the linear kind's :func:`centred_scores`."""
     assert model.slopes is not None
-    return model.slopes, _log_priors(model) - (
+    return model.slopes, log_priors(model) - (
         model.slopes * (model.means + model.centre[None])
     ).sum(1) / 2
 
@@ -126,7 +126,7 @@ def apply(
     may be off by any term that all classes share, which is quicker and keeps more digits.
     """
     X = _checks.points(X, model, model.means.shape[-1])
-    run, means, offsets = gaps.pass_for(missing), model.means, _log_priors(model)
+    run, means, offsets = gaps.pass_for(missing), model.means, log_priors(model)
     shared, steepness = model.slopes is not None, 1.0 if model.kind == "nearest_mean" else 0.5
     linear = origin is not None and shared and model.kind == "linear"
 
@@ -160,6 +160,7 @@ def apply(
     return map_points(rows, X)
 
 
-def _log_priors(model: Discriminant) -> Array:
+def log_priors(model: Discriminant) -> Float[Array, " k"]:
+    """Each class's prior term in the scores, or NaN if the model has a fault."""
     priors = jnp.sign(model.priors) if model.kind in MEANS_ONLY else model.priors
     return _status.spoil(model.fault, log(priors))
