@@ -51,14 +51,19 @@ def difference(actual: Any, expected: Any) -> float:
     return float(np.linalg.norm(actual.astype(float) - expected) / np.linalg.norm(expected))
 
 
+def product_rate(size: int, dtype: Any = np.float32, **options: Any) -> float:
+    """The flop/s that this device reaches in a square product."""
+    square = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    product = jax.jit(lambda a: jax.numpy.matmul(a, a, **options))
+    return 2 * size**3 / measure(lambda: product(square), budget=size / 4096).warm
+
+
 def ceilings(size: int, dtype: Any = np.float32, **options: Any) -> dict[str, float]:
     """What this device reaches: flop/s in a square product, and bytes/s reading and copying."""
-    square = jax.random.normal(jax.random.key(0), (size, size), dtype)
     long = jax.random.normal(jax.random.key(1), (2 * size * size,), dtype)
-    product = jax.jit(lambda a: jax.numpy.matmul(a, a, **options))
     read, copy = jax.jit(jax.numpy.sum), jax.jit(lambda a: a + 1)
     return {
-        "product": 2 * size**3 / measure(lambda: product(square), budget=size / 4096).warm,
+        "product": product_rate(size, dtype, **options),
         "read": long.nbytes / measure(lambda: read(long), budget=size / 8192).warm,
         "copy": 2 * long.nbytes / measure(lambda: copy(long), budget=size / 8192).warm,
     }

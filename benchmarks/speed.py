@@ -22,6 +22,7 @@ from benchmarks.harness import (
     environment,
     measure,
     ms,
+    product_rate,
     publish,
     small,
     table,
@@ -78,15 +79,14 @@ def standard(chart: bool) -> str:
     host = np.array(X)
     read = measure(host.sum).warm
     speeds, costs, wrappers, bars = [], [], [], {}
-    rounds, rates = [], []
+    rounds, rates, cached = [], [], []
     for _ in range(TURNS):
         rounds.append({name: race(name, STANDARD, wrapper=True, budget=1.5) for name in TARGETS})
         rates.append(ceilings(4096, precision="highest"))
-        # A smaller product stays in cache and can run faster. A smaller read would not test memory.
-        for size in 1024, 2048:
-            rates.append({"product": ceilings(size, precision="highest")["product"], "read": 0})
-    best = jax.tree.map(min, *rounds)
-    limits = {name: max(rate[name] for rate in rates) for name in ("product", "read")}
+        # A smaller product stays in cache and can run faster.
+        cached += [product_rate(size, precision="highest") for size in (1024, 2048)]
+    best, limits = jax.tree.map(min, *rounds), jax.tree.map(max, *rates)
+    limits["product"] = max(limits["product"], *cached)
     for name, target in TARGETS.items():
         result, label = best[name], name.replace("_", " ")
         ours = result["mvjax"]
