@@ -14,10 +14,10 @@ from mvjax import (
     shrinkage,
     stream,
 )
-from mvjax._options import options
+from mvjax._core.options import options
+from mvjax._core.status import Status, check
 from mvjax._save import load, save
-from mvjax._status import Status, check
-from mvjax.moments._passes import correlation, covariance
+from mvjax.moments import correlation, covariance
 
 __all__ = [
     "Status",

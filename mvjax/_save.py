@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mvjax._record import RECORDS, Record, to_device
+from mvjax._core.records import RECORDS, Record, to_device
 
 FORMAT = 1
 _HEADER = "mvjax"

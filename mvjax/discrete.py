@@ -5,22 +5,25 @@
 [[1.0, 0.0], [0.0, 1.0]]
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Real
 
-from mvjax import _checks, _posterior, _status
-from mvjax._checks import Labels, PerClass, Points, Rows, Weights
-from mvjax._compiled import compiled
-from mvjax._kernels import tables
-from mvjax._kernels.blocks import map_points
-from mvjax._kernels.products import add_pairs, divide, log, working_dtype
-from mvjax._record import Record, static
-from mvjax._status import Status
+from mvjax._core import checks, status
+from mvjax._core.checks import Labels, PerClass, Points, Policy, Rows, Weights
+from mvjax._core.compiled import compiled
+from mvjax._core.dtypes import cast_floats, working_dtype
+from mvjax._core.records import Record, static
+from mvjax._core.status import Status
+from mvjax._estimation.priors import priors_of
+from mvjax._linalg.arithmetic import Compensated, safe_divide, safe_log
+from mvjax._passes.outputs import Output
+from mvjax._passes.tables import Lookup, TableLayout, count_categories, first_columns, look_up
+from mvjax._rows.batch import Batch
 
 __all__ = [
     "Counts",
@@ -49,12 +52,12 @@ class Counts(Record):
 
     weight: Float[Array, " k"]
     table: Float[Array, "k categories"]
-    _lost: tuple[Array, Array]  # what rounding took from the two, as in Moments
+    _lost: tuple[Array, Array]  # the rounding error of each of the two, as in Moments
     n_categories: tuple[int, ...] = static()
     binary: bool = static()
 
     def merge(self, other: "Counts") -> "Counts":
-        """The same as :func:`merge`."""
+        """The counts of both sets of rows together, as :func:`merge` gives them."""
         return merge(self, other)
 
 
@@ -77,7 +80,22 @@ def fit_bernoulli(
     weights: Weights = None,
     priors: PerClass | None = None,
 ) -> Discrete:
-    """Binary features: pₖⱼ = (ones + alpha) / (rows + 2·alpha). Values must lie in [0, 1]."""
+    """Fit naive Bayes to binary features: pₖⱼ = (ones + alpha) / (rows + 2·alpha).
+
+    Args:
+        X: n × d values in [0, 1]. A fraction counts toward both 0 and 1.
+        y: Each row's class, from 0.
+        n_classes: How many classes there are, those with no rows included.
+        alpha: What is added to every count: one number, or one for each feature.
+        weights: How many copies of each row there are; by default one.
+        priors: Class probabilities; by default each class's share of the weight.
+
+    Returns:
+        The classifier. If it cannot be fitted, its ``status`` says why and it scores NaN.
+
+    >>> mv.discrete.fit_bernoulli(X > 3, y, 3).log_probabilities.shape
+    (3, 8)
+    """
     return from_counts(count(X, y, n_classes, weights=weights), alpha=alpha, priors=priors)
 
 
@@ -92,7 +110,23 @@ def fit_categorical(
     weights: Weights = None,
     priors: PerClass | None = None,
 ) -> Discrete:
-    """Categorical features, coded from 0. ``n_categories`` is one number, or one a feature."""
+    """Fit naive Bayes to categorical features.
+
+    Args:
+        X: n × d categories, coded from 0.
+        y: Each row's class, from 0.
+        n_classes: How many classes there are, those with no rows included.
+        n_categories: How many categories there are: one number, or one for each feature.
+        alpha: What is added to every count: one number, or one for each feature.
+        weights: How many copies of each row there are; by default one.
+        priors: Class probabilities; by default each class's share of the weight.
+
+    Returns:
+        The classifier. If it cannot be fitted, its ``status`` says why and it scores NaN.
+
+    >>> mv.discrete.fit_categorical(X.astype(int), y, 3, 8).log_probabilities.shape
+    (3, 32)
+    """
     counts = count(X, y, n_classes, n_categories, weights=weights)
     return from_counts(counts, alpha=alpha, priors=priors)
 
@@ -106,25 +140,37 @@ def count(
     *,
     weights: Weights = None,
 ) -> Counts:
-    """Count categories by class in one pass. Without ``n_categories``, features are binary."""
-    X = _checks.rows(X)
-    y, weights = _checks.per_row("y", y, X), _checks.weights(weights, X)
-    _checks.whole("n_classes", n_classes, 1)
-    binary, d = n_categories is None, X.shape[1]
-    sizes: tuple[Any, ...] = (
-        n_categories if isinstance(n_categories, tuple) else (2 if binary else n_categories,) * d
-    )
+    """Count categories by class, in one pass.
+
+    Args:
+        X, y, n_classes, weights: As in :func:`fit_categorical`.
+        n_categories: One number, or one for each feature. Without it, features are binary.
+
+    Returns:
+        Counts, which merge with those of other rows.
+
+    >>> mv.discrete.count(X > 3, y, 3).weight.tolist()
+    [50.0, 50.0, 50.0]
+    """
+    rows = Batch.checked(X, y, weights)
+    checks.whole_number("n_classes", n_classes, 1)
+    binary, d = n_categories is None, rows.X.shape[1]
+    given = 2 if n_categories is None else n_categories
+    sizes = tuple(given) if isinstance(given, Sequence) else (given,) * d
     if len(sizes) != d:
         raise ValueError(f"n_categories must have one entry for each of {d} features; got {sizes}.")
     for size in set(sizes):
-        _checks.whole("n_categories", size, 1)
-    dtype = working_dtype(X)
-    _checks.room("The table of counts", (n_classes, sum(sizes)), dtype, "Number categories from 0")
+        checks.whole_number("n_categories", size, 1)
+    dtype = working_dtype(rows.X)
+    checks.size_limit(
+        "The table of counts", (n_classes, sum(sizes)), dtype, "Number categories from 0"
+    )
 
-    weight, table, strays = tables.count((X, y, weights), n_classes, sizes, binary, dtype)
-    fault = _status.first(
-        _status.of_labels(y, n_classes, weights),
-        _status.flag_column(strays > 0, Status.BAD_CATEGORY),
+    layout = TableLayout(n_classes=n_classes, n_categories=sizes, binary=binary)
+    weight, table, strays = count_categories(layout, rows)
+    fault = status.first(
+        rows.fault(n_classes),
+        status.flag_column(strays > 0, Status.BAD_CATEGORY),
     )
     lost = jnp.zeros_like(weight), jnp.zeros_like(table)
     return Counts(
@@ -134,7 +180,18 @@ def count(
 
 @compiled()
 def merge(a: Counts, b: Counts) -> Counts:
-    """The counts of two sets of rows together. A feature gets the larger number of categories."""
+    """The counts of two sets of rows together.
+
+    Args:
+        a, b: Counts of the same classes and features.
+
+    Returns:
+        Their sum, in which a feature has the larger of its two numbers of categories.
+
+    >>> counts = mv.discrete.count(X > 3, y, 3)
+    >>> mv.discrete.merge(counts, counts).weight.tolist()
+    [100.0, 100.0, 100.0]
+    """
     if (len(a.weight), len(a.n_categories), a.binary) != (
         len(b.weight),
         len(b.n_categories),
@@ -144,19 +201,22 @@ def merge(a: Counts, b: Counts) -> Counts:
     sizes = tuple(map(max, a.n_categories, b.n_categories))
     dtype = working_dtype(a.table, b.table)
 
-    def widen(c: Counts, table: Array) -> Array:
-        moves = np.repeat(tables.starts(sizes) - tables.starts(c.n_categories), c.n_categories)
-        wide = jnp.zeros((len(table), sum(sizes)), dtype)
-        return wide.at[:, np.arange(len(moves)) + moves].set(table.astype(dtype))
+    def totals(counts: Counts) -> tuple[Compensated, Compensated]:
+        """The weight, and the table with a column for each of ``sizes``' categories."""
+        weight, table = map(Compensated, (counts.weight, counts.table), counts._lost)
+        own = counts.n_categories
+        columns = np.arange(sum(own)) + np.repeat(first_columns(sizes) - first_columns(own), own)
+        wide = jnp.zeros((len(counts.weight), sum(sizes)), dtype)
+        weight, table = cast_floats((weight, table), dtype)
+        return weight, jax.tree.map(wide.at[:, columns].set, table)
 
-    weight = add_pairs(*((c.weight.astype(dtype), c._lost[0].astype(dtype)) for c in (a, b)))
-    table = add_pairs(*((widen(c, c.table), widen(c, c._lost[1])) for c in (a, b)))
+    weight, table = map(Compensated.plus, totals(a), totals(b))
     return a.replace(
-        weight=weight[0],
-        table=table[0],
-        _lost=(weight[1], table[1]),
+        weight=weight.value,
+        table=table.value,
+        _lost=(weight.error, table.error),
         n_categories=sizes,
-        fault=_status.first(a.fault, b.fault),
+        fault=status.first(a.fault, b.fault),
     )
 
 
@@ -164,75 +224,139 @@ def merge(a: Counts, b: Counts) -> Counts:
 def from_counts(
     counts: Counts, *, alpha: Real[ArrayLike, "#d"] = 1.0, priors: PerClass | None = None
 ) -> Discrete:
-    """The classifier for ``counts``. ``alpha``, one number or one a feature, is added to each."""
-    _checks.single(counts)
-    _checks.whole("The number of classes", len(counts.weight), 2)
+    """Fit naive Bayes to counts, such as those of a stream.
+
+    Args:
+        counts: The result of :func:`count`.
+        alpha, priors: As in :func:`fit_categorical`.
+
+    Returns:
+        The classifier.
+
+    >>> mv.discrete.from_counts(mv.discrete.count(X > 3, y, 3)).priors.shape
+    (3,)
+    """
+    checks.not_a_stack(counts)
+    checks.whole_number("The number of classes", len(counts.weight), 2)
     d, dtype = len(counts.n_categories), counts.table.dtype
     if jnp.shape(alpha) not in ((), (d,)):
         raise ValueError(f"alpha must be a number, or one for each of {d} features.")
     feature = np.repeat(np.arange(d), counts.n_categories)
     alpha = jnp.broadcast_to(jnp.asarray(alpha, dtype), d)
     totals = counts.weight[:, None] + (alpha * np.array(counts.n_categories, dtype))[None]
-    priors, bad_priors = _posterior.priors_of(counts.weight, priors)
+    priors, bad_priors = priors_of(counts.weight, priors)
     return Discrete(
-        log_probabilities=log(divide(counts.table + alpha[feature][None], totals[:, feature])),
+        log_probabilities=safe_log(
+            safe_divide(counts.table + alpha[feature][None], totals[:, feature])
+        ),
         priors=priors,
         n_categories=counts.n_categories,
         binary=counts.binary,
-        fault=_status.first(counts.fault, _status.of_options(penalties=[alpha]), bad_priors),
+        fault=status.first(counts.fault, status.of_options(penalties=[alpha]), bad_priors),
     )
 
 
 @compiled("missing", "unknown")
 def scores(
-    model: Discrete, X: Points, *, missing: str = "error", unknown: str = "error"
+    model: Discrete, X: Points, *, missing: Policy = "error", unknown: Policy = "error"
 ) -> Float[Array, "*n k"]:
-    """log P(x | k) + log P(k).
+    """log P(x | k) + log P(k). A category that training never saw gets its smoothed probability.
 
-    A category in range that training never saw gets its smoothed probability. A NaN (``missing``),
-    or a value that is out of range (``unknown``), makes its row NaN under ``"error"``, and is left
-    out of the row's sum under ``"marginalize"``. A row that every class rules out is NaN.
+    Args:
+        model: The classifier.
+        X: Points of d features, with any leading axes.
+        missing, unknown: What a NaN, or a value that is out of range, does: ``"error"`` fails its
+            row, and ``"marginalize"`` leaves the feature out of that row's score.
+
+    Returns:
+        k scores for each point; NaN for one that fails, or that every class rules out.
+
+    >>> model = mv.discrete.fit_bernoulli(X > 3, y, 3)
+    >>> mv.discrete.scores(model, X > 3).shape
+    (150, 3)
     """
-    return _apply(_posterior.scores, model, X, missing, unknown)
+    return _score(model, X, "scores", missing, unknown)
 
 
 @compiled("missing", "unknown")
 def predict(
-    model: Discrete, X: Points, *, missing: str = "error", unknown: str = "error"
+    model: Discrete, X: Points, *, missing: Policy = "error", unknown: Policy = "error"
 ) -> Int[Array, "*n"]:
-    """The most probable class of each row, or −1 for a row that cannot be scored."""
-    return _apply(_posterior.labels, model, X, missing, unknown)
+    """The most probable class of each point.
+
+    Args:
+        model: The classifier.
+        X: Points of d features, with any leading axes.
+        missing, unknown: What a NaN, or a value that is out of range, does: ``"error"`` fails its
+            row, and ``"marginalize"`` leaves the feature out of that row's score.
+
+    Returns:
+        An int32 label for each point; −1 for one that cannot be scored.
+
+    >>> model = mv.discrete.fit_bernoulli(X > 3, y, 3)
+    >>> int(mv.discrete.predict(model, X > 3)[0])
+    0
+    """
+    return _score(model, X, "labels", missing, unknown)
 
 
 @compiled("missing", "unknown")
 def predict_log_proba(
-    model: Discrete, X: Points, *, missing: str = "error", unknown: str = "error"
+    model: Discrete, X: Points, *, missing: Policy = "error", unknown: Policy = "error"
 ) -> Float[Array, "*n k"]:
-    """log P(k | x)."""
-    return _apply(_posterior.log_proba, model, X, missing, unknown)
+    """The log posteriors log P(k | x).
+
+    Args:
+        model: The classifier.
+        X: Points of d features, with any leading axes.
+        missing, unknown: What a NaN, or a value that is out of range, does: ``"error"`` fails its
+            row, and ``"marginalize"`` leaves the feature out of that row's score.
+
+    Returns:
+        k values for each point; NaN for one that cannot be scored.
+
+    >>> model = mv.discrete.fit_bernoulli(X > 3, y, 3)
+    >>> mv.discrete.predict_log_proba(model, X > 3).shape
+    (150, 3)
+    """
+    return _score(model, X, "log_proba", missing, unknown)
 
 
 @compiled("missing", "unknown")
 def predict_proba(
-    model: Discrete, X: Points, *, missing: str = "error", unknown: str = "error"
+    model: Discrete, X: Points, *, missing: Policy = "error", unknown: Policy = "error"
 ) -> Float[Array, "*n k"]:
-    """P(k | x)."""
-    return _apply(_posterior.proba, model, X, missing, unknown)
+    """The posterior probabilities P(k | x).
+
+    Args:
+        model: The classifier.
+        X: Points of d features, with any leading axes.
+        missing, unknown: What a NaN, or a value that is out of range, does: ``"error"`` fails its
+            row, and ``"marginalize"`` leaves the feature out of that row's score.
+
+    Returns:
+        k probabilities for each point; NaN for one that cannot be scored.
+
+    >>> model = mv.discrete.fit_bernoulli(X > 3, y, 3)
+    >>> mv.discrete.predict_proba(model, X > 3).shape
+    (150, 3)
+    """
+    return _score(model, X, "proba", missing, unknown)
 
 
-def _apply(
-    decide: Callable[[Array], Any], model: Discrete, X: Points, missing: str, unknown: str
-) -> Any:
-    X = _checks.points(X, model, len(model.n_categories))
-    _checks.choice("missing", missing, _checks.POLICIES)
-    _checks.choice("unknown", unknown, _checks.POLICIES)
-
-    def finish(offsets: Array, block: Any) -> Any:
-        sums, (x, known) = block
-        excused = jnp.where(jnp.isnan(x), missing == "marginalize", unknown == "marginalize")
-        usable = (known | excused).all(1, keepdims=True)
-        return decide(jnp.where(usable, sums + offsets.astype(sums.dtype)[None], jnp.nan))
-
-    offsets = _status.spoil(model.fault, log(model.priors))
-    table = model.log_probabilities, model.n_categories, model.binary
-    return map_points(lambda X: tables.map_lookups(finish, offsets, X, *table), X)
+def _score(model: Discrete, X: Points, output: Output, missing: Policy, unknown: Policy) -> Array:
+    X = checks.points(X, model, len(model.n_categories))
+    checks.choice("missing", missing, checks.POLICIES)
+    checks.choice("unknown", unknown, checks.POLICIES)
+    layout = TableLayout(
+        n_classes=len(model.priors), n_categories=model.n_categories, binary=model.binary
+    )
+    lookup = Lookup(
+        layout=layout,
+        table=model.log_probabilities,
+        offsets=status.nan_if_faulty(model.fault, safe_log(model.priors)),
+        output=output,
+        missing=missing,
+        unknown=unknown,
+    )
+    return look_up.at_points(lookup, X)

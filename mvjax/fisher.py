@@ -1,26 +1,32 @@
-"""Fisher's projection: the directions along which classes lie furthest apart for their spread.
+"""Fisher's projection: the directions along which classes lie furthest apart for their variance.
 
 >>> projection = mv.fisher.fit(X, y, 3)
 >>> mv.fisher.transform(projection, X).shape
 (150, 2)
 """
 
+import functools
+from typing import Literal
+
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Real
 
-from mvjax import _checks, _posterior, _status, _within
 from mvjax import moments as _moments
-from mvjax._checks import Labels, PerClass, Points, Rows, Weights
-from mvjax._compiled import compiled
-from mvjax._kernels import distances, linalg
-from mvjax._kernels.blocks import map_points
-from mvjax._kernels.products import divide, matmul, sqrt
-from mvjax._record import Record
-from mvjax._status import Fault
-from mvjax.moments import Moments
-from mvjax.moments._algebra import freedom_of, require
-from mvjax.shrinkage._intensity import resolve
+from mvjax._core import checks, status
+from mvjax._core.checks import Labels, PerClass, Points, Rows, Weights
+from mvjax._core.compiled import compiled
+from mvjax._core.records import Record
+from mvjax._estimation.regularisation import Regularisation
+from mvjax._estimation.within import locate
+from mvjax._linalg.arithmetic import matmul, safe_divide, safe_sqrt
+from mvjax._linalg.cholesky import inverse_cholesky
+from mvjax._linalg.eigen import principal_axes
+from mvjax._passes.affine import Affine, affine
+from mvjax._rows.batch import Batch
+from mvjax.discriminant import Discriminant, estimate
+from mvjax.moments import Moments, degrees_of_freedom, summarise
 
 __all__ = ["Fisher", "criterion", "fit", "from_moments", "scatter_matrices", "transform"]
 
@@ -50,26 +56,33 @@ def fit(
     n_components: int | None = None,
     weights: Weights = None,
     priors: PerClass | None = None,
-    shrinkage: ArrayLike | str = 0.0,
+    shrinkage: ArrayLike | Literal["auto"] = 0.0,
     ridge: ArrayLike = 0.0,
     smoothing: ArrayLike = 0.0,
     ddof: ArrayLike = 0,
 ) -> Fisher:
-    """Maximise wᵀS_B w / wᵀS_W w, for ``n_components`` directions: at most min(k − 1, d).
+    """Find the directions w that maximise wᵀS_B w / wᵀS_W w.
 
-    ``priors`` replace the classes' shares in S_B. The other options act on the pooled covariance
-    as in :func:`mvjax.discriminant.fit`.
+    Args:
+        X: n × d rows.
+        y: Each row's class, from 0.
+        n_classes: How many classes there are, those with no rows included.
+        n_components: How many directions to keep: at most, and by default, min(k − 1, d).
+        weights: How many copies of each row there are; by default one.
+        priors: What replaces the classes' shares of the weight in S_B.
+        shrinkage, ridge, smoothing, ddof: These act on the pooled covariance as in
+            :func:`mvjax.discriminant.fit`.
+
+    Returns:
+        The projection. If it cannot be fitted, its ``status`` says why and it holds NaN.
+
+    >>> mv.fisher.fit(X, y, 3).directions.shape
+    (4, 2)
     """
-    moments = _moments.by_class(X, y, n_classes, weights=weights, pooled=True)
-    return from_moments(
-        moments,
-        n_components=n_components,
-        priors=priors,
-        shrinkage=resolve(shrinkage, moments, X, y, weights),
-        ridge=ridge,
-        smoothing=smoothing,
-        ddof=ddof,
-    )
+    checks.whole_number("n_classes", n_classes, 2)
+    rows = Batch.checked(X, y, weights)
+    options = Regularisation(ddof=ddof, shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
+    return _estimate(summarise(rows, n_classes, pooled=True), rows, n_components, priors, options)
 
 
 @compiled("n_components")
@@ -83,82 +96,125 @@ def from_moments(
     smoothing: ArrayLike = 0.0,
     ddof: ArrayLike = 0,
 ) -> Fisher:
-    """:func:`fit`, from the result of :func:`mvjax.moments.by_class`."""
-    require(moments, classes=True, full=True)
-    _checks.whole("The number of classes", len(moments.weight), 2)
-    shrinkage, ridge = _checks.scalars(moments.mean, shrinkage=shrinkage, ridge=ridge)
-    within, fault = _within.estimate(
-        moments, shared=True, ddof=ddof, shrinkage=shrinkage, ridge=ridge, smoothing=smoothing
-    )
-    whiteners, singular = _within.factor(within, _within.locate(moments.weight, moments.mean))
-    priors, bad_priors = _posterior.priors_of(moments.weight, priors)
-    shares = priors * divide(moments.weight.sum(), freedom_of(moments, ddof).sum())
-    fault = _status.first(fault, bad_priors, singular)
-    return _from_factor(moments.mean, shares, within[0], whiteners[0], n_components, fault)
+    """Fisher's projection for class moments, such as those of a stream.
+
+    Args:
+        moments: The result of :func:`mvjax.moments.by_class`, pooled or not.
+        n_components, priors, shrinkage, ridge, smoothing, ddof: As in :func:`fit`, but for
+            ``shrinkage="auto"``, which needs the rows.
+
+    Returns:
+        The projection.
+
+    >>> mv.fisher.from_moments(mv.moments.by_class(X, y, 3)).eigenvalues.shape
+    (2,)
+    """
+    options = Regularisation(ddof=ddof, shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
+    return _estimate(moments, None, n_components, priors, options)
 
 
-def _from_factor(
-    means: Float[Array, "k d"],
-    shares: Float[Array, " k"],
-    within: Float[Array, "d d"],
-    whitener: Float[Array, "d d"],
+def _estimate(
+    moments: Moments,
+    rows: Batch | None,
     n_components: int | None,
-    fault: Fault,
+    priors: PerClass | None,
+    options: Regularisation,
 ) -> Fisher:
-    """The projection of Σ shareₖ (mₖ − m)(mₖ − m)ᵀ against a factored pooled covariance."""
-    most = min(len(means) - 1, means.shape[1])
-    r = most if n_components is None else n_components
-    _checks.whole("n_components", r, 1, most)
+    numbers = {"ridge": options.ridge, "shrinkage": options.shrinkage}
+    checks.scalars(moments.mean, **{n: v for n, v in numbers.items() if not isinstance(v, str)})
+    classifier = estimate(moments, rows, "linear", priors, options)
+    unbiasing = safe_divide(moments.weight.sum(), degrees_of_freedom(moments, options.ddof).sum())
+    return of_classifier(classifier, n_components, unbiasing)
+
+
+@compiled("n_components")
+def of_classifier(model: Discriminant, n_components: int | None, scale: ArrayLike = 1.0) -> Fisher:
+    """The projection of a linear classifier, with S_B = ``scale`` · Σ P(k)(mₖ − m)(mₖ − m)ᵀ."""
+    (k, d), within = model.means.shape, model.structure.first()
+    r = min(k - 1, d) if n_components is None else n_components
+    checks.whole_number("n_components", r, 1, min(k - 1, d))
 
     # Whitened, S_W is the identity, and S_B is the Gram matrix of the weighted class means.
-    classes = _within.locate(shares, means)
-    spread = sqrt(shares)[:, None] * matmul(classes.means - classes.centre[None], whitener.T)
-    values, axes = linalg.principal_axes(jnp.nan_to_num(spread))
-    directions = matmul(whitener.T, axes[:, :r])
-    loadings = directions * sqrt(linalg.diagonal(within))[:, None]
-    directions *= jnp.where(loadings.max(0) >= -loadings.min(0), 1.0, -1.0)[None]
+    layout = locate(model.priors, model.means)
+    weighted = safe_sqrt(model.priors * scale)[:, None] * layout.offsets
+    values, axes = principal_axes(jnp.nan_to_num(within.whiten(weighted)))
+    (directions,) = jax.linear_transpose(within.whiten, weighted[:r])(axes[:, :r].T)
+    loadings = directions * safe_sqrt(within.variances)[None]
+    directions *= jnp.where(loadings.max(1) >= -loadings.min(1), 1.0, -1.0)[:, None]
+    unless_faulty = functools.partial(status.nan_if_faulty, model.fault)
     return Fisher(
-        directions=_status.spoil(fault, directions),
-        eigenvalues=_status.spoil(fault, values[:r]),
-        explained_variance_ratio=_status.spoil(fault, divide(values[:r], values.sum())),
-        mean=classes.centre,
-        fault=fault,
+        directions=unless_faulty(directions.T),
+        eigenvalues=unless_faulty(values[:r]),
+        explained_variance_ratio=unless_faulty(safe_divide(values[:r], values.sum())),
+        mean=layout.centre,
+        fault=model.fault,
     )
 
 
 @compiled()
 def transform(model: Fisher, X: Points) -> Float[Array, "*n r"]:
-    """The rows' coordinates along the directions, about the mean."""
-    X = _checks.points(X, model, model.mean.shape[-1])
-    return map_points(lambda X: distances.map_affine(X, model.mean, model.directions), X)
+    """Project points on the directions.
+
+    Args:
+        model: The projection.
+        X: Points of d features, with any leading axes.
+
+    Returns:
+        r coordinates for each point, about the mean.
+
+    >>> mv.fisher.transform(mv.fisher.fit(X, y, 3), X).shape
+    (150, 2)
+    """
+    X = checks.points(X, model, model.mean.shape[-1])
+    return affine.at_points(Affine(centre=model.mean, matrix=model.directions), X)
 
 
 @compiled("n_classes")
 def scatter_matrices(
     X: Rows, y: Labels, n_classes: int, *, weights: Weights = None
 ) -> tuple[Float[Array, "d d"], Float[Array, "d d"]]:
-    """``(between, within)``: S_B = Σ nₖ(mₖ − m)(mₖ − m)ᵀ, and the summed class scatters S_W."""
+    """The scatter between classes and the scatter within them.
+
+    Args:
+        X, y, n_classes, weights: As in :func:`fit`.
+
+    Returns:
+        Two d × d matrices: S_B = Σ nₖ(mₖ − m)(mₖ − m)ᵀ, then S_W, the sum of the class scatters.
+
+    >>> between, within = mv.fisher.scatter_matrices(X, y, 3)
+    >>> round(float(within[0, 0]), 1)
+    39.0
+    """
     moments = _moments.by_class(X, y, n_classes, weights=weights, pooled=True)
-    classes = _within.locate(moments.weight, moments.mean)
-    offsets = classes.means - classes.centre[None]
+    offsets = locate(moments.weight, moments.mean).offsets
     between = matmul(offsets.T, moments.weight[:, None] * offsets)
-    return _status.spoil(moments.fault, between), _status.spoil(moments.fault, moments.scatter[0])
+    return status.nan_if_faulty(moments.fault, between), status.nan_if_faulty(
+        moments.fault, moments.scatter[0]
+    )
 
 
 @compiled()
 def criterion(
     W: Real[ArrayLike, "d *r"], between: Real[ArrayLike, "d d"], within: Real[ArrayLike, "d d"]
 ) -> Float[Array, ""]:
-    """J(W) = |WᵀS_B W| / |WᵀS_W W|; for one direction, wᵀS_B w / wᵀS_W w.
+    """Fisher's criterion J(W) = |WᵀS_B W| / |WᵀS_W W|.
 
-    At Fisher's directions it is the product of their eigenvalues.
+    Args:
+        W: d × r directions, or one as a vector.
+        between, within: The two results of :func:`scatter_matrices`.
+
+    Returns:
+        One number. At Fisher's directions it is the product of their eigenvalues.
+
+    >>> round(float(mv.fisher.criterion(jnp.eye(4)[2], *mv.fisher.scatter_matrices(X, y, 3))), 1)
+    16.1
     """
-    W, between, within = _checks.floats(W=W, between=between, within=within)
+    W, between, within = checks.floats(W=W, between=between, within=within)
     if W.ndim not in (1, 2) or not between.shape == within.shape == (len(W), len(W)):
         raise ValueError(
             "Expected W of shape (d,) or (d, r), and two d × d scatters; "
             f"got {W.shape}, {between.shape} and {within.shape}."
         )
     W = W.reshape(len(W), -1)
-    W = matmul(W, linalg.inverse_cholesky(matmul(matmul(W.T, within), W)).T)
+    W = matmul(W, inverse_cholesky(matmul(matmul(W.T, within), W)).T)
     return jnp.linalg.det(matmul(matmul(W.T, between), W))

@@ -6,27 +6,33 @@
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray, Real
 
-from mvjax import _checks, _status
-from mvjax import moments as _moments
-from mvjax._checks import Points, Rows, Weights
-from mvjax._compiled import compiled
-from mvjax._kernels import distances, gaps, linalg
-from mvjax._kernels.blocks import map_points
-from mvjax._kernels.products import matmul
-from mvjax._record import Record
-from mvjax._status import Fault, Status
-from mvjax.moments import Moments
-from mvjax.moments._algebra import require
-from mvjax.shrinkage._intensity import regularise, resolve
+from mvjax._core import checks, status
+from mvjax._core.checks import Points, Policy, Rows, Weights
+from mvjax._core.compiled import compiled
+from mvjax._core.records import Record
+from mvjax._core.status import Fault, Status
+from mvjax._estimation.intensity import with_intensity
+from mvjax._estimation.regularisation import Regularisation, shrink_to_sphere
+from mvjax._estimation.scoring import score_classes
+from mvjax._linalg import rank
+from mvjax._linalg.arithmetic import diagonal, matmul
+from mvjax._linalg.cholesky import inverse_cholesky, is_symmetric, whitener_of
+from mvjax._linalg.structures import Full
+from mvjax._passes.affine import Affine, affine
+from mvjax._passes.distances import Classes
+from mvjax._passes.outputs import Output
+from mvjax._rows.batch import Batch
+from mvjax.moments import Moments, check_form, summarise
 
 __all__ = [
     "Gaussian",
@@ -57,6 +63,11 @@ class Gaussian(Record):
     covariance: Float[Array, "d d"]
     whitener: Float[Array, "d d"]
 
+    @property
+    def structure(self) -> Full:
+        """The covariance, as the passes take it."""
+        return Full(matrices=self.covariance[None], whiteners=self.whitener[None])
+
 
 @compiled()
 def fit(
@@ -64,16 +75,28 @@ def fit(
     *,
     weights: Weights = None,
     ddof: ArrayLike = 0,
-    shrinkage: ArrayLike | str = 0.0,
+    shrinkage: ArrayLike | Literal["auto"] = 0.0,
     ridge: ArrayLike = 0.0,
 ) -> Gaussian:
-    """The normal with the mean and covariance of the rows.
+    """The normal with the mean and covariance of some rows.
 
-    The covariance is shrunk by ``shrinkage`` toward (tr Σ / d)·I, then gains ``ridge``·I.
-    ``shrinkage="auto"`` takes Ledoit and Wolf's intensity.
+    Args:
+        X: n × d rows.
+        weights: How many copies of each row there are; by default one.
+        ddof: 0 for maximum likelihood; 1 for the divisor n − 1.
+        shrinkage: Σ ← (1 − shrinkage)·Σ + shrinkage·(tr Σ / d)·I. ``"auto"`` takes Ledoit and
+            Wolf's intensity.
+        ridge: Then Σ ← Σ + ridge·I.
+
+    Returns:
+        The normal. If it cannot be fitted, its ``status`` says why and it scores NaN.
+
+    >>> mv.gaussian.fit(X).covariance.shape
+    (4, 4)
     """
-    moments = _moments.compute(_checks.rows(X), weights=weights)
-    shrinkage = resolve(shrinkage, moments, X, None, weights)
+    rows = Batch.checked(X, weights=weights)
+    moments = summarise(rows)
+    shrinkage = with_intensity(Regularisation(shrinkage=shrinkage), moments, rows).shrinkage
     return from_moments(moments, ddof=ddof, shrinkage=shrinkage, ridge=ridge)
 
 
@@ -81,18 +104,30 @@ def fit(
 def from_moments(
     moments: Moments, *, ddof: ArrayLike = 0, shrinkage: ArrayLike = 0.0, ridge: ArrayLike = 0.0
 ) -> Gaussian:
-    """:func:`fit`, from moments."""
-    require(moments, classes=False, full=True)
-    ddof, shrinkage, ridge = _checks.scalars(
+    """The normal for moments, such as those of a stream.
+
+    Args:
+        moments: The result of :func:`mvjax.moments.compute`.
+        ddof, shrinkage, ridge: As in :func:`fit`, but for ``"auto"``, which needs the rows.
+
+    Returns:
+        The normal.
+
+    >>> mv.gaussian.from_moments(mv.moments.compute(X)).mean.shape
+    (4,)
+    """
+    check_form(moments, classes=False, full=True)
+    ddof, shrinkage, ridge = checks.scalars(
         moments.mean, ddof=ddof, shrinkage=shrinkage, ridge=ridge
     )
-    covariance = regularise(moments.covariance(ddof), shrinkage, ridge)
-    fault = _status.first(
+    covariance = shrink_to_sphere(moments.covariance(ddof), shrinkage)
+    covariance += ridge * jnp.eye(len(covariance), dtype=ridge.dtype)
+    fault = status.first(
         moments.fault,
-        _status.flag(moments.weight <= jnp.maximum(ddof, 0), Status.TOO_FEW_ROWS),
-        _status.of_options(blends=[shrinkage], penalties=[ridge]),
+        status.flag(moments.weight <= jnp.maximum(ddof, 0), Status.TOO_FEW_ROWS),
+        status.of_options(blends=[shrinkage], penalties=[ridge]),
     )
-    noise = linalg.noise(linalg.diagonal(covariance), moments.mean)
+    noise = rank.rounding_noise(diagonal(covariance), moments.mean)
     return _factor(moments.mean, covariance, fault, noise)
 
 
@@ -100,52 +135,106 @@ def from_moments(
 def from_covariance(
     mean: Real[ArrayLike, " d"], cov: Real[ArrayLike, "d d"], *, allow_singular: bool = False
 ) -> Gaussian:
-    """The normal with this mean and covariance. Use ``vmap`` for many at once.
+    """The normal with a given mean and covariance. Use ``vmap`` for many at once.
 
-    With ``allow_singular``, densities and distances ignore constant and redundant features.
+    Args:
+        mean: A vector of d entries.
+        cov: A symmetric, positive definite d × d matrix.
+        allow_singular: Let densities and distances ignore constant and redundant features.
+
+    Returns:
+        The normal, differentiable in both arguments.
+
+    >>> mv.gaussian.from_covariance(jnp.zeros(2), 4 * jnp.eye(2)).whitener.tolist()
+    [[0.5, 0.0], [0.0, 0.5]]
     """
-    mean, cov = _checks.floats(mean=mean, cov=cov)
+    mean, cov = checks.floats(mean=mean, cov=cov)
     if mean.ndim != 1 or cov.shape != mean.shape * 2:
         raise ValueError(
             f"Expected a mean of shape (d,) and a covariance of shape (d, d); got {mean.shape} "
             f"and {cov.shape}. Use jax.vmap for a batch of them."
         )
-    fault = _status.of_parameters(mean, linalg.is_symmetric(cov))
+    fault = status.of_parameters(mean, is_symmetric(cov))
     if not allow_singular:
         return _factor(mean, cov, fault)
-    kept, probe = linalg.reveal(cov, linalg.noise(linalg.diagonal(cov), mean))
-    fault = _status.first(fault, _status.flag(~jnp.isfinite(probe), Status.SINGULAR))
-    return Gaussian(mean=mean, covariance=cov, whitener=linalg.whitener_of(cov, kept), fault=fault)
+    kept, probe = rank.independent_columns(cov, rank.rounding_noise(diagonal(cov), mean))
+    fault = status.first(fault, status.flag(~jnp.isfinite(probe), Status.SINGULAR))
+    return Gaussian(mean=mean, covariance=cov, whitener=whitener_of(cov, kept), fault=fault)
 
 
 @compiled("missing")
-def logpdf(g: Gaussian, X: Points, *, missing: str = "error") -> Float[Array, "*n"]:
-    """The log-density −½ (d log 2π + log|Σ| + (x−μ)ᵀΣ⁻¹(x−μ)) of each row.
+def logpdf(g: Gaussian, X: Points, *, missing: Policy = "error") -> Float[Array, "*n"]:
+    """The log-density −½ (d log 2π + log|Σ| + (x−μ)ᵀΣ⁻¹(x−μ)).
 
-    With ``missing="marginalize"``, a row with NaNs gets the density of its other features.
+    Args:
+        g: The normal.
+        X: Points of d features, with any leading axes.
+        missing: With ``"marginalize"``, a row with NaNs is scored on its other features.
+
+    Returns:
+        A value for each point; NaN for one that is not finite.
+
+    >>> g = mv.gaussian.fit(X)
+    >>> round(float(mv.gaussian.logpdf(g, X).sum()), 1)
+    -379.9
     """
-    return _score(lambda distance, normaliser: normaliser - distance / 2, g, X, missing)
+    return _score(g, X, "scores", missing)
 
 
 @compiled("missing")
-def mahalanobis_sq(g: Gaussian, X: Points, *, missing: str = "error") -> Float[Array, "*n"]:
-    """(x−μ)ᵀΣ⁻¹(x−μ) for each row, as a sum of whitened squares and so never negative."""
-    return _score(lambda distance, _: distance, g, X, missing)
+def mahalanobis_sq(g: Gaussian, X: Points, *, missing: Policy = "error") -> Float[Array, "*n"]:
+    """The squared Mahalanobis distance (x−μ)ᵀΣ⁻¹(x−μ), which is never negative.
+
+    Args:
+        g: The normal.
+        X: Points of d features, with any leading axes.
+        missing: With ``"marginalize"``, a row with NaNs is scored on its other features.
+
+    Returns:
+        A value for each point; NaN for one that is not finite.
+
+    >>> g = mv.gaussian.fit(X)
+    >>> round(float(mv.gaussian.mahalanobis_sq(g, X).mean()), 3)
+    4.0
+    """
+    return _score(g, X, "distances", missing)
 
 
 @compiled()
 def whiten(g: Gaussian, X: Points) -> Float[Array, "*n d"]:
-    """W(x − μ): rows with zero mean and identity covariance under ``g``."""
-    X = _checks.points(X, g, g.mean.shape[-1])
-    matrix = _status.spoil(g.fault, g.whitener.T)
-    return map_points(lambda X: distances.map_affine(X, g.mean, matrix), X)
+    """W(x − μ), which has zero mean and identity covariance under ``g``.
+
+    Args:
+        g: The normal.
+        X: Points of d features, with any leading axes.
+
+    Returns:
+        An array of the shape of ``X``.
+
+    >>> round(float(mv.gaussian.whiten(mv.gaussian.fit(X), X).var()), 3)
+    1.0
+    """
+    X = checks.points(X, g, g.mean.shape[-1])
+    matrix = status.nan_if_faulty(g.fault, g.whitener.T)
+    return affine.at_points(Affine(centre=g.mean, matrix=matrix), X)
 
 
 @compiled()
 def project(g: Gaussian, W: Real[ArrayLike, "d *r"]) -> Gaussian:
-    """The distribution of Wᵀx, with mean Wᵀμ and covariance WᵀΣW. A vector gives one feature."""
-    _checks.single(g)
-    W, mean, covariance = _checks.floats(W=W, mean=g.mean, covariance=g.covariance)
+    """The distribution of Wᵀx.
+
+    Args:
+        g: The distribution of x.
+        W: A d × r matrix, or a vector for one feature.
+
+    Returns:
+        The normal with mean Wᵀμ and covariance WᵀΣW.
+
+    >>> mv.gaussian.project(mv.gaussian.fit(X), jnp.ones((4, 2)).at[0, 0].set(0)).mean.shape
+    (2,)
+    """
+    checks.not_a_stack(g)
+    W, mean, covariance = checks.floats(W=W, mean=g.mean, covariance=g.covariance)
     if W.ndim not in (1, 2) or len(W) != len(mean):
         raise ValueError(f"W must have shape ({len(mean)}, r) or ({len(mean)},); got {W.shape}.")
     W = W.reshape(len(mean), -1)
@@ -154,21 +243,40 @@ def project(g: Gaussian, W: Real[ArrayLike, "d *r"]) -> Gaussian:
 
 @compiled("features")
 def marginal(g: Gaussian, features: Sequence[int]) -> Gaussian:
-    """The distribution of ``features`` alone, in the order given."""
+    """The distribution of some features alone.
+
+    Args:
+        g: The normal.
+        features: Distinct positions, which must be known while tracing.
+
+    Returns:
+        The normal of those features, in the order given.
+
+    >>> mv.gaussian.marginal(mv.gaussian.fit(X), [0, 1]).mean.shape
+    (2,)
+    """
     chosen = _positions(g, features)
     return _factor(g.mean[chosen], g.covariance[np.ix_(chosen, chosen)], g.fault)
 
 
 @compiled("features")
 def condition(g: Gaussian, features: Sequence[int], values: Real[ArrayLike, " r"]) -> Gaussian:
-    """The distribution of the other features, in their order, once ``features`` take ``values``.
+    """The distribution of the other features, once some are known.
+
+    Args:
+        g: The normal.
+        features: The distinct positions of the known features.
+        values: Their values.
+
+    Returns:
+        The normal of the other features, in their order.
 
     >>> mv.gaussian.condition(mv.gaussian.fit(X), [0, 1], [6.0, 3.0]).mean.shape
     (2,)
     """
     given = _positions(g, features)
     rest = np.setdiff1d(np.arange(len(g.mean)), given)
-    values = jnp.atleast_1d(_checks.real("values", values)).astype(g.mean.dtype)
+    values = jnp.atleast_1d(checks.real("values", values)).astype(g.mean.dtype)
     if values.shape != given.shape or not rest.size:
         raise ValueError(
             f"Expected one value for each feature given, and a feature left over; got {len(given)} "
@@ -177,66 +285,95 @@ def condition(g: Gaussian, features: Sequence[int], values: Real[ArrayLike, " r"
     known = marginal(g, features)
     gain = matmul(g.covariance[np.ix_(rest, given)], known.whitener.T)
     mean = g.mean[rest] + matmul(gain, matmul(known.whitener, values - known.mean))
-    fault = _status.first(known.fault, _status.flag(~jnp.isfinite(values), Status.NOT_FINITE))
+    fault = status.first(known.fault, status.flag(~jnp.isfinite(values), Status.NOT_FINITE))
     return _factor(mean, g.covariance[np.ix_(rest, rest)] - matmul(gain, gain.T), fault)
 
 
 @compiled("n")
 def sample(key: PRNGKeyArray, g: Gaussian, n: int) -> Float[Array, "n d"]:
-    """``n`` draws μ + Lz, with L the Cholesky factor; differentiable in μ and Σ."""
-    _checks.single(g)
-    _checks.whole("n", n, 0)
+    """Random draws μ + Lz, with L the Cholesky factor; differentiable in μ and Σ.
+
+    Args:
+        key: A JAX random key.
+        g: The normal.
+        n: How many rows to draw.
+
+    Returns:
+        n × d rows.
+
+    >>> mv.gaussian.sample(jax.random.key(0), mv.gaussian.fit(X), 10).shape
+    (10, 4)
+    """
+    checks.not_a_stack(g)
+    checks.whole_number("n", n, 0)
     z = jax.random.normal(key, (n, len(g.mean)), g.mean.dtype)
     return _colour(g, z)
 
 
 @compiled("n_points")
 def ellipse(g: Gaussian, level: ArrayLike = 0.95, *, n_points: int = 128) -> Float[Array, "n 2"]:
-    """A closed outline of the ellipse that holds ``level`` of a two-feature normal's mass."""
+    """The outline of the smallest region that holds a share of a two-feature normal's mass.
+
+    Args:
+        g: A normal of two features.
+        level: The share, between 0 and 1.
+        n_points: How many points to give. The last repeats the first.
+
+    Returns:
+        n_points × 2 coordinates.
+
+    >>> mv.gaussian.ellipse(mv.gaussian.marginal(mv.gaussian.fit(X), [0, 1])).shape
+    (128, 2)
+    """
     if g.mean.shape != (2,):
         raise ValueError(
             f"An ellipse needs two features; got a mean of shape {g.mean.shape}. "
             "Choose them with marginal or project."
         )
-    (level,) = _checks.scalars(g.mean, level=level)
+    (level,) = checks.scalars(g.mean, level=level)
     angle = jnp.linspace(0, 2 * math.pi, n_points, dtype=g.mean.dtype)
     circle = jnp.sqrt(-2 * jnp.log1p(-level)) * jnp.stack([jnp.cos(angle), jnp.sin(angle)], 1)
     return _colour(g, circle)
 
 
+@compiled()
+def precision(g: Gaussian) -> Float[Array, "d d"]:
+    """Σ⁻¹, or its pseudo-inverse."""
+    inverse = g.structure.first().precision()
+    singular = g.structure.rank[0] < len(inverse)
+    return lax.cond(
+        singular, lambda: jnp.linalg.pinv(g.covariance, hermitian=True), lambda: inverse
+    )
+
+
 def _colour(g: Gaussian, z: Array) -> Array:
     """The inverse of :func:`whiten`. WΣ is the Cholesky factor's transpose, even if singular."""
-    factor = _status.spoil(g.fault, matmul(g.whitener, g.covariance))
-    return distances.map_affine(z, jnp.zeros_like(g.mean), factor, g.mean)
+    factor = status.nan_if_faulty(g.fault, matmul(g.whitener, g.covariance))
+    return affine(Affine(centre=jnp.zeros_like(g.mean), matrix=factor, offsets=g.mean), z)
 
 
 def _factor(mean: Array, covariance: Array, fault: Fault, noise: Array | None = None) -> Gaussian:
-    variance = linalg.diagonal(covariance)
-    noise = linalg.last_digit(variance) if noise is None else noise
-    whitener = linalg.inverse_cholesky(covariance)
-    singular = _status.flag(
-        ~linalg.is_definite(whitener, noise),
+    variance = diagonal(covariance)
+    noise = rank.last_digit_noise(variance) if noise is None else noise
+    whitener = inverse_cholesky(covariance)
+    singular = status.flag(
+        ~rank.is_definite(whitener, noise),
         Status.SINGULAR,
-        column=_status.index(variance <= noise),
+        column=status.first_index(variance <= noise),
     )
-    fault = _status.first(fault, singular)
+    fault = status.first(fault, singular)
     return Gaussian(mean=mean, covariance=covariance, whitener=whitener, fault=fault)
 
 
-def _score(combine: Callable[[Array, Array], Array], g: Gaussian, X: Points, missing: str) -> Array:
-    X = _checks.points(X, g, g.mean.shape[-1])
-
-    def finish(fault: Fault, block: tuple[Array, Array]) -> Any:
-        distance, normaliser = block
-        values = combine(distance, normaliser.astype(distance.dtype))[:, 0]
-        return _status.spoil(fault, jnp.where(jnp.isfinite(values), values, jnp.nan))
-
-    run = gaps.pass_for(missing)
-    return map_points(lambda X: run(finish, g.fault, X, g.mean[None], g.whitener[None]), X)
+def _score(g: Gaussian, X: Points, output: Output, missing: Policy) -> Array:
+    X = checks.points(X, g, g.mean.shape[-1])
+    offsets = status.nan_if_faulty(g.fault, jnp.zeros(1, g.mean.dtype))
+    one_class = Classes(means=g.mean[None], covariances=g.structure, offsets=offsets, output=output)
+    return score_classes(one_class, X, missing, normalised=output == "scores")[..., 0]
 
 
 def _positions(g: Gaussian, features: Sequence[int]) -> np.ndarray:
-    _checks.single(g)
+    checks.not_a_stack(g)
     chosen, d = np.atleast_1d(features), len(g.mean)
     valid = chosen.dtype.kind == "i" and chosen.ndim == 1 and ((-d <= chosen) & (chosen < d)).all()
     if not valid or len(np.unique(chosen % d)) < len(chosen):

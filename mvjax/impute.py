@@ -6,27 +6,29 @@
 True
 """
 
-from typing import Any
+from typing import Literal, get_args
 
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from mvjax import _checks, _status
-from mvjax._checks import Points, Rows, Weights
-from mvjax._compiled import compiled
-from mvjax._kernels import gaps, linalg
-from mvjax._kernels.blocks import map_points
-from mvjax._kernels.products import divide, matmul, sqrt, working_dtype
-from mvjax._record import Record
-from mvjax._status import Status
-from mvjax.moments import Moments
-from mvjax.moments._algebra import require
+from mvjax._core import checks, status
+from mvjax._core.checks import Points, Rows, Weights
+from mvjax._core.compiled import compiled
+from mvjax._core.dtypes import epsilon, working_dtype
+from mvjax._core.records import Record
+from mvjax._core.status import Fault, Status
+from mvjax._linalg import rank
+from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul, safe_divide, safe_sqrt
+from mvjax._linalg.cholesky import inverse_cholesky
+from mvjax._passes.gaps.imputation import Normal, expected_sums, fill_gaps, observed_sums
+from mvjax._rows.batch import Batch
+from mvjax.moments import Moments, check_form
 
 __all__ = ["Imputer", "fit", "from_moments", "transform"]
 
-_METHODS = ("mean", "regression")
+Method = Literal["mean", "regression"]
 
 
 class Imputer(Record):
@@ -49,40 +51,52 @@ class Imputer(Record):
 def fit(
     X: Rows,
     *,
-    method: str = "regression",
+    method: Method = "regression",
     weights: Weights = None,
     max_iter: ArrayLike = 1000,
     tol: ArrayLike | None = None,
 ) -> Imputer:
-    """Estimate a normal from rows with NaNs: its mean from the observed values, or all by EM.
+    """Estimate a normal from rows with NaNs.
 
-    EM stops once no mean or covariance moves by more than ``tol``, in units of the columns'
-    deviations. The default is 2e-5 in float32 and 4e-11 in float64. Its loop has forward
-    derivatives but no reverse ones.
+    Args:
+        X: n × d rows, with NaN for each missing value.
+        method: ``"mean"`` takes each column's observed mean. ``"regression"`` finds the mean and
+            covariance by EM, whose loop has forward derivatives but no reverse ones.
+        weights: How many copies of each row there are; by default one.
+        max_iter: The most EM steps to take.
+        tol: EM stops once no mean or covariance moves by more than this, in units of the columns'
+            deviations. The default is 2e-5 in float32 and 4e-11 in float64.
+
+    Returns:
+        The imputer. Its ``converged`` says whether EM finished.
+
+    >>> bool(mv.impute.fit(X.at[::7, 2].set(jnp.nan)).converged)
+    True
     """
-    _checks.choice("method", method, _METHODS)
-    X = _checks.rows(X)
-    weights, dtype = _checks.weights(weights, X), working_dtype(X)
-    weight, mean, variance = gaps.observed_moments(X, weights)
-    fault = _status.first(
-        _status.of_weights(weights),
-        _status.flag_column(~jnp.isfinite(variance), Status.NOT_FINITE),
-        _status.flag(weight <= 0, Status.TOO_FEW_ROWS),
+    checks.choice("method", method, get_args(Method))
+    rows = Batch.checked(X, weights=weights)
+    weight, mean, variance = _observed_moments(rows)
+    fault = status.first(
+        status.of_weights(rows.weights),
+        status.flag_column(~jnp.isfinite(variance), Status.NOT_FINITE),
+        status.flag(weight <= 0, Status.TOO_FEW_ROWS),
     )
-    start = Imputer(mean=mean, covariance=None, fault=fault, **_settled())
+    start = _without_em(mean, None, fault)
     if method == "mean":
         return start
 
-    _checks.room("The covariance", (len(mean),) * 2, dtype, "Use method='mean'")
-    eps = float(jnp.finfo(dtype).eps)
-    (tol,) = _checks.scalars(mean, tol=eps ** (2 / 3) if tol is None else tol)
-    scale = jnp.where(variance > linalg.noise(variance, mean), divide(1.0, sqrt(variance)), 0)
+    checks.size_limit("The covariance", (len(mean),) * 2, mean.dtype, "Use method='mean'")
+    eps = epsilon(mean)
+    (tol,) = checks.scalars(mean, tol=eps ** (2 / 3) if tol is None else tol)
+    scale = jnp.where(
+        variance > rank.rounding_noise(variance, mean), safe_divide(1.0, safe_sqrt(variance)), 0
+    )
     pairs = scale[:, None] * scale[None]
 
     def step(now: Imputer) -> Imputer:
         assert now.covariance is not None
         precision, floored = _precision(now)
-        first, second = gaps.expected_sums(X, weights, now.mean, precision)
+        first, second = expected_sums(Normal(mean=now.mean, precision=precision), rows)
         shift = jnp.where(scale > 0, first / weight, 0)
         covariance = jnp.where(pairs > 0, second / weight - shift[:, None] * shift[None], 0)
         covariance = (covariance + covariance.T) / 2
@@ -98,40 +112,79 @@ def fit(
     model = lax.while_loop(
         lambda now: ~now.converged & (now.n_iter < jnp.asarray(max_iter, jnp.int32)),
         step,
-        start.replace(covariance=linalg.from_diagonal(variance), converged=jnp.array(False)),
+        start.replace(covariance=from_diagonal(variance), converged=jnp.array(False)),
     )
-    lost = _status.flag(~jnp.isfinite(model.mean), Status.SINGULAR)
-    return model.replace(fault=_status.first(fault, lost))
+    lost = status.flag(~jnp.isfinite(model.mean), Status.SINGULAR)
+    return model.replace(fault=status.first(fault, lost))
 
 
 @compiled("method")
-def from_moments(moments: Moments, *, method: str = "regression") -> Imputer:
-    """An imputer from the moments of complete rows."""
-    _checks.choice("method", method, _METHODS)
-    require(moments, classes=False, full=method == "regression")
-    fault = _status.first(moments.fault, _status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS))
+def from_moments(moments: Moments, *, method: Method = "regression") -> Imputer:
+    """An imputer from the moments of complete rows.
+
+    Args:
+        moments: The result of :func:`mvjax.moments.compute`.
+        method: As in :func:`fit`.
+
+    Returns:
+        The imputer.
+
+    >>> mv.impute.from_moments(mv.moments.compute(X)).covariance.shape
+    (4, 4)
+    """
+    checks.choice("method", method, get_args(Method))
+    check_form(moments, classes=False, full=method == "regression")
+    fault = status.first(moments.fault, status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS))
     covariance = moments.covariance() if method == "regression" else None
-    return Imputer(mean=moments.mean, covariance=covariance, fault=fault, **_settled())
+    return _without_em(moments.mean, covariance, fault)
 
 
 @compiled()
 def transform(model: Imputer, X: Points) -> Float[Array, "*n d"]:
-    """``X`` with each NaN at its mean: given the row's other features, under regression.
+    """Replace each NaN by its mean: given the row's other features, under regression.
 
-    A row with no observed value gets the mean. Observed values come back unchanged.
+    Args:
+        model: The imputer.
+        X: Points of d features, with any leading axes.
+
+    Returns:
+        ``X`` with its observed values unchanged. A row with none gets the mean.
+
+    >>> imputer = mv.impute.from_moments(mv.moments.compute(X))
+    >>> round(float(mv.impute.transform(imputer, X.at[0, 2].set(jnp.nan))[0, 2]), 1)
+    1.5
     """
-    X = _checks.points(X, model, model.mean.shape[-1])
-    mean = _status.spoil(model.fault, model.mean)
+    X = checks.points(X, model, model.mean.shape[-1])
+    mean = status.nan_if_faulty(model.fault, model.mean)
     if model.covariance is None:
         dtype = working_dtype(X, mean)
         return jnp.where(
             jnp.isnan(X), jnp.broadcast_to(mean, X.shape).astype(dtype), X.astype(dtype)
         )
-    return map_points(lambda X: gaps.fill_gaps(X, mean, _precision(model)[0]), X)
+    precision, _ = _precision(model)
+    return fill_gaps.at_points(Normal(mean=mean, precision=precision), X)
 
 
-def _settled() -> dict[str, Any]:
-    return {"n_iter": jnp.int32(0), "converged": jnp.array(True)}
+def _without_em(mean: Array, covariance: Array | None, fault: Fault) -> Imputer:
+    return Imputer(
+        mean=mean,
+        covariance=covariance,
+        n_iter=jnp.int32(0),
+        converged=jnp.array(True),
+        fault=fault,
+    )
+
+
+def _observed_moments(
+    rows: Batch,
+) -> tuple[Float[Array, ""], Float[Array, " d"], Float[Array, " d"]]:
+    """The rows' weight, and each column's mean and variance over the entries that it has."""
+    mean = jnp.zeros(rows.X.shape[1], working_dtype(rows.X))
+    for _ in range(2):  # the second pass, about the first one's mean, restores the lost digits
+        sums = observed_sums(mean, rows)
+        shift = safe_divide(sums.first, sums.observed)
+        mean += shift
+    return sums.weight, mean, jnp.maximum(safe_divide(sums.second, sums.observed) - shift**2, 0)
 
 
 def _precision(model: Imputer) -> tuple[Float[Array, "d d"], Bool[Array, ""]]:
@@ -141,11 +194,9 @@ def _precision(model: Imputer) -> tuple[Float[Array, "d d"], Bool[Array, ""]]:
     column is independent of the rest, so any variance serves it.
     """
     assert model.covariance is not None
-    variance = linalg.diagonal(model.covariance)
-    constant = variance <= linalg.noise(variance, model.mean)
+    variance = diagonal(model.covariance)
+    constant = variance <= rank.rounding_noise(variance, model.mean)
     floor = jnp.where(constant, 1, float(jnp.finfo(variance.dtype).eps) ** 0.5 * variance)
-    kept, _ = linalg.reveal(model.covariance, floor)
-    whitener = linalg.inverse_cholesky(
-        model.covariance + linalg.from_diagonal(jnp.where(kept, 0, floor))
-    )
+    kept, _ = rank.independent_columns(model.covariance, floor)
+    whitener = inverse_cholesky(model.covariance + from_diagonal(jnp.where(kept, 0, floor)))
     return matmul(whitener.T, whitener), (~kept & ~constant).any()

@@ -16,8 +16,9 @@ from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, to_rgb
 
-from mvjax import _checks, discriminant, fisher, gaussian
-from mvjax._status import check
+from mvjax import discriminant, fisher, gaussian
+from mvjax._core import checks
+from mvjax._core.status import check
 from mvjax.discriminant import Discriminant
 from mvjax.fisher import Fisher
 from mvjax.gaussian import Gaussian
@@ -79,7 +80,7 @@ def decision_regions(
     """
     record, names = _unwrap(model, (Discriminant,), classes)
     means, covariances, present = _normals(record)
-    _checks.whole("resolution", resolution, 2)
+    checks.whole_number("resolution", resolution, 2)
     if (X is None) != (y is None):
         raise ValueError("Give both X and y, or neither.")
     if X is None:
@@ -140,11 +141,11 @@ def fisher_projection(
             "Expected the result of mvjax.fisher.fit, or a fitted LinearDiscriminantAnalysis; "
             f"got {type(model).__name__}."
         )
-    _checks.single(model)
+    checks.not_a_stack(model)
     check(model)
     most = min(len(model.eigenvalues), 2)
     r = most if n_components is None else n_components
-    _checks.whole("n_components", r, 1, most)
+    checks.whole_number("n_components", r, 1, most)
     rows, known = _rows(X, len(model.mean), wrapper), getattr(wrapper, "classes_", None)
     codes, classes = _codes(y, len(rows), known), known if classes is None else classes
     if classes is not None and len(classes) <= codes.max():
@@ -189,7 +190,7 @@ def _unwrap(
     if not any(isinstance(record, kind) for kind in types):
         wanted = " or a ".join(kind.__name__ for kind in types)
         raise TypeError(f"Expected a {wanted}, or a wrapper of one; got {type(model).__name__}.")
-    _checks.single(record)
+    checks.not_a_stack(record)
     k, d = (1, len(record.mean)) if isinstance(record, Gaussian) else record.means.shape
     if d != 2:
         raise ValueError(

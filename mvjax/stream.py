@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from mvjax._compiled import admit
-from mvjax._kernels.staging import Stager
+from mvjax._core.compiled import as_jit_argument
+from mvjax._rows.staging import Stager
 
 __all__ = ["apply", "reduce"]
 
@@ -120,7 +120,7 @@ def _is_batch(source: Any) -> bool:
 def _batches(source: Any) -> Iterator[tuple[Any, ...]]:
     for batch in [source] if _is_batch(source) else source:
         parts = batch if isinstance(batch, tuple) else (batch,)
-        yield tuple(part if _sliceable(part) else admit(part) for part in parts)
+        yield tuple(part if _sliceable(part) else as_jit_argument(part) for part in parts)
 
 
 def _sliceable(part: Any) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib
 import pytest
 
-from mvjax import _record
+from mvjax._core import records
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,11 +16,11 @@ EXAMPLES = {page: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL
 def test_examples_run(page, tmp_path, monkeypatch):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_record, "RECORDS", dict(_record.RECORDS))  # one example declares a record
+    monkeypatch.setattr(records, "RECORDS", dict(records.RECORDS))  # one example declares a record
     names = {"__name__": "__main__"}
     exec("\n".join(EXAMPLES[page]), names)
     assert all(
-        int(value.status) == 0 for value in names.values() if isinstance(value, _record.Record)
+        int(value.status) == 0 for value in names.values() if isinstance(value, records.Record)
     )
 
 

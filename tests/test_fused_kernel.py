@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mvjax._kernels.gpu import MIN_JAX
-from mvjax._kernels.gpu.split import CORRECTIONS, split
+from mvjax._passes.mosaic import MIN_JAX
+from mvjax._passes.mosaic.split import CORRECTIONS, split
 
 HAS_KERNEL = jax.__version_info__ >= MIN_JAX
 if HAS_KERNEL:
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
-    from mvjax._kernels.gpu import mosaic
+    from mvjax._passes.mosaic import scoring as mosaic
 
 HAS_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason=f"needs JAX {MIN_JAX} or later")

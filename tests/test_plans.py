@@ -6,7 +6,7 @@ import pytest
 
 import mvjax as mv
 from mvjax import discriminant
-from mvjax._kernels.gpu import MIN_JAX
+from mvjax._passes.mosaic import MIN_JAX
 
 N, D, K = 4_000_003, 64, 16
 X, y = jax.ShapeDtypeStruct((N, D), np.float32), jax.ShapeDtypeStruct((N,), np.int32)

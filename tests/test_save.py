@@ -13,7 +13,7 @@ from support import IRIS, SPECIES, blobs, close
 
 import mvjax as mv
 from mvjax import estimators as E
-from mvjax._record import RECORDS
+from mvjax._core.records import RECORDS
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 """Files that every release must open. They were fitted to ``FRAME``; never write them again."""

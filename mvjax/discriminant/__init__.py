@@ -6,9 +6,9 @@
 """
 
 from mvjax.discriminant._folds import CrossValidation, cross_validate
+from mvjax.discriminant._kinds import KINDS
 from mvjax.discriminant._leave_one_out import leave_one_out
 from mvjax.discriminant._model import (
-    KINDS,
     Discriminant,
     fit,
     from_moments,
@@ -43,3 +43,12 @@ __all__ = [
     "predict_proba",
     "scores",
 ]
+
+# isort: split
+# For the rest of mvjax, and not for users.
+from mvjax.discriminant._centroids import shrunken_centroids as shrunken_centroids
+from mvjax.discriminant._kinds import Kind as Kind
+from mvjax.discriminant._kinds import form_of as form_of
+from mvjax.discriminant._model import estimate as estimate
+from mvjax.discriminant._scores import centred_plane as centred_plane
+from mvjax.discriminant._scores import centred_scores as centred_scores

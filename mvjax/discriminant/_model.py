@@ -1,43 +1,28 @@
-"""The record, and the three ways to make one."""
+"""The record of a fitted classifier, and the three ways to make one."""
 
-from typing import Any, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Real
 
-from mvjax import _checks, _posterior, _status, _within
-from mvjax import moments as _moments
-from mvjax._checks import Labels, PerClass, Rows, Weights
-from mvjax._compiled import compiled
-from mvjax._kernels import linalg
-from mvjax._kernels.products import sqrt
-from mvjax._record import Record, static
-from mvjax._status import Fault, Status
-from mvjax.moments import Moments
-from mvjax.moments._algebra import diagonal_of, require
-from mvjax.shrinkage._intensity import resolve
-
-
-class Form(NamedTuple):
-    """How a kind constrains its covariances, and so which moments it needs."""
-
-    diagonal: bool
-    pooled: bool
-
-
-FORMS = {
-    "quadratic": Form(diagonal=False, pooled=False),
-    "linear": Form(diagonal=False, pooled=True),
-    "naive_bayes": Form(diagonal=True, pooled=False),
-    "diagonal_linear": Form(diagonal=True, pooled=True),
-    "spherical": Form(diagonal=True, pooled=True),
-    "nearest_mean": Form(diagonal=True, pooled=True),
-    "inner_product": Form(diagonal=True, pooled=True),
-}
-KINDS = tuple(FORMS)
-MEANS_ONLY = ("nearest_mean", "inner_product")
+from mvjax._core import checks, status
+from mvjax._core.checks import Labels, PerClass, Rows, Weights
+from mvjax._core.compiled import compiled
+from mvjax._core.records import Record, static
+from mvjax._core.status import Fault, Status
+from mvjax._estimation import within
+from mvjax._estimation.intensity import with_intensity
+from mvjax._estimation.priors import priors_of
+from mvjax._estimation.regularisation import Regularisation, blend_of
+from mvjax._linalg.arithmetic import diagonal
+from mvjax._linalg.cholesky import is_symmetric
+from mvjax._linalg.structures import Covariances, Diagonal, Full
+from mvjax._rows.batch import Batch
+from mvjax._rows.staging import HostBatch
+from mvjax.discriminant._kinds import KINDS, MEANS_ONLY, Kind, form_of
+from mvjax.moments import Moments, check_form, diagonal_of, summarise
 
 
 class Discriminant(Record):
@@ -52,13 +37,20 @@ class Discriminant(Record):
         slopes: S⁻¹(mₖ − centre) if the covariance is shared, and otherwise None.
     """
 
-    kind: str = static()
+    kind: Kind = static()
     means: Float[Array, "k d"]
     covariances: Float[Array, "#k d d"] | Float[Array, "#k d"]
     whiteners: Float[Array, "#k d d"] | Float[Array, "#k d"]
     priors: Float[Array, " k"]
     centre: Float[Array, " d"]
     slopes: Float[Array, "k d"] | None
+
+    @property
+    def structure(self) -> Covariances:
+        """The covariances, as the passes take them."""
+        if form_of(self.kind).diagonal:
+            return Diagonal(values=self.covariances, scales=self.whiteners)
+        return Full(matrices=self.covariances, whiteners=self.whiteners)
 
 
 @compiled("n_classes", "kind")
@@ -67,18 +59,23 @@ def fit(
     y: Labels,
     n_classes: int,
     *,
-    kind: str = "quadratic",
+    kind: Kind = "quadratic",
     weights: Weights = None,
     priors: PerClass | None = None,
     pooling: PerClass = 0.0,
-    shrinkage: PerClass | str = 0.0,
+    shrinkage: PerClass | Literal["auto"] = 0.0,
     ridge: PerClass = 0.0,
     smoothing: ArrayLike = 0.0,
     ddof: ArrayLike = 0,
 ) -> Discriminant:
-    """Fit a classifier of one of :data:`KINDS`.
+    """Fit a classifier that models each class as a normal.
 
     Args:
+        X: n × d rows.
+        y: Each row's class, from 0.
+        n_classes: How many classes there are, those with no rows included.
+        kind: One of :data:`KINDS`, which says how the covariances are constrained.
+        weights: How many copies of each row there are; by default one.
         priors: Class probabilities, rescaled to sum to 1; by default each class's share of the
             weight. They move the intercepts alone.
         pooling: First, Sₖ ← (1 − pooling)·Sₖ + pooling·S, with S the pooled covariance.
@@ -88,31 +85,27 @@ def fit(
         smoothing: Last, each variance gains this share of its column's overall variance. Unlike a
             ridge, it does not depend on units.
         ddof: 0 for maximum likelihood; 1 for the divisors nₖ − 1 and n − K.
+
+    Returns:
+        The classifier. If it cannot be fitted, its ``status`` says why and it scores NaN.
+
+    >>> mv.discriminant.fit(X, y, 3).covariances.shape
+    (3, 4, 4)
     """
-    _checks.whole("n_classes", n_classes, 2)
-    form = form_of(kind)
-    moments = _moments.by_class(X, y, n_classes, weights=weights, **form._asdict())
-    if isinstance(shrinkage, str) and form.diagonal:
-        raise ValueError(
-            f"shrinkage={shrinkage!r} needs kind 'quadratic' or 'linear', not {kind!r}."
-        )
-    return from_moments(
-        moments,
-        kind=kind,
-        priors=priors,
-        pooling=pooling,
-        shrinkage=resolve(shrinkage, moments, X, y, weights),
-        ridge=ridge,
-        smoothing=smoothing,
-        ddof=ddof,
+    checks.whole_number("n_classes", n_classes, 2)
+    rows = Batch.checked(X, y, weights)
+    options = Regularisation(
+        ddof=ddof, pooling=pooling, shrinkage=shrinkage, ridge=ridge, smoothing=smoothing
     )
+    moments = summarise(rows, n_classes, **form_of(kind)._asdict())
+    return estimate(moments, rows, kind, priors, options)
 
 
 @compiled("kind")
 def from_moments(
     moments: Moments,
     *,
-    kind: str = "quadratic",
+    kind: Kind = "quadratic",
     priors: PerClass | None = None,
     pooling: PerClass = 0.0,
     shrinkage: PerClass = 0.0,
@@ -120,27 +113,23 @@ def from_moments(
     smoothing: ArrayLike = 0.0,
     ddof: ArrayLike = 0,
 ) -> Discriminant:
-    """:func:`fit`, from the result of :func:`mvjax.moments.by_class`."""
-    form = form_of(kind)
-    require(moments, classes=True, full=not form.diagonal)
-    _checks.whole("The number of classes", len(moments.weight), 2)
-    if moments.pooled and not form.pooled:
-        raise ValueError(f"kind={kind!r} needs each class's scatter: use pooled=False.")
-    moments = diagonal_of(moments) if form.diagonal else moments
-    covariances, fault = _within.estimate(
-        moments,
-        shared=form.pooled,
-        ddof=ddof,
-        pooling=pooling,
-        shrinkage=shrinkage,
-        ridge=ridge,
-        smoothing=smoothing,
+    """Fit a classifier to class moments, such as those of a stream.
+
+    Args:
+        moments: The result of :func:`mvjax.moments.by_class`, in a form that serves ``kind``.
+        kind, priors, pooling, shrinkage, ridge, smoothing, ddof: As in :func:`fit`, but for
+            ``shrinkage="auto"``, which needs the rows.
+
+    Returns:
+        The classifier.
+
+    >>> mv.discriminant.from_moments(mv.moments.by_class(X, y, 3)).means.shape
+    (3, 4)
+    """
+    options = Regularisation(
+        ddof=ddof, pooling=pooling, shrinkage=shrinkage, ridge=ridge, smoothing=smoothing
     )
-    if kind == "spherical":
-        covariances = jnp.broadcast_to(covariances.mean(1, keepdims=True), covariances.shape)
-    if kind in MEANS_ONLY:
-        covariances = jnp.ones_like(covariances[:1])
-    return _assemble(kind, moments.weight, moments.mean, covariances, priors, fault)
+    return estimate(moments, None, kind, priors, options)
 
 
 @compiled("kind")
@@ -149,20 +138,26 @@ def from_parameters(
     covariances: Real[ArrayLike, "..."] | None = None,
     priors: PerClass | None = None,
     *,
-    kind: str | None = None,
+    kind: Kind | None = None,
 ) -> Discriminant:
-    """The Bayes classifier for known normals. Priors are equal by default.
+    """The Bayes classifier for known normals.
 
-    The shape of ``covariances`` picks the kind: k × d × d is quadratic, d × d linear, k × d naive
-    Bayes, d diagonal linear, one number spherical, and None the nearest mean. Name the ``kind`` to
-    get naive Bayes when k = d, or the inner product.
+    Args:
+        means: k × d class means.
+        covariances: Their shape picks the kind: k × d × d is quadratic, d × d linear, k × d naive
+            Bayes, d diagonal linear, one number spherical, and None the nearest mean.
+        priors: Class probabilities, rescaled to sum to 1; equal by default.
+        kind: Name it to get naive Bayes when k = d, or the inner product.
+
+    Returns:
+        The classifier.
 
     >>> model = mv.discriminant.from_parameters([[0.0, 0.0], [2.0, 0.0]], jnp.eye(2))
     >>> mv.discriminant.predict_proba(model, [1.0, 5.0]).tolist()
     [0.5, 0.5]
     """
     shape = None if covariances is None else jnp.shape(covariances)
-    means, given = _checks.floats(means=means, covariances=1.0 if shape is None else covariances)
+    means, given = checks.floats(means=means, covariances=1.0 if shape is None else covariances)
     if means.ndim != 2 or len(means) < 2:
         raise ValueError(f"means must be k × d, with two classes or more; got shape {means.shape}.")
     k, d = means.shape
@@ -173,58 +168,90 @@ def from_parameters(
         raise ValueError(f"kind={kind!r} takes covariances of shape {shapes[kind]}; got {shape}.")
 
     given = jnp.broadcast_to(given, (1 if form.pooled else k, d) + (() if form.diagonal else (d,)))
-    symmetric = jnp.isfinite(given) if form.diagonal else jax.vmap(linalg.is_symmetric)(given)
-    variances = given if form.diagonal else linalg.diagonal(given)
-    fault = _status.first(
-        _status.of_parameters(means, symmetric), _status.flag_column(variances < 0, Status.SINGULAR)
+    symmetric = jnp.isfinite(given) if form.diagonal else jax.vmap(is_symmetric)(given)
+    variances = given if form.diagonal else diagonal(given)
+    fault = status.first(
+        status.of_parameters(means, symmetric), status.flag_column(variances < 0, Status.SINGULAR)
     )
     return _assemble(kind, jnp.ones_like(means[:, 0]), means, given, priors, fault)
 
 
 def n_parameters(model: Discriminant, *, means: bool = True, priors: bool = True) -> int:
-    """How many free parameters the kind has. Turn off both options to count the covariances' alone.
+    """Count a classifier's free parameters.
+
+    Args:
+        model: The classifier.
+        means, priors: Whether to count these, as well as the covariances.
+
+    Returns:
+        The count, which depends only on the kind and the shapes.
 
     >>> mv.discriminant.n_parameters(mv.discriminant.fit(X, y, 3, kind="linear"))
     24
     """
     k, d = model.means.shape[-2:]
     matrix = d * (d + 1) // 2
-    spread = dict(zip(KINDS, [k * matrix, matrix, k * d, d, 1, 0, 0], strict=True))[model.kind]
-    return spread + means * k * d + (priors and model.kind not in MEANS_ONLY) * (k - 1)
+    covariances = dict(zip(KINDS, [k * matrix, matrix, k * d, d, 1, 0, 0], strict=True))[model.kind]
+    return covariances + means * k * d + (priors and model.kind not in MEANS_ONLY) * (k - 1)
 
 
-def form_of(kind: str) -> Form:
-    """The moments that ``kind`` needs."""
-    _checks.choice("kind", kind, KINDS)
-    return FORMS[kind]
+def estimate(
+    moments: Moments,
+    rows: Batch | HostBatch | None,
+    kind: Kind,
+    priors: PerClass | None,
+    options: Regularisation,
+) -> Discriminant:
+    """The classifier for ``moments``. ``rows`` are those behind them, if they can be read again."""
+    form = form_of(kind)
+    check_form(moments, classes=True, full=not form.diagonal)
+    checks.whole_number("The number of classes", len(moments.weight), 2)
+    if moments.pooled and not form.pooled:
+        raise ValueError(f"kind={kind!r} needs each class's scatter: use pooled=False.")
+    moments = diagonal_of(moments) if form.diagonal else moments
+    return _from_options(moments, kind, priors, with_intensity(options, moments, rows))
 
 
-def times_precision(whitener: Array, vectors: Float[Array, "k d"]) -> Float[Array, "k d"]:
-    """S⁻¹v for each of ``vectors``, given the whitener of one S."""
-    if whitener.ndim == 1:
-        return vectors * whitener[None] * whitener[None]
-    return linalg.solve(whitener, vectors.T).T
+@compiled("kind")
+def _from_options(
+    moments: Moments, kind: Kind, priors: PerClass | None, options: Regularisation
+) -> Discriminant:
+    blend, fault = blend_of(moments, options, shared=form_of(kind).pooled)
+    covariances = blend.covariances(moments)
+    if kind == "spherical":
+        covariances = jnp.broadcast_to(covariances.mean(1, keepdims=True), covariances.shape)
+    return _assemble(kind, moments.weight, moments.mean, covariances, priors, fault)
 
 
 def _assemble(
-    kind: str, weight: Array, means: Array, covariances: Array, priors: Any, fault: Fault
+    kind: Kind,
+    weight: Array,
+    means: Array,
+    covariances: Array,
+    priors: PerClass | None,
+    fault: Fault,
 ) -> Discriminant:
-    classes = _within.locate(weight, means)
     if kind in MEANS_ONLY and priors is not None:
         raise ValueError(f"kind={kind!r} has equal priors; 'spherical' takes others.")
-    priors, bad_priors = _posterior.priors_of(weight, 1.0 if kind in MEANS_ONLY else priors)
+    layout = within.locate(weight, means)
+    priors, bad_priors = priors_of(weight, 1.0 if kind in MEANS_ONLY else priors)
+    structure: Covariances
     if kind in MEANS_ONLY:
-        whiteners, singular = sqrt(covariances), fault
+        covariances = whiteners = jnp.ones_like(means[:1])
+        structure, singular = Diagonal(values=covariances, scales=whiteners), fault
+    elif form_of(kind).diagonal:
+        structure, singular = within.factor_diagonal(covariances, layout)
+        whiteners = structure.scales
     else:
-        whiteners, singular = _within.factor(covariances, classes)
-    offsets = classes.means - classes.centre[None]
+        structure, singular = within.factor_full(covariances, layout)
+        whiteners = structure.whiteners
     return Discriminant(
         kind=kind,
-        means=classes.means,
+        means=layout.means,
         covariances=covariances,
         whiteners=whiteners,
         priors=priors,
-        centre=classes.centre,
-        slopes=times_precision(whiteners[0], offsets) if len(whiteners) == 1 else None,
-        fault=_status.first(fault, bad_priors, singular),
+        centre=layout.centre,
+        slopes=structure.first().solve(layout.offsets) if len(structure) == 1 else None,
+        fault=status.first(fault, bad_priors, singular),
     )

@@ -1,19 +1,23 @@
 """What one does with a fitted classifier."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mvjax import _checks, _posterior, _status
-from mvjax._checks import Points
-from mvjax._compiled import compiled
-from mvjax._kernels import distances, gaps, linalg
-from mvjax._kernels.blocks import blocks, map_points, map_rows
-from mvjax._kernels.products import log, matmul
-from mvjax.discriminant._model import MEANS_ONLY, Discriminant, times_precision
+from mvjax._core import checks, status
+from mvjax._core.checks import Points, Policy
+from mvjax._core.compiled import compiled
+from mvjax._estimation.scoring import score_classes
+from mvjax._linalg.arithmetic import safe_log
+from mvjax._linalg.structures import Covariances, Diagonal
+from mvjax._passes.affine import Affine, affine
+from mvjax._passes.distances import Classes
+from mvjax._passes.linear import LinearClasses, linear_decisions
+from mvjax._passes.outputs import Output
+from mvjax.discriminant._kinds import MEANS_ONLY
+from mvjax.discriminant._model import Discriminant
 
 
 class Coefficients(NamedTuple):
@@ -25,142 +29,226 @@ class Coefficients(NamedTuple):
 
 
 @compiled("missing")
-def scores(model: Discriminant, X: Points, *, missing: str = "error") -> Float[Array, "*n k"]:
+def scores(model: Discriminant, X: Points, *, missing: Policy = "error") -> Float[Array, "*n k"]:
     """The discriminants gₖ(x), as the manual's table of kinds gives them.
 
     For the quadratic kind and naive Bayes they are log p(x | k) + log P(k); the other kinds leave
-    out terms that all classes share. With ``missing="marginalize"``, here and below, a row with
-    NaNs is scored exactly on its other features.
+    out terms that all classes share.
+
+    Args:
+        model: The classifier.
+        X: Points of d features, with any leading axes.
+        missing: With ``"marginalize"``, a row with NaNs is scored exactly, on its other features.
+
+    Returns:
+        k scores for each point; NaN for one that cannot be scored.
+
+    >>> model = mv.discriminant.fit(X, y, 3)
+    >>> mv.discriminant.scores(model, X).shape
+    (150, 3)
     """
-    return apply(_posterior.scores, model, X, missing, origin=jnp.zeros_like(model.centre))
+    return _scores_about(jnp.zeros_like(model.centre), model, X, missing)
 
 
 @compiled("missing")
-def centred_scores(model: Discriminant, X: Points, *, missing: str = "error") -> Array:
+def centred_scores(model: Discriminant, X: Points, *, missing: Policy = "error") -> Array:
     """:func:`scores`, with the linear kind's measured from the centre and not from the origin."""
-    return apply(_posterior.scores, model, X, missing, origin=model.centre)
+    return _scores_about(model.centre, model, X, missing)
 
 
 @compiled("missing")
-def predict(model: Discriminant, X: Points, *, missing: str = "error") -> Int[Array, "*n"]:
-    """The most probable class of each row, or −1 for a row that cannot be scored."""
-    return apply(_posterior.labels, model, X, missing)
+def predict(model: Discriminant, X: Points, *, missing: Policy = "error") -> Int[Array, "*n"]:
+    """The most probable class of each point.
+
+    Args:
+        model: The classifier.
+        X: Points of d features, with any leading axes.
+        missing: With ``"marginalize"``, a row with NaNs is scored exactly, on its other features.
+
+    Returns:
+        An int32 label for each point; −1 for one that cannot be scored.
+
+    >>> model = mv.discriminant.fit(X, y, 3)
+    >>> mv.discriminant.predict(model, X)[::50].tolist()
+    [0, 1, 2]
+    """
+    return _decide(model, X, "labels", missing)
 
 
 @compiled("missing")
 def predict_log_proba(
-    model: Discriminant, X: Points, *, missing: str = "error"
+    model: Discriminant, X: Points, *, missing: Policy = "error"
 ) -> Float[Array, "*n k"]:
-    """log P(k | x), computed as a logarithm and so finite far from every class."""
-    return apply(_posterior.log_proba, model, X, missing)
+    """log P(k | x), computed as a logarithm and so finite far from every class.
+
+    Args:
+        model: The classifier.
+        X: Points of d features, with any leading axes.
+        missing: With ``"marginalize"``, a row with NaNs is scored exactly, on its other features.
+
+    Returns:
+        k log posteriors for each point; NaN for one that cannot be scored.
+
+    >>> model = mv.discriminant.fit(X, y, 3)
+    >>> round(float(mv.discriminant.predict_log_proba(model, X)[0, 1]))
+    -59
+    """
+    return _decide(model, X, "log_proba", missing)
 
 
 @compiled("missing")
 def predict_proba(
-    model: Discriminant, X: Points, *, missing: str = "error"
+    model: Discriminant, X: Points, *, missing: Policy = "error"
 ) -> Float[Array, "*n k"]:
-    """P(k | x)."""
-    return apply(_posterior.proba, model, X, missing)
+    """The posterior probabilities P(k | x).
+
+    Args:
+        model: The classifier.
+        X: Points of d features, with any leading axes.
+        missing: With ``"marginalize"``, a row with NaNs is scored exactly, on its other features.
+
+    Returns:
+        k probabilities for each point; NaN for one that cannot be scored.
+
+    >>> model = mv.discriminant.fit(X, y, 3)
+    >>> mv.discriminant.predict_proba(model, X)[70].argmax().tolist()
+    2
+    """
+    return _decide(model, X, "proba", missing)
 
 
 @compiled("missing")
 def mahalanobis_sq(
-    model: Discriminant, X: Points, *, missing: str = "error"
+    model: Discriminant, X: Points, *, missing: Policy = "error"
 ) -> Float[Array, "*n k"]:
-    """(x − mₖ)ᵀSₖ⁻¹(x − mₖ) for each row and class; Euclidean for the kinds with no covariance.
+    """(x − mₖ)ᵀSₖ⁻¹(x − mₖ) for each point and class; Euclidean for the kinds with no covariance.
 
-    A class with prior 0 is infinitely far, so the least distance is an out-of-distribution score.
+    Args:
+        model: The classifier.
+        X: Points of d features, with any leading axes.
+        missing: With ``"marginalize"``, a row with NaNs is scored exactly, on its other features.
+
+    Returns:
+        k squared distances for each point. A class with prior 0 is infinitely far.
+
+    >>> model = mv.discriminant.fit(X, y, 3)
+    >>> mv.discriminant.mahalanobis_sq(model, X).shape
+    (150, 3)
     """
-
-    def finish(beyond: Array, block: tuple[Array, Array]) -> Array:
-        return -_posterior.scores(-block[0] - beyond.astype(block[0].dtype)[None])
-
-    beyond = _status.spoil(model.fault, jnp.where(model.priors > 0, 0 * model.priors, jnp.inf))
-    run = gaps.pass_for(missing)
-    X = _checks.points(X, model, model.means.shape[-1])
-    return map_points(lambda X: run(finish, beyond, X, model.means, model.whiteners), X)
+    X = checks.points(X, model, model.means.shape[-1])
+    present = status.nan_if_faulty(model.fault, safe_log(jnp.sign(model.priors)))
+    classes = Classes(
+        means=model.means, covariances=model.structure, offsets=present, output="distances"
+    )
+    return score_classes(classes, X, missing, normalised=False)
 
 
 @compiled()
 def coefficients(model: Discriminant) -> Coefficients:
-    """Wₖ, wₖ and wₖ₀, which reproduce :func:`scores`. Priors move wₖ₀ alone."""
-    _checks.single(model)
+    """The scores as polynomials in x.
+
+    Args:
+        model: The classifier.
+
+    Returns:
+        Wₖ, wₖ and wₖ₀, which reproduce :func:`scores`. Priors move wₖ₀ alone.
+
+    >>> mv.discriminant.coefficients(mv.discriminant.fit(X, y, 3)).linear.shape
+    (3, 4)
+    """
+    checks.not_a_stack(model)
     k, d = model.means.shape
-    _checks.room("The quadratic coefficients", (k, d, d), model.means.dtype, "Use model.slopes")
-    full = model.whiteners.ndim == 3
-    whiteners = jnp.broadcast_to(model.whiteners, (k, *model.whiteners.shape[1:]))
-    linear = jax.vmap(times_precision)(whiteners, model.means[:, None])[:, 0]
-    precisions = matmul(whiteners.mT, whiteners) if full else linalg.from_diagonal(whiteners**2)
-    terms = [-precisions / 2, linear, -(linear * model.means).sum(1) / 2]
+    checks.size_limit(
+        "The quadratic coefficients", (k, d, d), model.means.dtype, "Use model.slopes"
+    )
+    structure = model.structure
+    precisions = structure.map_classes(lambda one, _: one.precision(), None, len(structure))
+    precisions = jnp.broadcast_to(precisions, (k, d, d))
+    quadratic, linear = -precisions / 2, _times_precision(structure, model.means)
+    constant = -(linear * model.means).sum(1) / 2
     if model.slopes is None:
-        terms[2] += linalg.log_constants(whiteners)
+        constant += structure.log_normaliser
     elif model.kind == "linear":
-        terms[0] = jnp.zeros_like(precisions)
+        quadratic = jnp.zeros_like(quadratic)
     elif model.kind == "nearest_mean":
-        terms = [2 * term for term in terms]
+        quadratic, linear, constant = 2 * quadratic, 2 * linear, 2 * constant
     elif model.kind == "inner_product":
-        terms = [jnp.zeros_like(precisions), linear, jnp.zeros_like(terms[2])]
-    terms[2] += log_priors(model)
-    return Coefficients(*(_status.spoil(model.fault, term) for term in terms))
+        quadratic, constant = jnp.zeros_like(quadratic), jnp.zeros_like(constant)
+    terms = quadratic, linear, constant + log_priors(model)
+    return Coefficients(*(status.nan_if_faulty(model.fault, term) for term in terms))
 
 
 @compiled()
 def centred_plane(model: Discriminant) -> tuple[Float[Array, "k d"], Float[Array, " k"]]:
     """The slopes and intercepts of the linear kind's :func:`centred_scores`."""
     assert model.slopes is not None
-    return model.slopes, log_priors(model) - (
-        model.slopes * (model.means + model.centre[None])
-    ).sum(1) / 2
+    midpoints = (model.means + model.centre[None]) / 2
+    return model.slopes, log_priors(model) - (model.slopes * midpoints).sum(1)
 
 
-def apply(
-    decide: Callable[[Array], Any],
-    model: Discriminant,
-    X: Points,
-    missing: str,
-    origin: Array | None = None,
-) -> Any:
-    """``decide`` on each block of scores.
+def _decide(model: Discriminant, X: Points, output: Output, missing: Policy) -> Array:
+    """Labels or posteriors. These ignore any term that all classes share, which saves work."""
+    X = checks.points(X, model, model.means.shape[-1])
+    if model.kind == "inner_product":
+        return _inner_products(model, X, output, missing)
+    classes = classes_of(model, output)
+    if model.slopes is not None and missing == "error":
+        slopes = 2 * model.slopes if model.kind == "nearest_mean" else model.slopes
+        linear = LinearClasses(classes=classes, centre=model.centre, slopes=slopes)
+        return linear_decisions.at_points(linear, X)
+    return score_classes(classes, X, missing, normalised=model.slopes is None)
 
-    Linear scores are minus half the distances, less that to ``origin``. With no origin, scores
-    may be off by any term that all classes share, which is quicker and keeps more digits.
-    """
-    X = _checks.points(X, model, model.means.shape[-1])
-    run, means, offsets = gaps.pass_for(missing), model.means, log_priors(model)
-    shared, steepness = model.slopes is not None, 1.0 if model.kind == "nearest_mean" else 0.5
-    linear = origin is not None and shared and model.kind == "linear"
 
-    def finish(offsets: Array, block: tuple[Array, Array]) -> Any:
-        distance, normaliser = block
-        distance = distance[:, 1:] - distance[:, :1] if linear else distance
-        offsets = offsets.astype(distance.dtype)[None]
-        return decide(
-            offsets + (0 if shared else normaliser.astype(distance.dtype)) - steepness * distance
-        )
+def _scores_about(origin: Array, model: Discriminant, X: Points, missing: Policy) -> Array:
+    """The scores. The linear kind's are minus half the distances, less that to ``origin``."""
+    X = checks.points(X, model, model.means.shape[-1])
+    if model.kind == "inner_product":
+        return _inner_products(model, X, "scores", missing)
+    classes = classes_of(model, "scores")
+    if model.kind != "linear" or model.slopes is None:
+        return score_classes(classes, X, missing, normalised=model.slopes is None)
+    if missing == "error":
+        slopes = _times_precision(model.structure, model.means - origin[None])
+        planes = LinearClasses(classes=classes, centre=origin, slopes=slopes).as_affine()
+        return affine.at_points(planes, X)
+    with_origin = classes.replace(
+        means=jnp.concatenate([origin[None], model.means]), offsets=jnp.pad(classes.offsets, (1, 0))
+    )
+    both = score_classes(with_origin, X, missing, normalised=False)
+    return both[..., 1:] - both[..., :1]
 
-    def affine(plane: tuple[Array, Array, Array], x: Array) -> Any:
-        x = x if missing == "error" else jnp.where(jnp.isnan(x), jnp.zeros_like(x), x)
-        return decide(distances.block_affine(plane, x))
 
-    def rows(X: Array) -> Any:
-        size = blocks(max(means.shape))
-        if model.kind == "inner_product":
-            return map_rows(affine, (jnp.zeros_like(model.centre), means.T, offsets), X, size)
-        if origin is None and shared and missing == "error":
-            plane = model.centre, model.slopes
-            return distances.map_linear_scores(finish, offsets, X, means, model.whiteners, plane)
-        if origin is None or not linear:
-            return run(finish, offsets, X, means, model.whiteners)
-        if missing == "marginalize":
-            return run(finish, offsets, X, jnp.concatenate([origin[None], means]), model.whiteners)
-        slopes = times_precision(model.whiteners[0], means - origin[None])
-        reach = (slopes * (means - origin[None])).sum(1)
-        return map_rows(affine, (origin, slopes.T, offsets - reach / 2), X, size)
+def _inner_products(model: Discriminant, X: Array, output: Output, missing: Policy) -> Array:
+    checks.choice("missing", missing, checks.POLICIES)
+    planes = Affine(
+        centre=jnp.zeros_like(model.centre),
+        matrix=model.means.T,
+        offsets=log_priors(model),
+        output=output,
+        skip_missing=missing == "marginalize",
+    )
+    return affine.at_points(planes, X)
 
-    return map_points(rows, X)
+
+def _times_precision(structure: Covariances, vectors: Float[Array, "k d"]) -> Float[Array, "k d"]:
+    """Sₖ⁻¹vₖ for each class."""
+    by_covariance = vectors.reshape(len(structure), -1, vectors.shape[1])
+    solved = structure.map_classes(lambda one, own: one.solve(own), by_covariance, len(structure))
+    return solved.reshape(vectors.shape)
+
+
+def classes_of(model: Discriminant, output: Output) -> Classes:
+    """The classifier as the passes take it, without the normals' normalising constants."""
+    covariances = model.structure
+    if model.kind == "nearest_mean":  # its score is minus the whole squared distance, not half
+        ones = jnp.ones_like(model.means[:1])
+        covariances = Diagonal(values=ones / 2, scales=math.sqrt(2) * ones)
+    return Classes(
+        means=model.means, covariances=covariances, offsets=log_priors(model), output=output
+    )
 
 
 def log_priors(model: Discriminant) -> Float[Array, " k"]:
     """Each class's prior term in the scores, or NaN if the model has a fault."""
     priors = jnp.sign(model.priors) if model.kind in MEANS_ONLY else model.priors
-    return _status.spoil(model.fault, log(priors))
+    return status.nan_if_faulty(model.fault, safe_log(priors))

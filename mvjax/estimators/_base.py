@@ -13,10 +13,13 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from mvjax import _checks, stream
-from mvjax._compiled import admit
-from mvjax._kernels import staging
-from mvjax._status import Status, check
+from mvjax import stream
+from mvjax._core import checks
+from mvjax._core.compiled import as_jit_argument
+from mvjax._core.status import Status, check
+from mvjax._rows import staging
+from mvjax._rows.staging import HostBatch
+from mvjax.moments import Moments, summarise
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -86,12 +89,12 @@ class Estimator(BaseEstimator):
     def _rows(self, X: Any, *, reset: bool) -> Any:
         """Check shape and names, with no copy. The pass itself finds values that are not finite."""
         if isinstance(X, jax.Array):
-            return validate_data(self, _checks.rows(X), reset=reset, skip_check_array=True)
+            return validate_data(self, checks.rows(X), reset=reset, skip_check_array=True)
         plain = type(X) is np.ndarray and X.dtype.char in "fd" and X.dtype.isnative and X.size
         unnamed = not reset and "feature_names_in_" not in vars(self)
         if plain and unnamed and X.shape[1:] == (self.n_features_in_,):
             return X  # the full check would outlast scoring one row
-        X = admit(X) if np.ma.isMaskedArray(X) else X
+        X = as_jit_argument(X) if np.ma.isMaskedArray(X) else X
         X = validate_data(self, X, reset=reset, ensure_all_finite=False)
         if X.dtype.kind not in "fiub":  # what is left of lists that hold None
             X = check_array(X, dtype=float, ensure_all_finite=False)
@@ -121,6 +124,12 @@ class Estimator(BaseEstimator):
         summary = stream.reduce(summarise, batch, weighted=True, **options)
         self._check(summary)
         return summary
+
+    def _summarise(self, rows: HostBatch, n_classes: int | None = None, **form: bool) -> Moments:
+        """The moments of ``rows``, once they are seen to have no fault."""
+        moments = summarise(rows, n_classes, **form)
+        self._check(moments)
+        return moments
 
     def _accumulate(self, name: str, summary: Any) -> None:
         """Merge ``summary`` into the attribute ``name``, or start it."""
@@ -187,6 +196,15 @@ def status_of(record: Any) -> Status:
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn about the fit that is under way."""
     warnings.warn(message, category, stacklevel=2)
+
+
+def warn_of_small_weights(moments: Moments) -> None:
+    """Warn of weights that sum to 1, which an estimate of shrinkage takes for a single row."""
+    if moments.weight.sum() < 2 <= moments.count.sum():
+        warn(
+            "A weight counts copies of its row, and these sum to less than two rows, so the "
+            "shrinkage is too strong. Scale them to sum to the number of rows."
+        )
 
 
 def not_finite(xp: Any, result: Any) -> Any:

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from mvjax import _checks, discriminant
-from mvjax._posterior import priors_of
+from mvjax import discriminant
+from mvjax._core import checks
+from mvjax._rows.staging import HostBatch
 from mvjax.estimators._base import attribute, refuse
 from mvjax.estimators._gaussian import GaussianClassifier
-from mvjax.shrinkage._intensity import shrink_centroids
 
 
 class NearestCentroid(GaussianClassifier):
@@ -49,26 +49,18 @@ class NearestCentroid(GaussianClassifier):
             raise ValueError(
                 f"shrink_threshold must not be negative; got {self.shrink_threshold!r}."
             )
-        self._gather(X, y, weights, diagonal=True, pooled=True)
-        centroids, t, deviation = shrink_centroids(self.moments_, self.shrink_threshold or 0.0)
-        self.deviations_, self.within_class_std_dev_ = np.array(t), np.array(deviation)
-        summary = self.moments_.replace(mean=centroids)
-
+        self._gather(HostBatch(X, y, weights), diagonal=True, pooled=True)
         if isinstance(self.priors, str):
-            _checks.choice("priors", self.priors, ("uniform", "empirical"))
+            checks.choice("priors", self.priors, ("uniform", "empirical"))
             given = 1.0 if self.priors == "uniform" else None
         else:
             given = self._priors(self.priors)
-        nearest = discriminant.from_moments(summary, kind="nearest_mean")
-        priors, fault = priors_of(summary.weight, given)
-        self._adopt(nearest.replace(fault=fault), final=final)
-        self.class_prior_ = np.array(priors)
-
-        # Doubling a normal model's scores, as scikit-learn does, halves its variances and squares
-        # its priors.
-        variance = np.square(
-            np.where(self.within_class_std_dev_ > 0, self.within_class_std_dev_, 1)
+        fit = discriminant.shrunken_centroids(self.moments_, self.shrink_threshold or 0.0, given)
+        self._adopt(fit.euclidean, final=final)
+        self.deviations_, self.within_class_std_dev_ = (
+            np.array(fit.t_values),
+            np.array(fit.deviations),
         )
-        self._standardised_ = discriminant.from_parameters(nearest.means, variance / 2, priors**2)
-        if not np.allclose(priors, nearest.priors):
-            self.model_ = self._standardised_
+        self.class_prior_, self._standardised_ = np.array(fit.priors), fit.standardised
+        if not np.allclose(fit.priors, fit.euclidean.priors):
+            self.model_ = fit.standardised

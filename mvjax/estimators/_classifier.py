@@ -8,8 +8,8 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import assert_all_finite, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from mvjax import _checks
-from mvjax._kernels.blocks import blocks, map_rows
+from mvjax._core import checks
+from mvjax._rows.shards import on_shards
 from mvjax.estimators._base import Estimator, atomic, attribute, warn
 
 
@@ -83,7 +83,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     def _update(self, X: Any, y: Any, classes: Any, sample_weight: Any, *, final: bool) -> Self:
         for name, policy in self._policies().items():
-            _checks.choice(name, policy, _checks.POLICIES)
+            checks.choice(name, policy, checks.POLICIES)
         X, weights = self._training(X, sample_weight)
         self.classes_, codes = _encode(y, classes)
         check_consistent_length(X, codes)
@@ -128,7 +128,7 @@ def _encode(y: Any, classes: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]
 
 @jax.jit
 def _decode(table: jax.Array, codes: jax.Array) -> jax.Array:
-    return map_rows(lambda table, codes: table[codes], table, codes, blocks(1))
+    return on_shards(lambda table, codes: table[codes], table, codes)
 
 
 def _unlabelled(xp: Any, codes: Any) -> Any:

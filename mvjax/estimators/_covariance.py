@@ -5,13 +5,20 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from mvjax import _checks, gaussian, moments, shrinkage
-from mvjax._kernels import linalg
-from mvjax._kernels.products import matmul
-from mvjax.estimators._base import Estimator, atomic, attribute, not_finite, status_of
-from mvjax.estimators._shrinkage import ledoit_wolf_intensity, mind_weights
-from mvjax.moments._algebra import about_origin
-from mvjax.shrinkage._estimates import with_intensity
+from mvjax import gaussian, moments, shrinkage
+from mvjax._core import checks
+from mvjax._estimation.intensity import ledoit_wolf_intensity
+from mvjax._rows.staging import HostBatch
+from mvjax.estimators._base import (
+    Estimator,
+    atomic,
+    attribute,
+    not_finite,
+    status_of,
+    warn_of_small_weights,
+)
+from mvjax.moments import about_origin
+from mvjax.shrinkage import shrunk_by
 
 
 class EmpiricalCovariance(Estimator):
@@ -55,7 +62,7 @@ class EmpiricalCovariance(Estimator):
         self, comp_cov: Any, norm: str = "frobenius", scaling: bool = True, squared: bool = True
     ) -> float:
         """The distance to ``comp_cov``; ``scaling`` divides its square by the feature count."""
-        _checks.choice("norm", norm, ("frobenius", "spectral"))
+        checks.choice("norm", norm, ("frobenius", "spectral"))
         error = np.asarray(comp_cov) - self.covariance_
         size = np.linalg.norm(error, 2 if norm == "spectral" else "fro") / len(error) ** (
             scaling / 2
@@ -65,7 +72,7 @@ class EmpiricalCovariance(Estimator):
     def _update(self, X: Any, sample_weight: Any, *, final: bool) -> Self:
         X, weights = self._training(X, sample_weight)
         with self._precision():
-            self._accumulate("moments_", self._summary(moments.compute, X, weights))
+            self._accumulate("moments_", self._summarise(HostBatch(X, weights=weights)))
             summary = about_origin(self.moments_) if self.assume_centered else self.moments_
             estimate = self._estimate(summary, X, weights)
             parameters = estimate.mean, estimate.covariance
@@ -76,13 +83,10 @@ class EmpiricalCovariance(Estimator):
         return self
 
     def _estimate(self, summary: moments.Moments, X: Any, weights: Any) -> shrinkage.Shrunk:
-        return with_intensity(summary, jnp.zeros((), summary.mean.dtype))
+        return shrunk_by(summary, jnp.zeros((), summary.mean.dtype))
 
     def _inverse(self) -> Any:
-        whitener = self.model_.whitener
-        if linalg.diagonal(whitener).all():
-            return matmul(whitener.T, whitener)
-        return jnp.linalg.pinv(self.model_.covariance, hermitian=True)
+        return gaussian.precision(self.model_)
 
 
 class LedoitWolf(EmpiricalCovariance):
@@ -97,16 +101,17 @@ class LedoitWolf(EmpiricalCovariance):
     partial_fit = property()  # type: ignore[assignment]  # the intensity needs a second pass
 
     def _estimate(self, summary: moments.Moments, X: Any, weights: Any) -> shrinkage.Shrunk:
-        intensity = ledoit_wolf_intensity(summary, (X, None, weights), final=True)
+        warn_of_small_weights(summary)
+        intensity = ledoit_wolf_intensity(summary, HostBatch(X, weights=weights))
         self.shrinkage_ = float(intensity)
-        return with_intensity(summary, intensity)
+        return shrunk_by(summary, intensity)
 
 
 class OAS(EmpiricalCovariance):
     """The covariance, shrunk by the oracle approximating intensity."""
 
     def _estimate(self, summary: moments.Moments, X: Any, weights: Any) -> shrinkage.Shrunk:
-        mind_weights(summary)
+        warn_of_small_weights(summary)
         estimate = shrinkage.oas_from_moments(summary)
         self.shrinkage_ = float(estimate.shrinkage)
         return estimate

@@ -9,8 +9,8 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_non_negative
 
 from mvjax import discrete
-from mvjax._compiled import compiled
-from mvjax._kernels.products import working_dtype
+from mvjax._core.compiled import compiled
+from mvjax._core.dtypes import working_dtype
 from mvjax.estimators._base import attribute, warn
 from mvjax.estimators._classifier import NaiveBayes
 

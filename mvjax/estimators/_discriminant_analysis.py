@@ -1,5 +1,6 @@
 """scikit-learn's linear and quadratic discriminant analysis."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,13 +9,16 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
-from mvjax import _checks, discriminant, fisher
-from mvjax._compiled import compiled
-from mvjax.discriminant._scores import centred_plane, centred_scores
-from mvjax.estimators._base import attribute, not_finite, refuse
+from mvjax import discriminant, fisher
+from mvjax._core import checks
+from mvjax._core.compiled import as_jit_argument
+from mvjax._estimation.intensity import shrink_standardised
+from mvjax._estimation.regularisation import Regularisation
+from mvjax._rows.staging import HostBatch
+from mvjax.discriminant import centred_plane, centred_scores
+from mvjax.estimators._base import attribute, not_finite, refuse, warn_of_small_weights
 from mvjax.estimators._classifier import fitted_priors
 from mvjax.estimators._gaussian import GaussianClassifier
-from mvjax.estimators._shrinkage import toward_diagonal
 from mvjax.moments import Moments
 
 
@@ -23,33 +27,39 @@ class _DiscriminantAnalysis(GaussianClassifier):
     shrinkage: Any
     priors: Any
     covariance_estimator: Any
+    tol: float
 
     means_ = attribute(lambda self: self.model_.means)
     priors_ = fitted_priors
 
     def _estimate(
-        self, X: Any, y: Any, weights: Any, *, final: bool, pooled: bool
-    ) -> tuple[Moments, dict[str, Any]]:
-        """Moments with the scatter that the arguments call for, and the options left over."""
-        options = {"priors": self._priors(self.priors), "shrinkage": 0.0}
+        self, rows: HostBatch, kind: discriminant.Kind, options: Regularisation, *, final: bool
+    ) -> None:
+        """Fit ``model_``, with the class covariances that the arguments call for."""
+        build = functools.partial(self._build, kind=kind, final=final, floor=self.tol)
         if self.covariance_estimator is not None:
-            if self.shrinkage or weights is not None or not final:
+            if self.shrinkage or rows.weights is not None or not final:
                 refuse("covariance_estimator", self.covariance_estimator, _ALONE)
-            self._gather(X, y, None)
-            each = (
-                clone(self.covariance_estimator).fit(np.asarray(X)[y == k]) for k in np.unique(y)
+            self._gather(rows)
+            build(self._from_covariance_estimator(rows), None, options=options)
+        elif isinstance(self.shrinkage, str):
+            checks.choice("A named shrinkage", self.shrinkage, ["auto"])
+            self._gather(rows)
+            warn_of_small_weights(self.moments_)
+            build(
+                shrink_standardised(self.moments_, rows if final else None), None, options=options
             )
-            covariances = jnp.array([e.covariance_ for e in each], self.moments_.mean.dtype)
-            scatter = self.moments_.weight[:, None, None] * covariances
-            return self.moments_.replace(scatter=scatter), options
-        if isinstance(self.shrinkage, str):
-            _checks.choice("A named shrinkage", self.shrinkage, ["auto"])
-            self._gather(X, y, weights)
-            return toward_diagonal(self.moments_, (X, y, weights), final=final), options
-        self._gather(
-            X, y, weights, pooled=pooled and ("moments_" not in vars(self) or self.moments_.pooled)
-        )
-        return self.moments_, options | {"shrinkage": self.shrinkage or 0.0}
+        else:
+            pooled = kind == "linear" and ("moments_" not in vars(self) or self.moments_.pooled)
+            self._gather(rows, pooled=pooled)
+            options = options.replace(shrinkage=as_jit_argument(self.shrinkage or 0.0))
+            build(self.moments_, rows if final else None, options=options)
+
+    def _from_covariance_estimator(self, rows: HostBatch) -> Moments:
+        X, y = np.asarray(rows.X), rows.labels
+        each = (clone(self.covariance_estimator).fit(X[y == k]) for k in np.unique(y))
+        covariances = jnp.array([e.covariance_ for e in each], self.moments_.mean.dtype)
+        return self.moments_.replace(scatter=self.moments_.weight[:, None, None] * covariances)
 
 
 _ALONE = "it cannot be combined with shrinkage, sample_weight or partial_fit"
@@ -116,17 +126,17 @@ class LinearDiscriminantAnalysis(
         return self._n_components_
 
     def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
-        _checks.choice("solver", self.solver, ("svd", "lsqr", "eigen"))
+        checks.choice("solver", self.solver, ("svd", "lsqr", "eigen"))
         most = min(len(self.classes_) - 1, X.shape[1])
         self._n_components_ = most if self.n_components is None else self.n_components
-        _checks.whole("n_components", self._n_components_, 1, most)
-        summary, options = self._estimate(X, y, weights, final=final, pooled=True)
-        _checks.scalars(summary.mean, shrinkage=options["shrinkage"])
-        self._build(summary, final=final, floor=self.tol, kind="linear", **options)
+        checks.whole_number("n_components", self._n_components_, 1, most)
+        if np.ndim(self.shrinkage):
+            refuse("shrinkage", self.shrinkage, "it must be one number")
+        self._estimate(HostBatch(X, y, weights), "linear", Regularisation(), final=final)
 
     def _projection(self, *, whole: bool = False) -> fisher.Fisher:
         # Worked out when wanted, from the model's own factor, so that fitting never pays for it.
-        return _project(self.model_, None if whole else self._n_components_)
+        return fisher.of_classifier(self.model_, None if whole else self._n_components_)
 
     def _plane(self) -> tuple[Any, ...]:
         self._check(self.model_)
@@ -170,20 +180,12 @@ class QuadraticDiscriminantAnalysis(_DiscriminantAnalysis):
     def decision_function(self, X: Any) -> Any:
         """log p(x | k) + log P(k), without the constant −(d/2)·log 2π."""
         scores = self._posterior(discriminant.scores, X)
-        rank = np.count_nonzero(np.asarray(self.model_.whiteners)[0].diagonal())
+        rank = int(self.model_.structure.rank[0])
         return self._decision(scores, rank * math.log(2 * math.pi) / 2)
 
     def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
-        _checks.choice("solver", self.solver, ("svd", "eigen"))
+        checks.choice("solver", self.solver, ("svd", "eigen"))
         if not 0 <= self.reg_param <= 1:
             raise ValueError(f"reg_param must lie in [0, 1]; got {self.reg_param!r}.")
-        summary, options = self._estimate(X, y, weights, final=final, pooled=False)
-        if self.reg_param:
-            summary = summary.replace(scatter=(1 - float(self.reg_param)) * summary.scatter)
-        self._build(summary, final=final, floor=self.tol, ridge=self.reg_param, **options)
-
-
-@compiled("n_components")
-def _project(model: discriminant.Discriminant, n_components: int | None) -> fisher.Fisher:
-    parts = model.means, model.priors, model.covariances[0], model.whiteners[0]
-    return fisher._from_factor(*parts, n_components, model.fault)
+        options = Regularisation.given(scale=1 - self.reg_param, ridge=self.reg_param)
+        self._estimate(HostBatch(X, y, weights), "quadratic", options, final=final)

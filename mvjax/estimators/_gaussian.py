@@ -5,43 +5,53 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import check_cv
 
-from mvjax import _checks, discriminant, moments
-from mvjax._status import Status
-from mvjax.discriminant._model import form_of
-from mvjax.estimators._base import attribute, refuse, status_of, warn
+from mvjax import discriminant, moments
+from mvjax._core import checks
+from mvjax._core.status import Status
+from mvjax._estimation.intensity import with_intensity
+from mvjax._estimation.regularisation import Regularisation
+from mvjax._rows.staging import HostBatch
+from mvjax.discriminant import Kind, form_of
+from mvjax.estimators._base import attribute, refuse, status_of, warn, warn_of_small_weights
 from mvjax.estimators._classifier import Classifier, NaiveBayes, fitted_priors
-from mvjax.estimators._shrinkage import ledoit_wolf_intensity
 
 
 class GaussianClassifier(Classifier):
     """A classifier of class moments, which it holds as ``moments_``."""
 
     _functions = discriminant
+    priors: Any
     moments_: moments.Moments
 
-    def _gather(self, X: Any, y: Any, weights: Any, **form: bool) -> None:
-        k = len(self.classes_)
-        self._accumulate(
-            "moments_", self._summary(moments.by_class, X, y, weights, n_classes=k, **form)
-        )
+    def _gather(self, rows: HostBatch, **form: bool) -> None:
+        self._accumulate("moments_", self._summarise(rows, len(self.classes_), **form))
 
     def _build(
-        self, summary: moments.Moments, *, final: bool, floor: float = 1e-4, **options: Any
+        self,
+        summary: moments.Moments,
+        rows: HostBatch | None,
+        kind: Kind,
+        options: Regularisation,
+        *,
+        final: bool,
+        floor: float = 1e-4,
     ) -> None:
-        """Fit ``model_``. Classes that part with no spread get a ``floor``, and a warning."""
-        model = discriminant.from_moments(summary, **options)
+        """Fit ``model_``. Classes that part with no variance get a ``floor``, and a warning."""
+        priors = self._priors(self.priors)
+        model = discriminant.estimate(summary, rows, kind, priors, options)
         if floor and status_of(model) == Status.ZERO_VARIANCE:
             warn(
                 "There is zero variance within classes in a direction where their means differ, as "
                 f"when features outnumber rows. Each column gains {floor:g} of its overall "
                 "variance, so probabilities will be overconfident: prefer to set shrinkage."
             )
-            model = discriminant.from_moments(summary, smoothing=floor, **options)
+            floored = options.replace(smoothing=floor)
+            model = discriminant.estimate(summary, rows, kind, priors, floored)
         self._adopt(model, final=final)
 
 
 class _AnyKind(GaussianClassifier):
-    kind: str
+    kind: Kind
     ridge: Any
     priors: Any
     ddof: float
@@ -58,17 +68,13 @@ class _AnyKind(GaussianClassifier):
         """Each row's squared Mahalanobis distance to each class."""
         return self._posterior(discriminant.mahalanobis_sq, X)
 
-    def _options(self) -> dict[str, Any]:
-        priors = self._priors(self.priors)
-        return {"kind": self.kind, "ridge": self.ridge, "priors": priors, "ddof": self.ddof}
-
 
 class GaussianDiscriminant(_AnyKind):
     """Any kind of Gaussian classifier, with the options of :func:`mvjax.discriminant.fit`."""
 
     def __init__(
         self,
-        kind: str = "quadratic",
+        kind: Kind = "quadratic",
         *,
         pooling: Any = 0.0,
         shrinkage: Any = 0.0,
@@ -86,15 +92,17 @@ class GaussianDiscriminant(_AnyKind):
         self.missing = missing
 
     def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
-        self._gather(X, y, weights, **form_of(self.kind)._asdict())
+        rows = HostBatch(X, y, weights)
+        self._gather(rows, **form_of(self.kind)._asdict())
         shrinkage = 0.0 if self.shrinkage is None else self.shrinkage
         if isinstance(shrinkage, str):
-            _checks.choice("A named shrinkage", shrinkage, ["auto"])
-            shrinkage = ledoit_wolf_intensity(self.moments_, (X, y, weights), final=final)
-        self.shrinkage_ = np.array(shrinkage)[()]
-        self._build(
-            self.moments_, final=final, pooling=self.pooling, shrinkage=shrinkage, **self._options()
+            warn_of_small_weights(self.moments_)
+        options = Regularisation.given(
+            ddof=self.ddof, pooling=self.pooling, shrinkage=shrinkage, ridge=self.ridge
         )
+        options = with_intensity(options, self.moments_, rows if final else None)
+        self.shrinkage_ = np.array(options.shrinkage)[()]
+        self._build(self.moments_, rows if final else None, self.kind, options, final=final)
 
 
 class GaussianDiscriminantCV(_AnyKind):
@@ -113,7 +121,7 @@ class GaussianDiscriminantCV(_AnyKind):
 
     def __init__(
         self,
-        kind: str = "quadratic",
+        kind: Kind = "quadratic",
         *,
         poolings: Any = (0.0, 0.25, 0.5, 0.75, 1.0),
         shrinkages: Any = (0.0, 0.01, 0.1, 0.3, 0.6),
@@ -137,12 +145,12 @@ class GaussianDiscriminantCV(_AnyKind):
     partial_fit = property()  # type: ignore[assignment]  # folds need all the rows at once
 
     def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
-        _checks.choice("scoring", self.scoring, ("accuracy", "neg_log_loss"))
+        checks.choice("scoring", self.scoring, ("accuracy", "neg_log_loss"))
         if np.ndim(self.ridge):
             refuse("ridge", self.ridge, "cross-validation takes one ridge for all classes")
-        self._gather(X, y, weights, **form_of(self.kind)._asdict())
+        rows = HostBatch(X, y, weights)
+        self._gather(rows, **form_of(self.kind)._asdict())
         poolings, shrinkages = (np.ravel(a).astype(float) for a in (self.poolings, self.shrinkages))
-        options = self._options()
         result = discriminant.cross_validate(
             X,
             y,
@@ -151,7 +159,10 @@ class GaussianDiscriminantCV(_AnyKind):
             weights=weights,
             pooling=poolings[:, None],
             shrinkage=shrinkages[None],
-            **options,
+            kind=self.kind,
+            ridge=self.ridge,
+            priors=self._priors(self.priors),
+            ddof=self.ddof,
         )
         self._check(result)
         by_accuracy = self.scoring == "accuracy"
@@ -169,9 +180,10 @@ class GaussianDiscriminantCV(_AnyKind):
             )
         i, j = np.unravel_index(np.nanargmax(means), means.shape)
         self.pooling_, self.shrinkage_, self.best_score_ = poolings[i], shrinkages[j], means[i, j]
-        self._build(
-            self.moments_, final=True, pooling=self.pooling_, shrinkage=self.shrinkage_, **options
+        options = Regularisation.given(
+            ddof=self.ddof, pooling=self.pooling_, shrinkage=self.shrinkage_, ridge=self.ridge
         )
+        self._build(self.moments_, rows, self.kind, options, final=True)
 
     def _folds(self, y: np.ndarray) -> np.ndarray:
         splits = list(check_cv(self.cv, y, classifier=True).split(y[:, None], y))
@@ -200,6 +212,6 @@ class GaussianNB(NaiveBayes, GaussianClassifier):
     epsilon_ = attribute(lambda self: self.var_smoothing * moments.total(self.moments_).variance())
 
     def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
-        self._gather(X, y, weights, diagonal=True)
-        options = {"priors": self._priors(self.priors), "smoothing": self.var_smoothing}
-        self._build(self.moments_, final=final, floor=0, kind="naive_bayes", **options)
+        self._gather(HostBatch(X, y, weights), diagonal=True)
+        options = Regularisation.given(smoothing=self.var_smoothing)
+        self._build(self.moments_, None, "naive_bayes", options, final=final, floor=0)

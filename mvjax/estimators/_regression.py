@@ -4,20 +4,17 @@ import functools
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.model_selection import GridSearchCV
 from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.validation import check_is_fitted
 
-from mvjax import _checks, _status, moments, regression
-from mvjax._kernels.products import sqrt
+from mvjax import moments, regression
+from mvjax._core import checks
+from mvjax._rows.batch import Batch
+from mvjax._rows.staging import HostBatch
 from mvjax.estimators._base import Estimator, atomic, attribute, not_finite, refuse
-from mvjax.regression._dual import singular_values
-from mvjax.regression._fit import from_passes
-from mvjax.regression._model import finished
-from mvjax.regression._primal import residual_moments, second_moments
 
 
 class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
@@ -35,7 +32,7 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         X, y, weights = self._problem(X, y, sample_weight)
         with self._precision():
             if len(X) >= X.shape[1]:
-                self.moments_ = self._summary(regression.joint_moments, X, y, weights)
+                self.moments_ = self._summarise(_batch(X, y, weights))
             self._solve(
                 functools.partial(self._from_rows, X, y, weights), X, y, weights, final=True
             )
@@ -49,7 +46,7 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         X, y, weights = self._problem(X, y, sample_weight)
         self._passes_ = 1
         with self._precision():
-            self._accumulate("moments_", self._summary(regression.joint_moments, X, y, weights))
+            self._accumulate("moments_", self._summarise(_batch(X, y, weights)))
             options = {"n_targets": y.size // len(y), "intercept": self.fit_intercept}
             solve = functools.partial(regression.from_moments, self.moments_, **options)
             self._solve(solve, X, y, weights, final=False)
@@ -81,9 +78,9 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         Y, self._passes_ = y.reshape(len(y), -1), 1
         if "moments_" not in vars(self):
             return regression.fit(X, Y, weights=weights, ridge=ridge, intercept=self.fit_intercept)
-        model, self._passes_ = from_passes(
+        model, self._passes_ = regression.from_passes(
             self.moments_,
-            lambda stage: self._summary(functools.partial(residual_moments, stage), X, Y, weights),
+            _batch(X, y, weights),
             n_targets=Y.shape[1],
             ridge=ridge,
             intercept=self.fit_intercept,
@@ -96,17 +93,8 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
             raise ValueError(
                 f"alpha must be a number, or one for each of {t} targets; got {ridges}."
             )
-        model, *others = (solve(ridge=ridge) for ridge in ridges)
-        for target, other in enumerate(others, 1):
-            names = "coef", "intercept", "level", "residual_ss"
-            own = {
-                n: getattr(model, n).at[..., target].set(getattr(other, n)[..., target])
-                for n in names
-            }
-            model = model.replace(
-                **own, whitener=None, fault=_status.first(model.fault, other.fault)
-            )
-        self._adopt(finished(model, vector=self._is_vector(y)), final=final)
+        model = regression.join_targets([solve(ridge=ridge) for ridge in ridges])
+        self._adopt(regression.finished(model, vector=self._is_vector(y)), final=final)
 
     def _checked(self) -> regression.Regression:
         self._check(self.model_)
@@ -138,8 +126,8 @@ class LinearRegression(_LeastSquares):
         """The singular values of the centred rows; from moments, to √eps of the largest."""
         if "moments_" not in vars(self):
             return self._singular_
-        d, second = self.n_features_in_, second_moments(self.moments_, self.fit_intercept)
-        return sqrt(self.moments_.weight * jnp.linalg.eigvalsh(second[:d, :d])[::-1])
+        d = self.n_features_in_
+        return regression.singular_values_of_moments(self.moments_, d, self.fit_intercept)
 
     def summary(self, *, weighting: str = "frequency") -> regression.Summary:
         """Standard errors, tests and R², as :func:`mvjax.regression.summary` gives them."""
@@ -173,7 +161,8 @@ class LinearRegression(_LeastSquares):
     def _from_rows(self, X: Any, y: Any, weights: Any, *, ridge: float) -> regression.Regression:
         model = super()._from_rows(X, y, weights, ridge=ridge)
         if "moments_" not in vars(self):
-            self._singular_ = singular_values(X, y.reshape(len(y), -1), weights, self.fit_intercept)
+            rows = Batch(*_batch(X, y, weights))
+            self._singular_ = regression.singular_values(rows, self.fit_intercept)
         return model
 
 
@@ -213,7 +202,7 @@ class Ridge(_Penalised):
     n_iter_ = attribute(lambda self: np.full(self.model_.level.size, self._passes_))
 
     def _ridges(self, X: Any, y: Any, weights: Any) -> Any:
-        _checks.choice("solver", self.solver, _RIDGE_SOLVERS)
+        checks.choice("solver", self.solver, _RIDGE_SOLVERS)
         if self.positive:
             refuse("positive", self.positive, _UNCONSTRAINED)
         self.solver_ = "cholesky"
@@ -250,12 +239,12 @@ class RidgeCV(_Penalised):
     partial_fit = property()  # type: ignore[assignment]  # leaving rows out needs them all
 
     def _ridges(self, X: Any, y: Any, weights: Any) -> Any:
-        _checks.choice("gcv_mode", self.gcv_mode, (None, "auto", "svd", "eigen"))
+        checks.choice("gcv_mode", self.gcv_mode, (None, "auto", "svd", "eigen"))
         if self.store_cv_results:
             refuse("store_cv_results", True, "errors are summed a block at a time; see loo_error_")
         if self.cv is not None:
             return self._search(X, y, weights)
-        _checks.choice("Without cv, scoring", self.scoring, (None, "neg_mean_squared_error"))
+        checks.choice("Without cv, scoring", self.scoring, (None, "neg_mean_squared_error"))
         if len(X) < 2:
             raise ValueError("Leaving one row out needs two or more; got 1 sample.")
         alphas, Y = np.ravel(self.alphas).astype(float), y.reshape(len(y), -1)
@@ -277,6 +266,10 @@ class RidgeCV(_Penalised):
         search.fit(X, y, **({} if weights is None else {"sample_weight": weights}))
         self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
         return self.alpha_
+
+
+def _batch(X: Any, y: Any, weights: Any) -> HostBatch:
+    return HostBatch(X, weights=weights, targets=y.reshape(len(y), -1))
 
 
 _UNCONSTRAINED = "constrained coefficients have no closed form"

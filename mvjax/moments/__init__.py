@@ -7,7 +7,19 @@ Moments merge exactly, so batches, devices and hosts can each summarise their ow
 True
 """
 
-from mvjax.moments._algebra import Moments, merge, total
-from mvjax.moments._passes import by_class, compute
+from mvjax.moments._algebra import merge, total
+from mvjax.moments._record import Moments
+from mvjax.moments._rows import by_class, compute
 
 __all__ = ["Moments", "by_class", "compute", "merge", "total"]
+
+# isort: split
+# For the rest of mvjax, and not for users.
+from mvjax.moments._algebra import about_origin as about_origin
+from mvjax.moments._record import check_form as check_form
+from mvjax.moments._record import degrees_of_freedom as degrees_of_freedom
+from mvjax.moments._record import diagonal_of as diagonal_of
+from mvjax.moments._record import totals_of as totals_of
+from mvjax.moments._rows import correlation as correlation
+from mvjax.moments._rows import covariance as covariance
+from mvjax.moments._rows import summarise as summarise

@@ -1,26 +1,35 @@
 """Fewer rows than features: solve an n × n system, and express the slopes through the rows."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from mvjax import _checks, _status
-from mvjax import moments as _moments
-from mvjax._compiled import compiled
-from mvjax._kernels import linalg
-from mvjax._kernels.blocks import defuse
-from mvjax._kernels.control import worst_case
-from mvjax._kernels.groups import outer_sum
-from mvjax._kernels.products import divide, matmul, sqrt, working_dtype
-from mvjax._status import Status
-from mvjax.moments import Moments
+from mvjax._core import checks, status
+from mvjax._core.compiled import compiled
+from mvjax._core.dtypes import working_dtype
+from mvjax._core.status import Status
+from mvjax._core.transforms import worst_case
+from mvjax._linalg import rank
+from mvjax._linalg.arithmetic import (
+    diagonal,
+    from_diagonal,
+    matmul,
+    row_gram,
+    safe_divide,
+    safe_sqrt,
+)
+from mvjax._linalg.cholesky import inverse_cholesky, solve
+from mvjax._rows.batch import Batch
+from mvjax.moments import Moments, summarise, totals_of
 from mvjax.regression._model import Regression, fault_of
+from mvjax.regression._primal import second_moments
 
 
-class Rooted(NamedTuple):
+class Unweighted(NamedTuple):
     """Rows and targets, centred and scaled by √w, so that the problem is an unweighted one."""
 
     moments: Moments  # diagonal, of the two side by side
@@ -31,17 +40,19 @@ class Rooted(NamedTuple):
     ones: Float[Array, " n"]  # the unit vector that centring took out of both, if any
 
 
-def rooted(X: Array, Y: Array, weights: Array | None, intercept: bool) -> Rooted:
+def unweighted(rows: Batch, intercept: bool) -> Unweighted:
     """The unweighted problem with no intercept that has the same slopes."""
+    X, _, weights, Y = rows.zero_unweighted_extremes()
+    assert Y is not None
     (n, d), dtype = X.shape, working_dtype(X, Y)
-    _checks.room("The rows' Gram matrix", (n, n), dtype, "Use fewer rows")
-    data = defuse(jnp.concatenate([X.astype(dtype), Y.astype(dtype)], 1), weights)
-    moments = _moments.compute(data, weights=weights, diagonal=True)
-    root = jnp.ones(n, dtype) if weights is None else sqrt(weights.astype(dtype))
-    mean, lost = (a * float(intercept) for a in (moments.mean, moments._lost[2]))
-    data = root[:, None] * (data - mean[None] - lost[None])
-    ones = divide(root, sqrt(moments.weight)) * float(intercept)
-    return Rooted(moments, mean, root, data[:, :d], data[:, d:], ones)
+    checks.size_limit("The rows' Gram matrix", (n, n), dtype, "Use fewer rows")
+    data = jnp.concatenate([X.astype(dtype), Y.astype(dtype)], 1)
+    moments = summarise(Batch(data, weights=weights), diagonal=True)
+    root = jnp.ones(n, dtype) if weights is None else safe_sqrt(weights.astype(dtype))
+    mean, mean_error = (a * float(intercept) for a in totals_of(moments).mean)
+    data = root[:, None] * (data - mean[None] - mean_error[None])
+    ones = safe_divide(root, safe_sqrt(moments.weight)) * float(intercept)
+    return Unweighted(moments, mean, root, data[:, :d], data[:, d:], ones)
 
 
 def filled_gram(A: Array, root: Array, ones: Array) -> tuple[Float[Array, "n n"], Array]:
@@ -52,40 +63,41 @@ def filled_gram(A: Array, root: Array, ones: Array) -> tuple[Float[Array, "n n"]
     """
     size = lax.stop_gradient(jnp.square(A).sum() / len(A))
     size = jnp.where(size > 0, size, 1)
-    empty = linalg.from_diagonal((root == 0).astype(A.dtype))
-    return outer_sum(A.T, A.T) + size * (jnp.outer(ones, ones) + empty), size
+    empty = from_diagonal((root == 0).astype(A.dtype))
+    return row_gram(A) + size * (jnp.outer(ones, ones) + empty), size
 
 
-def solve_dual(
-    X: Array, Y: Array, weights: Array | None, ridge: Any, intercept: bool
-) -> Regression:
+@compiled("intercept")
+def solve_dual(rows: Batch, ridge: ArrayLike, intercept: bool) -> Regression:
     """The ridge solution; with no ridge, the one of least norm in equilibrated columns."""
-    moments, mean, root, A, B, ones = rooted(X, Y, weights, intercept)
+    moments, mean, root, A, B, ones = unweighted(rows, intercept)
     (n, d), eps = A.shape, float(jnp.finfo(A.dtype).eps)
-    (ridge,) = _checks.scalars(A, ridge=ridge)
-    variance = divide(jnp.square(A).sum(0), moments.weight)
-    scale = jnp.where(variance > linalg.noise(variance, mean[:d]), divide(1.0, sqrt(variance)), 0)
+    (ridge,) = checks.scalars(A, ridge=ridge)
+    variance = safe_divide(jnp.square(A).sum(0), moments.weight)
+    scale = jnp.where(
+        variance > rank.rounding_noise(variance, mean[:d]), safe_divide(1.0, safe_sqrt(variance)), 0
+    )
     scale = jnp.where(ridge > 0, 1, scale)
     A *= scale[None]
     gram, size = filled_gram(A, root, ones)
     gram += ridge * jnp.eye(n, dtype=A.dtype)
-    trial = linalg.inverse_cholesky(lax.stop_gradient(gram))
-    condition = lax.stop_gradient(linalg.noise_share(trial, linalg.diagonal(gram)).max())
+    trial = inverse_cholesky(lax.stop_gradient(gram))
+    condition = lax.stop_gradient(rank.noise_share(trial, diagonal(gram)).max())
 
     def by_cholesky() -> tuple[Array, Array]:
-        whitener = linalg.inverse_cholesky(gram)
-        dual = linalg.solve(whitener, B)
+        whitener = inverse_cholesky(gram)
+        dual = solve(whitener, B)
         coef = matmul(A.T, dual)
-        correction = linalg.solve(whitener, B - matmul(A, coef) - ridge * dual)
+        correction = solve(whitener, B - matmul(A, coef) - ridge * dual)
         return coef + matmul(A.T, correction), jnp.int32(n)
 
     def by_svd() -> tuple[Array, Array]:
-        padding = linalg.from_diagonal(sqrt(ridge + jnp.where(root == 0, size, 0)))
+        padding = from_diagonal(safe_sqrt(ridge + jnp.where(root == 0, size, 0)))
         wide = jnp.concatenate([A, jnp.sqrt(size) * ones[:, None], padding], 1)
         inverse = jnp.linalg.pinv(wide, rtol=4 * math.sqrt(d) * eps)
         return matmul(inverse[:d], B), jnp.round((wide * inverse.T).sum()).astype(jnp.int32)
 
-    coef, rank = lax.cond(worst_case(~(condition < eps**-0.5)), by_svd, by_cholesky)
+    coef, gram_rank = lax.cond(worst_case(~(condition < eps**-0.5)), by_svd, by_cholesky)
     residuals, total_ss = B - matmul(A, coef), jnp.square(B).sum(0)
     # Whichever way it came, the solution must satisfy the normal equations.
     unmet = jnp.abs(matmul(A.T, residuals) - ridge * coef)
@@ -97,7 +109,7 @@ def solve_dual(
         centre=mean[:d],
         level=mean[d:],
         whitener=None,
-        rank=rank - int(intercept) - (root == 0).sum(dtype=jnp.int32),
+        rank=gram_rank - int(intercept) - (root == 0).sum(dtype=jnp.int32),
         condition=jnp.nan_to_num(condition, nan=jnp.inf),
         count=moments.count,
         weight=moments.weight,
@@ -105,13 +117,20 @@ def solve_dual(
         total_ss=total_ss,
         ridge=ridge,
         has_intercept=intercept,
-        fault=_status.first(
-            fault_of(moments, ridge), _status.flag(~(unmet <= slack), Status.ILL_CONDITIONED)
+        fault=status.first(
+            fault_of(moments, ridge), status.flag(~(unmet <= slack), Status.ILL_CONDITIONED)
         ),
     )
 
 
 @compiled("intercept")
-def singular_values(X: Array, Y: Array, weights: Array | None, intercept: bool) -> Array:
-    """Those of the weighted, centred rows."""
-    return jnp.linalg.svdvals(rooted(X, Y, weights, intercept).A)
+def singular_values(rows: Batch, intercept: bool) -> Array:
+    """The singular values of the rows, once they are centred and weighted."""
+    return jnp.linalg.svdvals(unweighted(rows, intercept).A)
+
+
+@compiled("d", "intercept")
+def singular_values_of_moments(moments: Moments, d: int, intercept: bool) -> Array:
+    """:func:`singular_values` of the first ``d`` columns, to √eps of the largest."""
+    second = second_moments(moments, intercept)[:d, :d]
+    return safe_sqrt(moments.weight * jnp.linalg.eigvalsh(second)[::-1])

@@ -8,24 +8,29 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Real
 
-from mvjax import _checks
-from mvjax._compiled import compiled
+from mvjax._core import checks
+from mvjax._core.compiled import compiled
 
 
 @compiled("degree")
 def polynomial_features(X: Real[ArrayLike, "n *d"], degree: int) -> Float[Array, "n p"]:
-    """Every monomial of degree 1 to ``degree``, in scikit-learn's order. A vector is one feature.
+    """Every monomial of degree 1 to ``degree``, in scikit-learn's order.
 
-    There is no constant column, since :func:`fit` has an intercept.
+    Args:
+        X: n × d rows, or a vector for one feature.
+        degree: The highest total power.
+
+    Returns:
+        A column for each monomial. None is constant, since :func:`fit` has an intercept.
 
     >>> mv.regression.polynomial_features([[2.0, 3.0]], 2).tolist()
     [[2.0, 3.0, 4.0, 6.0, 9.0]]
     """
     X = _columns(X)
-    _checks.whole("degree", degree, 1)
+    checks.whole_number("degree", degree, 1)
     n, d = X.shape
     shape = n, math.comb(d + degree, degree) - 1
-    _checks.room("The expansion", shape, X.dtype, "Lower the degree, expand a batch at a time")
+    checks.size_limit("The expansion", shape, X.dtype, "Lower the degree, expand a batch at a time")
     # Each monomial is one of the degree below, times a feature no earlier than its last.
     powers, last = [X], np.arange(d)
     for _ in range(degree - 1):
@@ -39,7 +44,14 @@ def polynomial_features(X: Real[ArrayLike, "n *d"], degree: int) -> Float[Array,
 def basis_features(
     X: Real[ArrayLike, "n *d"], functions: Sequence[Callable[[Array], Array]]
 ) -> Float[Array, "n p"]:
-    """The columns ``f(X)`` of each function in turn. Each takes n × d, and returns n or n × m.
+    """The values of some functions of the rows, side by side.
+
+    Args:
+        X: n × d rows, or a vector for one feature.
+        functions: Each takes n × d rows, and returns n or n × m values.
+
+    Returns:
+        The columns of each function in turn.
 
     >>> mv.regression.basis_features([0.0], [jnp.sin, jnp.exp]).tolist()
     [[0.0, 1.0]]
@@ -55,5 +67,5 @@ def basis_features(
 
 
 def _columns(X: ArrayLike) -> Array:
-    (X,) = _checks.floats(X=X)
-    return _checks.rows(X[:, None] if X.ndim == 1 else X)
+    (X,) = checks.floats(X=X)
+    return checks.rows(X[:, None] if X.ndim == 1 else X)

@@ -1,23 +1,21 @@
 """Fitting, from rows or from moments."""
 
-from collections.abc import Callable
+from typing import Literal
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array
 
-from mvjax import _checks, _status
-from mvjax._checks import Rows, Weights
-from mvjax._compiled import compiled
-from mvjax._kernels.control import worst_case
-from mvjax._kernels.products import working_dtype
-from mvjax._status import Status
-from mvjax.moments import Moments
-from mvjax.moments._algebra import require
-from mvjax.moments._passes import of_features
+from mvjax._core import checks, status
+from mvjax._core.checks import Rows, Weights
+from mvjax._core.compiled import compiled
+from mvjax._core.status import Status
+from mvjax._core.transforms import worst_case
+from mvjax._rows.staging import HostBatch
+from mvjax.moments import Moments, check_form, summarise
 from mvjax.regression._dual import solve_dual
-from mvjax.regression._model import Regression, Targets, checked, finished
+from mvjax.regression._model import Regression, Targets, checked_batch, finished
 from mvjax.regression._primal import Stage, first_stage, next_stage, residual_moments
 
 
@@ -29,25 +27,35 @@ def fit(
     weights: Weights = None,
     ridge: ArrayLike = 0.0,
     intercept: bool = True,
-    solver: str = "normal",
+    solver: Literal["normal", "qr"] = "normal",
 ) -> Regression:
-    """Minimise Σ w (y − b − xᵀβ)² + ridge·‖β‖², for one target or a column each of several.
+    """Minimise Σ w (y − b − xᵀβ)² + ridge·‖β‖².
 
-    ``solver="normal"`` takes one pass over the rows, and a second to refine if the conditioning
-    calls for it. Past the reach of the normal equations it sets ``Status.ILL_CONDITIONED``.
-    ``solver="qr"`` serves those problems, in three passes. With fewer rows than features, both
-    solve the dual.
+    Args:
+        X: n × d rows. With fewer rows than features, the dual problem is solved.
+        y: n targets, or n × t for several.
+        weights: Each row's w; by default 1.
+        ridge: The penalty on the slopes.
+        intercept: Whether to fit b, or hold it at 0.
+        solver: ``"normal"`` takes one pass over the rows, and more if the conditioning calls for
+            them. ``"qr"`` always takes three.
+
+    Returns:
+        The regression. If it cannot be fitted, its ``status`` says why and it predicts NaN.
+
+    >>> mv.regression.fit(X[:, :3], X[:, 3]).coef.shape
+    (3,)
     """
-    _checks.choice("solver", solver, ("normal", "qr"))
-    X, Y, weights = checked(X, y, weights)
+    checks.choice("solver", solver, ("normal", "qr"))
+    rows = checked_batch(X, y, weights)
     vector = jnp.ndim(y) == 1
-    if len(X) < X.shape[1]:
-        return finished(solve_dual(X, Y, weights, ridge, intercept), vector=vector)
+    if len(rows.X) < rows.X.shape[1]:
+        return finished(solve_dual(rows, ridge, intercept), vector=vector)
 
     def refine(stage: Stage) -> Stage:
-        return next_stage(stage, residual_moments(stage, X, Y, weights))
+        return next_stage(stage, residual_moments(stage, rows))
 
-    first = first_stage(joint_moments(X, Y, weights=weights), Y.shape[1], ridge, intercept)
+    first = first_stage(summarise(rows), np.size(y) // len(rows.X), ridge, intercept)
     if solver == "qr":
         return conclude(refine(refine(first)), vector=vector)
     last = lax.cond(worst_case(first.doubtful), refine, lambda same: same, first)
@@ -58,9 +66,18 @@ def fit(
 
 @compiled()
 def joint_moments(X: Rows, y: Targets, *, weights: Weights = None) -> Moments:
-    """The moments of ``X`` with ``y`` appended as its last columns, without joining the arrays."""
-    X, Y, weights = checked(X, y, weights)
-    return of_features(_side_by_side, None, (X, Y), weights)
+    """The moments of rows with their targets as the last columns, without joining the arrays.
+
+    Args:
+        X, y, weights: As in :func:`fit`.
+
+    Returns:
+        Moments of d + t columns, for :func:`from_moments`.
+
+    >>> mv.regression.joint_moments(X[:, :3], X[:, 3]).mean.shape
+    (4,)
+    """
+    return summarise(checked_batch(X, y, weights))
 
 
 @compiled("n_targets", "intercept")
@@ -71,32 +88,39 @@ def from_moments(
     ridge: ArrayLike = 0.0,
     intercept: bool = True,
 ) -> Regression:
-    """Regress the moments' last column, or their last ``n_targets``, on the others.
+    """Regress the last columns of some moments on the others.
 
-    With no rows to refine against, it sets ``Status.ILL_CONDITIONED`` sooner than :func:`fit`.
+    Args:
+        moments: The result of :func:`joint_moments` or :func:`mvjax.moments.compute`.
+        n_targets: How many columns are targets. By default one is, and results have no target axis.
+        ridge, intercept: As in :func:`fit`.
+
+    Returns:
+        The regression. With no rows to refine against, nearly dependent columns give it
+        ``Status.ILL_CONDITIONED``.
+
+    >>> mv.regression.from_moments(mv.moments.compute(X)).coef.shape
+    (3,)
     """
-    require(moments, classes=False, full=True)
+    check_form(moments, classes=False, full=True)
     t = 1 if n_targets is None else n_targets
-    _checks.whole("n_targets", t, 1, len(moments.mean) - 1)
+    checks.whole_number("n_targets", t, 1, len(moments.mean) - 1)
     return conclude(first_stage(moments, t, ridge, intercept), vector=n_targets is None)
 
 
 def from_passes(
     moments: Moments,
-    another_pass: Callable[[Stage], Moments],
+    rows: HostBatch,
     *,
     n_targets: int,
     ridge: ArrayLike,
     intercept: bool,
 ) -> tuple[Regression, int]:
-    """Outside ``jit``: refine as far as QR, if need be, and say how many passes that made in all.
-
-    ``another_pass`` returns a stage's ``residual_moments``, however the rows are stored.
-    """
+    """Outside ``jit``: refine as far as QR, if need be, and say how many passes that made in all."""
     stage, passes = first_stage(moments, n_targets, ridge, intercept), 1
     again = bool(stage.doubtful)
     while again and passes < 3:
-        last, stage, passes = stage, next_stage(stage, another_pass(stage)), passes + 1
+        last, stage, passes = stage, next_stage(stage, residual_moments(stage, rows)), passes + 1
         again = bool(stage.unresolved) or int(stage.model.rank) > int(last.model.rank)
     return conclude(stage, vector=False), passes
 
@@ -104,9 +128,5 @@ def from_passes(
 @compiled("vector")
 def conclude(stage: Stage, *, vector: bool) -> Regression:
     """The stage's model, at fault if the stage is unresolved."""
-    fault = _status.first(stage.model.fault, _status.flag(stage.unresolved, Status.ILL_CONDITIONED))
+    fault = status.first(stage.model.fault, status.flag(stage.unresolved, Status.ILL_CONDITIONED))
     return finished(stage.model.replace(fault=fault), vector=vector)
-
-
-def _side_by_side(_: None, block: tuple[Array, Array]) -> tuple[Array, ...]:
-    return tuple(a.astype(working_dtype(*block)) for a in block)

@@ -7,23 +7,24 @@ are Σw − p. ``"precision"``: a weight is an inverse error variance, as in R's
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from mvjax import _checks, _status
-from mvjax._checks import Points, Weights
-from mvjax._compiled import compiled
-from mvjax._kernels.blocks import blocks, map_points, map_rows
-from mvjax._kernels.distances import block_affine
-from mvjax._kernels.products import matmul, sqrt
-from mvjax._record import Record, static
-from mvjax._status import Fault, Status
+from mvjax._core import checks, status
+from mvjax._core.checks import Points, Weights
+from mvjax._core.compiled import compiled
+from mvjax._core.records import Record, static
+from mvjax._core.status import Fault, Status
+from mvjax._linalg.arithmetic import matmul, safe_sqrt
+from mvjax._passes.affine import Affine, affine
 from mvjax.regression import _student
 from mvjax.regression._model import Regression, predict
+
+Weighting = Literal["frequency", "precision"]
 
 
 class Summary(Record):
@@ -82,9 +83,18 @@ class Interval(NamedTuple):
 
 @compiled("weighting", "names")
 def summary(
-    model: Regression, *, weighting: str = "frequency", names: Sequence[str] | None = None
+    model: Regression, *, weighting: Weighting = "frequency", names: Sequence[str] | None = None
 ) -> Summary:
     """Coefficients with their standard errors and tests, and the fit as a whole.
+
+    Args:
+        model: A regression with no ridge, fitted to more rows than features.
+        weighting: Whether weights count copies (``"frequency"``), or are inverse error variances
+            (``"precision"``). This sets the residual degrees of freedom.
+        names: A name for each feature.
+
+    Returns:
+        The table, which ``print`` lays out.
 
     >>> print(mv.regression.summary(mv.regression.fit(X[:, :1], X[:, 1]), names=["length"]))
                   estimate   std. error         t          p
@@ -98,12 +108,12 @@ def summary(
     names = tuple(f"x{j}" for j in range(d)) if names is None else tuple(map(str, names))
     if len(names) != d:
         raise ValueError(f"names must have one entry for each of {d} features; got {len(names)}.")
-    spread = jnp.square(whitener).sum(0)
+    variance_factor = jnp.square(whitener).sum(0)
     if model.has_intercept:
         at_origin = 1 + jnp.square(matmul(whitener, model.centre)).sum(keepdims=True)
-        spread = jnp.concatenate([at_origin, spread])
+        variance_factor = jnp.concatenate([at_origin, variance_factor])
         names, coef = ("intercept", *names), jnp.concatenate([model.intercept[None], coef])
-    stderr = sqrt(jnp.outer(spread / model.weight, variance)).reshape(coef.shape)
+    stderr = safe_sqrt(jnp.outer(variance_factor / model.weight, variance)).reshape(coef.shape)
     unexplained = model.residual_ss / model.total_ss
     return Summary(
         names=names,
@@ -111,7 +121,7 @@ def summary(
         stderr=stderr,
         t=coef / stderr,
         p=_student.two_sided_p(coef / stderr, freedom),
-        sigma=sqrt(variance),
+        sigma=safe_sqrt(variance),
         r2=1 - unexplained,
         adjusted_r2=1 - unexplained * (freedom + model.rank.astype(freedom.dtype)) / freedom,
         df_residual=freedom,
@@ -122,18 +132,27 @@ def summary(
 
 @compiled()
 def leverage(model: Regression, X: Points, *, weights: Weights = None) -> Float[Array, "*n"]:
-    """w·xᵀ(XᵀWX + ridge)⁻¹x for each row: on the training rows, the hat matrix's diagonal."""
-    X = _checks.points(X, model, model.centre.shape[-1])
+    """w·xᵀ(XᵀWX + ridge)⁻¹x: on the training rows, the diagonal of the hat matrix.
+
+    Args:
+        model: A regression fitted to more rows than features.
+        X: Points of d features, with any leading axes.
+        weights: Each point's w; by default 1.
+
+    Returns:
+        A value for each point.
+
+    >>> model = mv.regression.fit(X[:, :3], X[:, 3])
+    >>> round(float(mv.regression.leverage(model, X[:, :3]).sum()), 3)
+    4.0
+    """
+    X = checks.points(X, model, model.centre.shape[-1])
     # Redundant columns share their part of the whitener, which then is not triangular.
-    params = model.centre, _whitener(model).T, jnp.zeros_like(model.centre)
-
-    def block(params: Any, x: Array) -> Array:
-        return jnp.square(block_affine(params, x)).sum(1)
-
-    distance = map_points(lambda X: map_rows(block, params, X, blocks(X.shape[1])), X)
+    whitening = Affine(centre=model.centre, matrix=_whitener(model).T, output="squared_norms")
+    distance = affine.at_points(whitening, X)
     values = (distance + float(model.has_intercept)) / model.weight.astype(distance.dtype)
-    weights = _checks.weights(weights, X)
-    return _status.spoil(
+    weights = checks.weights(weights, X)
+    return status.nan_if_faulty(
         model.fault, values if weights is None else values * weights.astype(values.dtype)
     )
 
@@ -144,23 +163,37 @@ def interval(
     X: Points,
     *,
     level: ArrayLike = 0.95,
-    kind: str = "confidence",
+    kind: Literal["confidence", "prediction"] = "confidence",
     weights: Weights = None,
-    weighting: str = "frequency",
+    weighting: Weighting = "frequency",
 ) -> Interval:
-    """Bounds on each row's expected value (``"confidence"``) or on a new one (``"prediction"``).
+    """Bounds on predictions, under independent normal errors.
 
-    ``weights`` are those of the new rows, whose errors have variance σ²/w.
+    Args:
+        model: A regression with no ridge, fitted to more rows than features.
+        X: Points of d features, with any leading axes.
+        level: The probability that the bounds hold.
+        kind: ``"confidence"`` bounds the expected value, and ``"prediction"`` a new observation.
+        weights: Those of the new rows, whose errors have variance σ²/w.
+        weighting: As in :func:`summary`.
+
+    Returns:
+        The predictions, and their lower and upper bounds.
+
+    >>> model = mv.regression.fit(X[:, :3], X[:, 3])
+    >>> fit, lower, upper = mv.regression.interval(model, X[:, :3])
+    >>> bool((lower < upper).all())
+    True
     """
-    _checks.choice("kind", kind, ("confidence", "prediction"))
+    checks.choice("kind", kind, ("confidence", "prediction"))
     variance, freedom, _ = _error_variance(model, weighting)
-    fit, spread = predict(model, X), leverage(model, X)
-    weights = _checks.weights(weights, jnp.asarray(X))
+    fit, variance_factor = predict(model, X), leverage(model, X)
+    weights = checks.weights(weights, jnp.asarray(X))
     if kind == "prediction":
-        spread += 1 if weights is None else 1 / weights.astype(spread.dtype)
-    (level,) = _checks.scalars(freedom, level=level)
-    reach = (_student.critical_value(level, freedom) * sqrt(variance)).astype(fit.dtype)
-    half = jnp.outer(sqrt(spread), reach).reshape(fit.shape)
+        variance_factor += 1 if weights is None else 1 / weights.astype(fit.dtype)
+    (level,) = checks.scalars(freedom, level=level)
+    half_width = (_student.critical_value(level, freedom) * safe_sqrt(variance)).astype(fit.dtype)
+    half = jnp.outer(safe_sqrt(variance_factor), half_width).reshape(fit.shape)
     return Interval(fit, fit - half, fit + half)
 
 
@@ -170,14 +203,14 @@ def _whitener(model: Regression) -> Array:
     return model.whitener
 
 
-def _error_variance(model: Regression, weighting: str) -> tuple[Array, Array, Fault]:
-    _checks.single(model)
-    _checks.choice("weighting", weighting, ("frequency", "precision"))
+def _error_variance(model: Regression, weighting: Weighting) -> tuple[Array, Array, Fault]:
+    checks.not_a_stack(model)
+    checks.choice("weighting", weighting, ("frequency", "precision"))
     rows = model.weight if weighting == "frequency" else model.count
     freedom = rows - model.rank.astype(rows.dtype) - float(model.has_intercept)
-    fault = _status.first(
+    fault = status.first(
         model.fault,
-        _status.flag(model.ridge != 0, Status.PENALISED),
-        _status.flag(freedom <= 0, Status.NO_FREEDOM),
+        status.flag(model.ridge != 0, Status.PENALISED),
+        status.flag(freedom <= 0, Status.NO_FREEDOM),
     )
-    return _status.spoil(fault, model.residual_ss / freedom), freedom, fault
+    return status.nan_if_faulty(fault, model.residual_ss / freedom), freedom, fault

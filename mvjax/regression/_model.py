@@ -1,16 +1,18 @@
 """The record, and prediction."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Real
 
-from mvjax import _checks, _status
-from mvjax._checks import Points, Rows, Weights
-from mvjax._compiled import compiled
-from mvjax._kernels.blocks import map_points
-from mvjax._kernels.distances import map_affine
-from mvjax._record import Record, static
-from mvjax._status import Fault, Status
+from mvjax._core import checks, status
+from mvjax._core.checks import Points, Rows, Weights
+from mvjax._core.compiled import compiled
+from mvjax._core.records import Record, static
+from mvjax._core.status import Fault, Status
+from mvjax._passes.affine import Affine, affine
+from mvjax._rows.batch import Batch
 from mvjax.moments import Moments
 
 Targets = Real[ArrayLike, "n *t"]
@@ -50,33 +52,55 @@ class Regression(Record):
 
 @compiled()
 def predict(model: Regression, X: Points) -> Float[Array, "*n_and_t"]:
-    """``X @ coef + intercept``."""
+    """``X @ coef + intercept``, computed about the mean row.
+
+    Args:
+        model: The regression.
+        X: Points of d features, with any leading axes.
+
+    Returns:
+        A value for each point, or one for each target if ``y`` had columns.
+
+    >>> mv.regression.predict(mv.regression.fit(X[:, :3], X[:, 3]), X[:, :3]).shape
+    (150,)
+    """
     d = model.centre.shape[-1]
-    X = _checks.points(X, model, d)
-    coef, level = model.coef.reshape(d, -1), _status.spoil(model.fault, model.level.ravel())
-    values = map_points(lambda X: map_affine(X, model.centre, coef, level), X)
+    X = checks.points(X, model, d)
+    coef, level = model.coef.reshape(d, -1), status.nan_if_faulty(model.fault, model.level.ravel())
+    values = affine.at_points(Affine(centre=model.centre, matrix=coef, offsets=level), X)
     return values if model.coef.ndim == 2 else values[..., 0]
 
 
-def checked(X: Rows, y: Targets, weights: Weights) -> tuple[Array, Array, Array | None]:
-    """Rows, targets as columns, and weights."""
-    X, y = _checks.rows(X), _checks.real("y", y)
+def checked_batch(X: Rows, y: Targets, weights: Weights) -> Batch:
+    """A user's rows, targets and weights, with the targets as columns."""
+    X, y = checks.rows(X), checks.real("y", y)
     if y.ndim not in (1, 2) or len(y) != len(X) or y.size == 0:
         raise ValueError(f"y must have shape ({len(X)},) or ({len(X)}, targets); got {y.shape}.")
-    return X, y.reshape(len(X), -1), _checks.weights(weights, X)
+    return Batch(X, weights=checks.weights(weights, X), targets=y.reshape(len(X), -1))
 
 
 def fault_of(moments: Moments, ridge: Array) -> Fault:
     """What can be wrong with a problem before it is solved."""
-    empty = _status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS)
-    return _status.first(moments.fault, empty, _status.of_options(penalties=[ridge]))
+    empty = status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS)
+    return status.first(moments.fault, empty, status.of_options(penalties=[ridge]))
 
 
 @compiled("vector")
 def finished(model: Regression, *, vector: bool) -> Regression:
     """Make a faulty model's coefficients NaN, and drop the target axis if ``y`` was a vector."""
     names = "coef", "intercept", "level", "residual_ss", "total_ss"
-    fields = {name: _status.spoil(model.fault, getattr(model, name)) for name in names}
+    fields = {name: status.nan_if_faulty(model.fault, getattr(model, name)) for name in names}
     return model.replace(
         **{name: jnp.squeeze(a, -1) if vector else a for name, a in fields.items()}
     )
+
+
+def join_targets(models: Sequence[Regression]) -> Regression:
+    """One regression that takes target i from ``models[i]``, for targets with their own ridges."""
+    if len(models) == 1:
+        return models[0]
+    own = {
+        name: jnp.stack([getattr(model, name)[..., i] for i, model in enumerate(models)], -1)
+        for name in ("coef", "intercept", "level", "residual_ss")
+    }
+    return models[0].replace(**own, whitener=None, fault=status.first(*(m.fault for m in models)))

@@ -7,19 +7,23 @@ shifted Cholesky QR factorisation of Fukaya et al. (2020), as accurate as Househ
 yields moments, so each is blocked, sharded, streamed and differentiated like any other.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-from mvjax import _checks
-from mvjax._compiled import compiled
-from mvjax._kernels import linalg
-from mvjax._kernels.control import worst_case
-from mvjax._kernels.products import divide, matmul
-from mvjax.moments import Moments
-from mvjax.moments._passes import of_features
+from mvjax._core import checks
+from mvjax._core.compiled import compiled
+from mvjax._core.transforms import worst_case
+from mvjax._linalg import rank
+from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul, safe_divide
+from mvjax._linalg.cholesky import solve, whitener_of
+from mvjax._passes.class_sums import Frame
+from mvjax._rows.batch import Batch
+from mvjax._rows.staging import HostBatch
+from mvjax.moments import Moments, summarise, totals_of
 from mvjax.regression._model import Regression, fault_of
 
 
@@ -35,15 +39,15 @@ class Stage(NamedTuple):
 
 
 @compiled("n_targets", "intercept")
-def first_stage(moments: Moments, n_targets: int, ridge: Any, intercept: bool) -> Stage:
+def first_stage(moments: Moments, n_targets: int, ridge: ArrayLike, intercept: bool) -> Stage:
     """Solve from the moments of the rows with their targets appended."""
     d = len(moments.mean) - n_targets
-    (ridge,) = _checks.scalars(moments.mean, ridge=ridge)
+    (ridge,) = checks.scalars(moments.mean, ridge=ridge)
     second = second_moments(moments, intercept)
     mean = moments.mean if intercept else jnp.zeros_like(moments.mean)
-    gram = second[:d, :d] + divide(ridge, moments.weight) * jnp.eye(d, dtype=mean.dtype)
-    variance, total = linalg.diagonal(gram), linalg.diagonal(second)[d:]
-    noise = linalg.noise(variance, mean[:d])
+    gram = second[:d, :d] + safe_divide(ridge, moments.weight) * jnp.eye(d, dtype=mean.dtype)
+    variance, total = diagonal(gram), diagonal(second)[d:]
+    noise = rank.rounding_noise(variance, mean[:d])
     varying = variance > noise
     start = Regression(
         coef=jnp.zeros_like(second[:d, d:]),
@@ -64,7 +68,7 @@ def first_stage(moments: Moments, n_targets: int, ridge: Any, intercept: bool) -
     eps = float(jnp.finfo(mean.dtype).eps)
     rounding = lax.stop_gradient(eps * jnp.hypot(mean[:d], jnp.sqrt(16 * d * jnp.abs(variance))))
     units = jnp.sqrt(jnp.where(varying, variance, noise / eps**2))
-    shift = moments._lost[2] if intercept else mean
+    shift = totals_of(moments).mean.error if intercept else mean
     stage = _solve(start, None, second, shift, gram, second[:d, d:], noise, rounding, units)
     model = stage.model
     doubtful = (
@@ -75,18 +79,12 @@ def first_stage(moments: Moments, n_targets: int, ridge: Any, intercept: bool) -
     return stage._replace(doubtful=doubtful & (model.status == 0))
 
 
-@compiled()
-def residual_moments(stage: Stage, X: Array, Y: Array, weights: Array | None) -> Moments:
+def residual_moments(stage: Stage, rows: Batch | HostBatch) -> Moments:
     """The moments of the rows in the stage's basis, with its residuals appended."""
-
-    def features(params: tuple[Array, ...], block: tuple[Array, Array]) -> tuple[Array, Array]:
-        centre, basis, coef, level = params
-        u, y = block[0].astype(coef.dtype) - centre[None], block[1].astype(coef.dtype) - level[None]
-        return matmul(u, basis.T), y - matmul(u, coef)
-
     # The next stage's result does not depend on these three, so derivatives may hold them fixed.
-    fixed = lax.stop_gradient((stage.basis, stage.model.coef, stage.model.level))
-    return of_features(features, (stage.model.centre, *fixed), (X, Y), weights)
+    basis, coef, level = lax.stop_gradient((stage.basis, stage.model.coef, stage.model.level))
+    frame = Frame(origins=stage.model.centre[None], bases=basis[None], coef=coef, level=level)
+    return summarise(rows, frame=frame)
 
 
 @compiled()
@@ -95,10 +93,10 @@ def next_stage(stage: Stage, moments: Moments) -> Stage:
     basis, coef, level = lax.stop_gradient((stage.basis, stage.model.coef, stage.model.level))
     model, d = stage.model.replace(coef=coef, level=level), len(basis)
     second = second_moments(moments, model.has_intercept)
-    penalised = divide(model.ridge, moments.weight) * basis
+    penalised = safe_divide(model.ridge, moments.weight) * basis
     gram = second[:d, :d] + matmul(penalised, basis.T)
     blur = basis * stage.rounding[None]
-    noise = linalg.from_diagonal(linalg.noise(linalg.diagonal(gram), 0 * stage.rounding))
+    noise = from_diagonal(rank.rounding_noise(diagonal(gram), 0 * stage.rounding))
     noise += matmul(blur, blur.T)
     shift = moments.mean if model.has_intercept else jnp.zeros_like(moments.mean)
     target = second[:d, d:] - matmul(penalised, coef)
@@ -107,7 +105,7 @@ def next_stage(stage: Stage, moments: Moments) -> Stage:
 
 def second_moments(moments: Moments, intercept: bool) -> Array:
     """Mean products: about the mean if there is an intercept, and else about the origin."""
-    covariance = divide(moments.scatter, moments.weight)
+    covariance = safe_divide(moments.scatter, moments.weight)
     return covariance if intercept else covariance + moments.mean[:, None] * moments.mean[None]
 
 
@@ -128,14 +126,14 @@ def _solve(
     def to_columns(functionals: Array) -> Array:
         return functionals if basis is None else matmul(functionals, basis)
 
-    kept, probe = linalg.reveal(gram, noise)
-    whitener = linalg.whitener_of(gram, kept)
-    step = linalg.solve(whitener, target)
+    kept, probe = rank.independent_columns(gram, noise)
+    whitener = whitener_of(gram, kept)
+    step = solve(whitener, target)
     explained = (step * (2 * second[:d, d:] - matmul(second[:d, :d], step))).sum(0)
-    spread = linalg.diagonal(second)[d:]
+    target_variance = diagonal(second)[d:]
 
     def share(coef: Array, columns: Array) -> tuple[Array, Array]:
-        null = jnp.eye(d, dtype=gram.dtype) - linalg.solve(whitener, gram).T
+        null = jnp.eye(d, dtype=gram.dtype) - solve(whitener, gram).T
         both = _least_norm(jnp.concatenate([coef, columns.T], 1), to_columns(null), kept, units)
         return both[:, :-d], both[:, -d:].T
 
@@ -145,11 +143,11 @@ def _solve(
 
     # A column dropped for want of precision, and not for being redundant, leaves its own equation
     # unsatisfied.
-    variance, blur = jnp.abs(linalg.diagonal(gram)), linalg.resolution(d, gram.dtype)
-    condition = lax.stop_gradient(linalg.noise_share(whitener, variance).max())
+    variance, blur = jnp.abs(diagonal(gram)), rank.resolution(d, gram.dtype)
+    condition = lax.stop_gradient(rank.noise_share(whitener, variance).max())
     unmet = jnp.square(matmul(probe, target - matmul(gram, step)))
-    unmet *= linalg.noise_share(probe, variance)[:, None]
-    unresolved = (~kept[:, None] & (unmet > spread[None])).any()
+    unmet *= rank.noise_share(probe, variance)[:, None]
+    unresolved = (~kept[:, None] & (unmet > target_variance[None])).any()
     unresolved |= ~(blur / 8 * condition <= float(jnp.finfo(gram.dtype).eps) ** (1 / 3))
     unresolved |= ~jnp.isfinite(probe).all()
     model = model.replace(
@@ -159,7 +157,7 @@ def _solve(
         whitener=columns,
         rank=kept.sum(dtype=jnp.int32),
         condition=jnp.maximum(model.condition, condition),
-        residual_ss=model.weight * jnp.maximum(spread - explained, 0),
+        residual_ss=model.weight * jnp.maximum(target_variance - explained, 0),
     )
     return Stage(model, to_columns(probe), rounding, units, jnp.array(False), unresolved)
 
@@ -167,6 +165,6 @@ def _solve(
 def _least_norm(vectors: Array, null: Array, kept: Array, units: Array) -> Array:
     """``vectors`` less their parts along the dropped rows of ``null``, measured in ``units``."""
     null = null * units[None]
-    null = jnp.where(kept[:, None], 0, divide(null, lax.stop_gradient(jnp.abs(null).max(1))))
-    null = matmul(linalg.whitener_of(matmul(null, null.T), ~kept), null)
+    null = jnp.where(kept[:, None], 0, safe_divide(null, lax.stop_gradient(jnp.abs(null).max(1))))
+    null = matmul(whitener_of(matmul(null, null.T), ~kept), null)
     return vectors - matmul(null.T, matmul(null, vectors * units[:, None])) / units[:, None]

@@ -1,6 +1,6 @@
 """Student's t distribution, differentiable in its degrees of freedom too.
 
-With u = ν/2 · log(1 + t²/ν), the two tails beyond ±t hold I(u) / I(0), where
+With u = ν/2 · safe_log(1 + t²/ν), the two tails beyond ±t hold I(u) / I(0), where
 I(u) = ∫ᵤ^∞ e⁻ˢ / √(1 − e^(−2s/ν)) ds. A fixed double-exponential rule gives that to working
 precision for every ν. The incomplete beta function has no derivative in ν, and fails for large ν
 in float32.

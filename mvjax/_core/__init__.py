@@ -1,0 +1,1 @@
+"""What every layer uses: records, statuses, argument checks, options and `jit`."""

@@ -1,0 +1,86 @@
+"""Choices that change how a result is computed, and not what it means."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple, TypedDict, Unpack, get_args
+
+import jax
+
+Products = Literal["float32", "bf16x6", "tf32"]
+Kernels = Literal["auto", "xla", "mosaic"]
+
+
+class Choice(NamedTuple):
+    """One way to run a pass over rows: the pass, the name of one of its forms, and a config."""
+
+    pass_name: str
+    form: str
+    config: Hashable
+
+
+class Options(NamedTuple):
+    """The settings of :func:`options`, and the choices that :func:`pinned` has fixed."""
+
+    products: Products = "float32"
+    kernels: Kernels = "auto"
+    fused: bool = False
+    max_entries: int = 2**29
+    pinned: tuple[Choice, ...] = ()
+
+
+class _Changes(TypedDict, total=False):
+    products: Products
+    kernels: Kernels
+    fused: bool
+    max_entries: int
+
+
+# Part of every jit cache key, so a function compiled under other options is never reused.
+_current = jax.make_user_context(Options())
+
+
+def current() -> Options:
+    """The options in force on this thread."""
+    return _current.value
+
+
+@contextmanager
+def options(**changes: Unpack[_Changes]) -> Iterator[None]:
+    """Set options for the calls made, or traced, inside a ``with`` block on this thread.
+
+    Args:
+        kernels: Which code visits the rows. ``"auto"`` (the default) lets mvjax choose. ``"xla"``
+            is the form that runs everywhere. ``"mosaic"`` demands the Hopper kernels: a call that
+            has one, and that it cannot serve, raises a ``ValueError`` with the reason.
+        products: How a GPU multiplies float32 rows when scoring in the XLA form. ``"float32"``
+            (the default) is exact to float32. ``"bf16x6"`` reaches about the same accuracy on the
+            matrix units of Ampere and later. ``"tf32"`` keeps three digits. Fits use float32.
+        fused: Score with a Hopper kernel where it can serve, and in the XLA form elsewhere.
+        max_entries: The largest table or feature expansion that mvjax agrees to allocate.
+
+    Returns:
+        A context manager. The previous options come back when its block ends.
+
+    >>> with mv.options(products="tf32"):
+    ...     labels = mv.discriminant.predict(mv.discriminant.fit(X, y, 3), X)
+    """
+    if unknown := changes.keys() - _Changes.__annotations__.keys():
+        known = ", ".join(_Changes.__annotations__)
+        raise TypeError(f"There is no option {min(unknown)!r}. The options are {known}.")
+    chosen = current()._replace(**changes)
+    for name, allowed in [
+        ("products", get_args(Products)),
+        ("kernels", get_args(Kernels)),
+        ("fused", (False, True)),
+    ]:
+        if (value := getattr(chosen, name)) not in allowed:
+            raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}; got {value!r}.")
+    with _current(chosen):
+        yield
+
+
+@contextmanager
+def pinned(*choices: Choice) -> Iterator[None]:
+    """Run some passes in a given form and config, on any device. It serves tuning and tests."""
+    with _current(current()._replace(pinned=choices + current().pinned)):
+        yield

@@ -1,0 +1,208 @@
+"""Faults that depend on values. Traced code cannot raise, so models carry them instead."""
+
+import enum
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int
+
+Fault = Int[Array, "*batch 3"]
+"""A status, then the class and the column at fault, or −1 for each that does not apply."""
+
+
+class Status(enum.IntEnum):
+    """The values of ``model.status``. :func:`check` turns them into errors."""
+
+    OK = 0
+    NOT_FINITE = 1
+    BAD_LABEL = 2
+    BAD_WEIGHT = 3
+    BAD_CATEGORY = 4
+    BAD_PRIORS = 5
+    BAD_BLEND = 6
+    BAD_PENALTY = 7
+    TOO_FEW_ROWS = 8
+    SINGULAR = 9
+    SINGULAR_CLASS = 10
+    ZERO_VARIANCE = 11
+    ILL_CONDITIONED = 12
+    BAD_COVARIANCE = 13
+    PENALISED = 14
+    NO_FREEDOM = 15
+    BAD_FOLD = 16
+
+
+_MESSAGES = {
+    Status.NOT_FINITE: (
+        "The input holds NaN or infinity, or values too large to square{column}. "
+        "Impute or rescale them, or give those rows zero weight."
+    ),
+    Status.BAD_LABEL: (
+        "A label is out of range: y must hold whole numbers in [0, n_classes). "
+        "Encode the labels, or raise n_classes."
+    ),
+    Status.BAD_WEIGHT: "A weight is negative or not finite. Use zero to leave a row out.",
+    Status.BAD_CATEGORY: (
+        "A value is negative, out of range, NaN or infinity{column}. Binary features lie in "
+        "[0, 1], and categories are whole numbers in [0, n_categories). "
+        "Recode it, or raise n_categories."
+    ),
+    Status.BAD_PRIORS: (
+        "priors must be finite and non-negative, and give some weight to a class that has rows."
+    ),
+    Status.BAD_BLEND: "pooling and shrinkage must lie in [0, 1].",
+    Status.BAD_PENALTY: (
+        "ridge, smoothing and alpha must be finite and non-negative, and a path's ridges positive."
+    ),
+    Status.TOO_FEW_ROWS: (
+        "There are too few rows{label}: the weights are all zero, or sum to no more than ddof "
+        "takes away. Add rows, scale the weights up, or use ddof=0."
+    ),
+    Status.SINGULAR: (
+        "The covariance is singular, or not positive definite, at this precision{column}. "
+        "Drop constant and redundant columns, add rows, or add shrinkage or a ridge."
+    ),
+    Status.SINGULAR_CLASS: (
+        "The covariance is singular{label}{column}: it has too few rows, or zero variance in some "
+        "direction. Use pooling, shrinkage or a ridge (reg_param in scikit-learn's terms), or a "
+        "kind that shares one covariance."
+    ),
+    Status.ZERO_VARIANCE: (
+        "The pooled covariance is singular{column}: there is zero variance within classes in a "
+        "direction where their means differ. Add rows, or use shrinkage, a ridge or smoothing."
+    ),
+    Status.ILL_CONDITIONED: (
+        "The columns are too ill-conditioned for the normal equations at this precision. Fit from "
+        "the rows with solver='qr', use float64, or add a ridge."
+    ),
+    Status.BAD_COVARIANCE: "The covariance given is not symmetric, or holds NaN or infinity.",
+    Status.PENALISED: "A ridge biases the fit, so t tests and intervals do not hold. Use ridge=0.",
+    Status.NO_FREEDOM: (
+        "No residual degrees of freedom are left. Add rows or, if the weights are inverse "
+        "variances and not counts, use weighting='precision'."
+    ),
+    Status.BAD_FOLD: (
+        "A row number in folds is out of range, or appears twice. Count rows from 0, and pad short "
+        "folds with -1."
+    ),
+}
+
+
+def flag(
+    failed: ArrayLike, status: Status, *, label: ArrayLike = -1, column: ArrayLike = -1
+) -> Fault:
+    """``status`` if any of ``failed`` holds, and no fault otherwise."""
+    parts = (jnp.asarray(part, jnp.int32) for part in (int(status), label, column))
+    return _select(jnp.any(failed), parts, (0, -1, -1))
+
+
+def _select(condition: Array, this: Iterable[ArrayLike], that: Iterable[ArrayLike]) -> Fault:
+    # Part by part, so that code which reads only the status never works out the culprit.
+    return jnp.stack([jnp.where(condition, a, b) for a, b in zip(this, that, strict=True)], -1)
+
+
+def flag_column(failed: Bool[Array, "*k d"], status: Status) -> Fault:
+    """``status``, naming the first column in which ``failed`` holds."""
+    return flag(failed, status, column=first_index(failed.reshape(-1, failed.shape[-1]).any(0)))
+
+
+def first_index(failed: Bool[Array, " m"]) -> Int[Array, ""]:
+    """Where ``failed`` first holds, or −1."""
+    return jnp.where(failed.any(), failed.argmax(), -1)
+
+
+def first(*faults: Fault) -> Fault:
+    """The first of ``faults`` whose status is not OK. List causes before their effects."""
+    return functools.reduce(
+        lambda a, b: _select(a[..., 0] != 0, *(jnp.unstack(f, axis=-1) for f in (a, b))), faults
+    )
+
+
+def of_weights(weights: Array | None) -> Fault:
+    """A fault if any weight is negative or not finite."""
+    failed = False if weights is None else ~((weights >= 0) & jnp.isfinite(weights))
+    return flag(failed, Status.BAD_WEIGHT)
+
+
+def of_labels(y: Array, n_classes: int, weights: Array | None) -> Fault:
+    """A fault if a weight is unusable, or a row with weight has a label outside the classes."""
+    code = y.astype(jnp.int32)
+    failed = (code < 0) | (code >= n_classes) | (code.astype(y.dtype) != y)
+    if weights is not None:
+        failed &= weights != 0
+    return first(of_weights(weights), flag(failed, Status.BAD_LABEL))
+
+
+def of_options(*, blends: Sequence[Array] = (), penalties: Sequence[Array] = ()) -> Fault:
+    """A fault unless ``blends`` lie in [0, 1] and ``penalties`` in [0, ∞)."""
+    return first(
+        *(flag(~((x >= 0) & (x <= 1)), Status.BAD_BLEND) for x in blends),
+        *(flag(~((x >= 0) & (x < jnp.inf)), Status.BAD_PENALTY) for x in penalties),
+    )
+
+
+def of_parameters(means: Array, symmetric: ArrayLike) -> Fault:
+    """A fault unless the means that a user gave are finite, and the covariances ``symmetric``."""
+    return first(
+        flag(~jnp.isfinite(means), Status.NOT_FINITE),
+        flag(jnp.logical_not(symmetric), Status.BAD_COVARIANCE),
+    )
+
+
+def nan_if_faulty(fault: Fault, values: Array) -> Array:
+    """``values``, or NaN after a fault. It multiplies, so that gradients become NaN too."""
+    sound = fault[..., 0] == 0
+    sound = sound.reshape(sound.shape + (1,) * (values.ndim - sound.ndim))
+    return values * jnp.where(sound, 1, jnp.nan).astype(values.dtype)
+
+
+class _HasFault(Protocol):
+    @property
+    def fault(self) -> Fault: ...
+
+
+class _HoldsModel(Protocol):
+    @property
+    def model_(self) -> _HasFault: ...
+
+
+def check(
+    model: _HasFault | _HoldsModel,
+    *,
+    classes: Sequence[object] | np.ndarray | None = None,
+    features: Sequence[object] | np.ndarray | None = None,
+) -> None:
+    """Raise a ``ValueError`` that names the cause and the remedy, if ``model`` has a fault.
+
+    Call it outside ``jit``.
+
+    Args:
+        model: A model, a summary or a fitted wrapper. Of a stack, the first fault is reported.
+        classes: Names to show in place of class numbers.
+        features: Names to show in place of column numbers.
+
+    Returns:
+        None, if the status is OK.
+
+    >>> mv.check(mv.discriminant.fit(X[:101], y[:101], 3))
+    Traceback (most recent call last):
+    ValueError: The covariance is singular in class 2 (column 0): it has too few rows, ...
+    """
+    record = model.model_ if hasattr(model, "model_") else model
+    faults = jax.device_get(record.fault)
+    if not faults[..., 0].any():
+        return
+    where = np.argwhere(faults[..., 0])[0]
+    status, label, column = faults[tuple(where)].tolist()
+    message = _MESSAGES[status].format(
+        label="" if label < 0 else f" in class {label if classes is None else classes[label]}",
+        column=""
+        if column < 0
+        else f" (column {column if features is None else features[column]})",
+    )
+    raise ValueError(f"Model {where.tolist()} of the batch: {message}" if where.size else message)

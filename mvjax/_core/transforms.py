@@ -1,0 +1,79 @@
+"""Rules for `grad` and `vmap` that let code be fast without giving either up."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, PyTree
+
+Result = TypeVar("Result")
+
+
+def differentiate_as(
+    fast: Callable[..., Result], plain: Callable[..., Result]
+) -> Callable[..., Result]:
+    """``fast(*args)``, with the derivatives of ``plain(result, *args)``.
+
+    The two must compute the same thing. ``plain`` is shown ``fast``'s result as a constant, in
+    case it holds a choice that is costly to make again. Neither may close over a traced value.
+    """
+    function = jax.custom_jvp(fast)
+
+    def rule(primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> tuple[Result, Result]:
+        result = function(*primals)
+        leaves, tree = jax.tree.flatten(primals)
+        moving = {
+            i: tangent
+            for i, tangent in enumerate(jax.tree.leaves(tangents))
+            if not isinstance(tangent, SymbolicZero)
+        }
+
+        def moved(values: dict[int, Array]) -> Result:
+            args = jax.tree.unflatten(tree, [values.get(i, leaf) for i, leaf in enumerate(leaves)])
+            return plain(lax.stop_gradient(result), *args)
+
+        return result, jax.jvp(moved, ({i: leaves[i] for i in moving},), (moving,))[1]
+
+    function.defjvp(rule, symbolic_zeros=True)  # type: ignore[arg-type]
+    return function
+
+
+def batch_as(single: Callable[..., Result], plain: Callable[..., Result]) -> Callable[..., Result]:
+    """``single(*args)``, which ``vmap`` replaces by a batch of ``plain(*args)``."""
+    function = jax.custom_batching.custom_vmap(single)
+
+    @function.def_vmap
+    def _(size: int, batched: Sequence[PyTree], *args: PyTree) -> tuple[Result, PyTree]:
+        result = vmap_where(plain, batched, size)(*args)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return function
+
+
+def vmap_where(
+    function: Callable[..., Result], batched: Sequence[PyTree], size: int
+) -> Callable[..., Result]:
+    """``function`` over the leading axis of those arrays for which ``batched`` holds True."""
+    axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+    return jax.vmap(function, axes, axis_size=size)
+
+
+@jax.custom_batching.custom_vmap
+def _batch_maximum(level: Array) -> Array:
+    return level
+
+
+@_batch_maximum.def_vmap
+def _(size: int, batched: Sequence[bool], level: Array) -> tuple[Array, bool]:
+    return (_batch_maximum(level.max(0, initial=False)) if batched[0] else level), False
+
+
+def worst_case(level: Array) -> Array:
+    """A boolean or integer ``level``, which ``vmap`` replaces by its maximum over the batch.
+
+    A branch on a batched condition runs every arm. Where a higher level is a more careful way to
+    the same answer, branching on this instead runs only the one that the batch needs.
+    """
+    return _batch_maximum(lax.stop_gradient(level))

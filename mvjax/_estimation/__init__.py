@@ -1,0 +1,1 @@
+"""The mathematics that several models share, from moments to factored covariances and scores."""

@@ -1,0 +1,102 @@
+"""From class moments to the covariances that a model uses: pooled, shrunk and padded."""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from mvjax._core import checks, status
+from mvjax._core.checks import PerClass
+from mvjax._core.compiled import as_jit_argument
+from mvjax._core.records import Struct
+from mvjax._core.status import Fault, Status
+from mvjax._linalg import rank
+from mvjax._linalg.arithmetic import diagonal, from_diagonal, safe_divide
+from mvjax.moments import Moments, degrees_of_freedom, diagonal_of, total
+
+
+class Regularisation(Struct):
+    """The options of :func:`mvjax.discriminant.fit` that shape covariances, in their order.
+
+    Attributes:
+        scale: A factor on each covariance before the ridge, for scikit-learn's ``reg_param``.
+    """
+
+    ddof: ArrayLike = 0
+    pooling: PerClass = 0.0
+    shrinkage: PerClass | str = 0.0
+    scale: ArrayLike = 1.0
+    ridge: PerClass = 0.0
+    smoothing: ArrayLike = 0.0
+
+    @classmethod
+    def given(cls, **options: object) -> "Regularisation":
+        """Options as a user gave them, lists and strings included, in a form that ``jit`` takes."""
+        return cls(**{name: as_jit_argument(value) for name, value in options.items()})
+
+
+class Blend(NamedTuple):
+    """Covariance k is own[k]·scatterₖ + pooled[k]·Σⱼ scatterⱼ + diag(added[k]).
+
+    A leading axis of 1 means that the classes share. ``own`` is None if they share their scatter.
+    """
+
+    own: Float[Array, " k"] | None
+    pooled: Float[Array, "#k"]
+    added: Float[Array, "#k d"]
+
+    def covariances(self, moments: Moments) -> Float[Array, "#k d d"] | Float[Array, "#k d"]:
+        """The covariances: matrices, or variances if the moments are diagonal."""
+        per_class = functools.partial(lax.expand_dims, dimensions=range(1, moments.scatter.ndim))
+        blended = per_class(self.pooled) * moments.scatter.sum(0, keepdims=True)
+        if self.own is not None:
+            blended += per_class(self.own) * moments.scatter
+        return blended + (self.added if moments.diagonal else from_diagonal(self.added))
+
+
+def blend_of(moments: Moments, options: Regularisation, *, shared: bool) -> tuple[Blend, Fault]:
+    """The blend that ``options`` ask for. If ``shared``, each class starts from the pooled scatter."""
+    k, dtype = len(moments.weight), moments.mean.dtype
+    scale, smoothing = checks.scalars(
+        moments.mean, scale=options.scale, smoothing=options.smoothing
+    )
+    pooling, shrinkage, ridge = (
+        checks.per_class(name, getattr(options, name), k, dtype)
+        for name in ("pooling", "shrinkage", "ridge")
+    )
+    freedom, squares = degrees_of_freedom(moments, options.ddof), diagonal_of(moments).scatter
+    too_few = status.flag(~(freedom.sum() > 0), Status.TOO_FEW_ROWS)
+
+    own, pooled = None, safe_divide(1.0, freedom.sum(keepdims=True))
+    mean_variance = pooled * squares.sum(0).mean()
+    if not shared:
+        share = jnp.where(moments.weight > 0, pooling, 1)  # a class with no rows takes the pool's
+        own, pooled = safe_divide(1 - share, freedom), share * pooled
+        mean_variance = own * squares.mean(1) + share * mean_variance
+        label = status.first_index(freedom < 0)
+        too_few = status.first(too_few, status.flag(freedom < 0, Status.TOO_FEW_ROWS, label=label))
+
+    kept = scale * (1 - shrinkage)
+    added = (scale * shrinkage * mean_variance + ridge)[:, None] + _floor(moments, smoothing)[None]
+    blend = Blend(None if own is None else kept * own, kept * pooled, added)
+    bad_options = status.of_options(blends=[pooling, shrinkage], penalties=[ridge, smoothing])
+    return blend, status.first(moments.fault, bad_options, too_few)
+
+
+def _floor(moments: Moments, smoothing: Array) -> Float[Array, " d"]:
+    """A share of each varying column's overall variance, and at least enough to tell from noise."""
+    overall = total(diagonal_of(moments))
+    variance = safe_divide(overall.scatter, overall.weight)
+    least = 4 * rank.rounding_noise(0 * variance, jnp.abs(moments.mean).max(0))
+    floor = smoothing * variance
+    return jnp.where((smoothing > 0) & (variance > least) & (floor < least), least, floor)
+
+
+def shrink_to_sphere(covariance: Float[Array, "*k d d"], shrinkage: Float[Array, "*k"]) -> Array:
+    """(1 − shrinkage)·S + shrinkage·(tr S / d)·I."""
+    variance = diagonal(covariance)
+    added = jnp.ones_like(variance) * (shrinkage * variance.mean(-1))[..., None]
+    return (1 - shrinkage)[..., None, None] * covariance + from_diagonal(added)

@@ -1,0 +1,18 @@
+"""Scoring rows under normals, with or without missing values."""
+
+from jaxtyping import Array
+
+from mvjax._core import checks
+from mvjax._core.checks import Policy
+from mvjax._passes.distances import Classes, distances
+from mvjax._passes.gaps.marginals import Marginals, marginals
+
+
+def score_classes(classes: Classes, X: Array, missing: Policy, *, normalised: bool) -> Array:
+    """The ``classes.output`` at each point; ``normalised`` adds −½ log|2πΣₖ| to the scores."""
+    checks.choice("missing", missing, checks.POLICIES)
+    if missing == "marginalize":
+        return marginals.at_points(Marginals(classes=classes, normalised=normalised), X)
+    if normalised:
+        classes = classes.replace(offsets=classes.offsets + classes.covariances.log_normaliser)
+    return distances.at_points(classes, X)

@@ -1,0 +1,74 @@
+"""Products that state their precision, and arithmetic that stays finite or exact at the edges."""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+# A GPU multiplies float32 as TF32 unless each product says otherwise.
+matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+def diagonal(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d"]:
+    """The diagonal of each matrix."""
+    d = matrix.shape[-1]
+    return lax.slice_in_dim(lax.collapse(matrix, matrix.ndim - 2), 0, None, d + 1, axis=-1)
+
+
+def from_diagonal(values: Float[Array, "*batch d"]) -> Float[Array, "*batch d d"]:
+    """A diagonal matrix for each vector."""
+    eye = jnp.eye(values.shape[-1], dtype=bool)
+    return jnp.where(lax.expand_dims(eye, range(values.ndim - 1)), values[..., None], 0)
+
+
+def row_gram(a: Float[Array, "n d"]) -> Float[Array, "n n"]:
+    """``a aᵀ`` for wide rows, summed in panels of columns, since one long sum would drift."""
+    (n, d), panel = a.shape, max(512, len(a))
+    if d <= panel:
+        return matmul(a, a.T)
+    body = d // panel * panel
+    panels = a[:, :body].reshape(n, -1, panel)
+    return einsum("npd,mpd->pnm", panels, panels).sum(0) + matmul(a[:, body:], a[:, body:].T)
+
+
+def safe_divide(a: Array | float, b: Array) -> Array:
+    """``a / b``, and 0 with a finite gradient where ``b`` is 0. ``b`` matches leading axes."""
+    b = b.reshape(b.shape + (1,) * (jnp.ndim(a) - b.ndim))
+    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+
+
+def safe_log(x: Array) -> Array:
+    """``log x``, with a finite gradient where it is −∞."""
+    return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1, x)))
+
+
+def safe_sqrt(x: Array) -> Array:
+    """``√x``, and 0 with a finite gradient where ``x`` is 0 or has rounded below it."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+class Compensated(NamedTuple):
+    """A number in doubled precision: its rounded value, and the error of that rounding."""
+
+    value: Array
+    error: Array
+
+    @classmethod
+    def exactly(cls, value: Array) -> "Compensated":
+        """``value``, with no error."""
+        return cls(value, jnp.zeros_like(value))
+
+    def plus(self, other: "Compensated") -> "Compensated":
+        """The sum of the two, in doubled precision."""
+        total = two_sum(self.value, other.value)
+        return two_sum(total.value, total.error + self.error + other.error)
+
+
+def two_sum(a: Array, b: Array) -> Compensated:
+    """``a + b`` rounded, and what the rounding lost, by Knuth's method."""
+    total = a + b
+    from_b = total - a
+    return Compensated(total, lax.stop_gradient((a - (total - from_b)) + (b - from_b)))

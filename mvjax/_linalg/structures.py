@@ -1,0 +1,146 @@
+"""Factored covariances, a type for each structure.
+
+Each holds a stack: one covariance for each class, or a stack of one that all classes share.
+``whiten``, ``solve`` and ``precision`` act on a single covariance, which ``first`` or
+``map_classes`` takes from the stack. ``log_det`` and ``rank`` have an entry for each.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from mvjax._core.records import Struct
+from mvjax._linalg import tiny
+from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul
+
+Each = TypeVar("Each")
+Result = TypeVar("Result")
+Rows = Float[Array, "n d"]
+
+
+class Covariances(Struct):
+    """What every structure can do. Directions with no variance are left out of all of it."""
+
+    def __len__(self) -> int:
+        return len(self.variances)
+
+    @property
+    def variances(self) -> Float[Array, "#k d"]:
+        """The diagonal of each covariance."""
+        raise NotImplementedError
+
+    @property
+    def log_det(self) -> Float[Array, "#k"]:
+        """log|Σ|."""
+        raise NotImplementedError
+
+    @property
+    def rank(self) -> Int[Array, "#k"]:
+        """How many directions have variance."""
+        raise NotImplementedError
+
+    def whiten(self, u: Rows) -> Float[Array, "n e"]:
+        """Centred rows, in coordinates whose squared length is uᵀΣ⁻¹u."""
+        raise NotImplementedError
+
+    def solve(self, u: Rows) -> Rows:
+        """Σ⁻¹u for each row u."""
+        raise NotImplementedError
+
+    def precision(self) -> Float[Array, "d d"]:
+        """Σ⁻¹, as a matrix."""
+        return self.solve(from_diagonal(jnp.ones_like(self.variances)))
+
+    @property
+    def log_normaliser(self) -> Float[Array, "#k"]:
+        """−½ log|2πΣ|: the log-density at the mean."""
+        log_det = self.log_det
+        return -(log_det + math.log(2 * math.pi) * self.rank.astype(log_det.dtype)) / 2
+
+    def first(self) -> Self:
+        """The first covariance of the stack: the shared one, if the classes share."""
+        return jax.tree.map(lambda a: a[0], self)
+
+    def map_classes(
+        self, function: Callable[[Self, Each], Result], each: Each, at_once: int = 1
+    ) -> Result:
+        """``function(covariance, each[k])`` for every covariance, ``at_once`` of them a step."""
+        if at_once >= len(self):
+            return jax.vmap(function)(self, each)
+        step = jax.checkpoint(lambda pair: function(*pair), prevent_cse=False)
+        return lax.map(step, (self, each), batch_size=at_once if at_once > 1 else None)
+
+
+class Full(Covariances):
+    """Any covariance, with its lower-triangular whitener W, for which W Σ Wᵀ = I."""
+
+    matrices: Float[Array, "#k d d"]
+    whiteners: Float[Array, "#k d d"]
+
+    @property
+    def variances(self) -> Float[Array, "#k d"]:
+        return diagonal(self.matrices)
+
+    @property
+    def log_det(self) -> Float[Array, "#k"]:
+        return self._sum_over_diagonal(_log_variance)
+
+    @property
+    def rank(self) -> Int[Array, "#k"]:
+        return self._sum_over_diagonal(lambda scale: (scale != 0).astype(jnp.int32))
+
+    def whiten(self, u: Rows) -> Rows:
+        return matmul(u, self.whiteners.T)
+
+    def solve(self, u: Rows) -> Rows:
+        return matmul(self.whiten(u), self.whiteners)
+
+    def precision(self) -> Float[Array, "d d"]:
+        return matmul(self.whiteners.T, self.whiteners)
+
+    def _sum_over_diagonal(self, term: Callable[[Array], Array]) -> Array:
+        d = self.whiteners.shape[-1]
+        if d <= tiny.MAX_FEATURES and self.whiteners.shape[:-2] == (1,):  # entrywise, to fuse
+            return tiny.total(term(self.whiteners[0][j, j]) for j in range(d))[None]
+        terms = term(diagonal(self.whiteners))
+        return terms.sum(-1, dtype=terms.dtype)
+
+
+class Diagonal(Covariances):
+    """Independent features: their variances, and the inverse deviations that whiten them."""
+
+    values: Float[Array, "#k d"]
+    scales: Float[Array, "#k d"]
+
+    @property
+    def variances(self) -> Float[Array, "#k d"]:
+        return self.values
+
+    @property
+    def log_det(self) -> Float[Array, "#k"]:
+        return _log_variance(self.scales).sum(-1)
+
+    @property
+    def rank(self) -> Int[Array, "#k"]:
+        return (self.scales != 0).sum(-1, dtype=jnp.int32)
+
+    def whiten(self, u: Rows) -> Rows:
+        return u * self.scales[None]
+
+    def solve(self, u: Rows) -> Rows:
+        return self.whiten(self.whiten(u))
+
+    def log_normaliser_by_column(self) -> Float[Array, "#k d"]:
+        """Each feature's term of :attr:`log_normaliser`."""
+        terms = -(_log_variance(self.scales) + math.log(2 * math.pi)) / 2
+        return jnp.where(self.scales != 0, terms, 0)
+
+
+def _log_variance(scale: Array) -> Array:
+    """The log of the variance that an inverse deviation stands for, and 0 if it is left out."""
+    return -2 * jnp.log(jnp.where(scale != 0, scale, 1))

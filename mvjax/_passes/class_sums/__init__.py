@@ -1,0 +1,9 @@
+"""Weighted sums and products of rows by class: the pass behind every normal model's fit."""
+
+from mvjax._passes.class_sums import xla
+from mvjax._passes.class_sums.definition import Frame, Sums, SumsAbout, reference
+from mvjax._passes.dispatch import Pass
+
+__all__ = ["Frame", "Sums", "SumsAbout", "class_sums"]
+
+class_sums = Pass("class_sums", reference, xla.run, sums=True)

@@ -1,0 +1,94 @@
+"""Choosing the centres that class sums are taken about.
+
+Sums about a fixed centre simply add up across blocks, and lose no digits while that centre is
+within a few deviations of the mean. A sample of the rows supplies it. The sums then show whether
+it was near enough, and in the rare case that it was not, the pass runs again from a better one.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from mvjax._core.transforms import differentiate_as
+from mvjax._linalg.arithmetic import diagonal, safe_divide
+from mvjax._passes.class_sums import class_sums, xla
+from mvjax._passes.class_sums.definition import Frame, Sums, SumsAbout
+from mvjax._rows.batch import Batch
+from mvjax._rows.blocks import zeros_like_result
+from mvjax._rows.config import SMALL
+from mvjax._rows.groups import sum_by_label
+
+_MAX_PASSES = 4
+
+
+class CentredSums(NamedTuple):
+    """Centres near the class means, and the sums about them."""
+
+    centres: Float[Array, "k d"]
+    sums: Sums
+
+
+def sums_about_means(
+    batch: Batch, frame: Frame | None, n_classes: int, *, diagonal: bool, pooled: bool
+) -> CentredSums:
+    """The class sums of ``batch``, about centres near enough to the means to cost no digits."""
+    stride = -(-len(batch.X) // max(1024, 16 * n_classes))
+
+    def sums_about(centres: Array, frame: Frame | None, batch: Batch) -> CentredSums:
+        about = SumsAbout(centres=centres, frame=frame, diagonal=diagonal, pooled=pooled)
+        return CentredSums(centres, class_sums(about, batch))
+
+    def sample_means(frame: Frame | None, batch: Batch) -> Array:
+        sample = jax.tree.map(lambda a: lax.slice_in_dim(a, 0, None, stride), batch)
+        return _class_means(*lax.stop_gradient((sample, frame)), n_classes)
+
+    def until_centred(frame: Frame | None, batch: Batch) -> CentredSums:
+        one_pass = jax.jit(sums_about)  # one trace serves the shapes and the loop
+
+        def is_unsettled(state: tuple[Int[Array, ""], CentredSums]) -> Array:
+            passes, so_far = state
+            off_centre = _is_off_centre(so_far, is_diagonal=diagonal, pooled=pooled)
+            return (passes == 0) | ((passes < _MAX_PASSES) & off_centre)
+
+        def recentre(state: tuple[Int[Array, ""], CentredSums]) -> tuple[Array, CentredSums]:
+            passes, (centres, sums) = state
+            return passes + 1, one_pass(
+                centres + safe_divide(sums.first, sums.weight), frame, batch
+            )
+
+        centres = sample_means(frame, batch)
+        start = zeros_like_result(one_pass, centres, frame, batch)._replace(centres=centres)
+        return lax.while_loop(is_unsettled, recentre, (jnp.int32(0), start))[1]
+
+    if stride == 1:
+        return sums_about(sample_means(frame, batch), frame, batch)
+    # The moments do not depend on the centres, so derivatives may hold them fixed.
+    return differentiate_as(until_centred, lambda found, *args: sums_about(found.centres, *args))(
+        frame, batch
+    )
+
+
+def _class_means(sample: Batch, frame: Frame | None, k: int) -> Float[Array, "k d"]:
+    """The class means of a sample, and the overall mean for a class that it misses."""
+    labels = sample.label_indices(k)
+    x = jnp.concatenate(xla.columns(sample, labels, frame, SMALL), 1)
+    w = sample.weights_or_ones(x.dtype)
+    by_class = functools.partial(sum_by_label, labels=labels, k=k, config=SMALL)
+    weight, sums = by_class(w), by_class(w[:, None] * x)
+    means = safe_divide(sums, weight)
+    # The second step makes a constant column's centre exact, and so its variance exactly zero.
+    means += safe_divide(by_class(w[:, None] * xla.less_own_centre(x, means, labels)), weight)
+    return jnp.where(weight[:, None] > 0, means, safe_divide(sums.sum(0), weight.sum())[None])
+
+
+def _is_off_centre(found: CentredSums, *, is_diagonal: bool, pooled: bool) -> Bool[Array, ""]:
+    """Whether some centre is over two deviations from its mean, and could be moved closer."""
+    centres, sums = found
+    shift = safe_divide(sums.first, sums.weight)
+    excess = jnp.where(centres + shift == centres, 0, shift * sums.first)
+    squares = sums.second if is_diagonal else diagonal(sums.second)
+    return ((excess.sum(0, keepdims=True) if pooled else excess) > 0.8 * squares).any()

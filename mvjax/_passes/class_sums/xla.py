@@ -1,0 +1,129 @@
+"""The class-sums pass in plain JAX, for every device."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from mvjax._core.dtypes import working_dtype
+from mvjax._linalg.arithmetic import matmul
+from mvjax._passes.class_sums.definition import Frame, Sums, SumsAbout
+from mvjax._rows import groups
+from mvjax._rows.batch import Batch
+from mvjax._rows.blocks import sum_blocks
+from mvjax._rows.config import XlaConfig
+
+Block = Float[Array, "n d"]
+Labels = Int[Array, " n"]
+
+
+def run(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
+    """Sum ``batch`` a block at a time."""
+    sum_block = functools.partial(_sum_block, config=config)
+    return sum_blocks(sum_block, about, batch, _block_rows(about, config))
+
+
+def columns(batch: Batch, labels: Labels, frame: Frame | None, config: XlaConfig) -> list[Array]:
+    """A block's features, then its targets if it has any, as floats in ``frame``.
+
+    They stay apart, since joining a target to 64 features would slow the product by half.
+    """
+    batch, dtype = batch.zero_unweighted_extremes(), working_dtype(batch.X, batch.targets, frame)
+    x = batch.X.astype(dtype)
+    targets = [] if batch.targets is None else [batch.targets.astype(dtype)]
+    if frame is None:
+        return [x, *targets]
+    u = less_own_centre(x, frame.origins, labels)
+    if frame.level is not None:
+        targets = [y - frame.level[None] - matmul(u, frame.coef) for y in targets]
+    if len(frame.bases) == 1:
+        return [matmul(u, frame.bases[0].T), *targets]
+    tiles = groups.tile_by_label(labels, len(frame.bases), u.shape[1], config)
+    turned = matmul(tiles.gather(u), frame.bases[tiles.labels].mT)
+    return [lax.collapse(turned, 0, 2)[tiles.places], *targets]
+
+
+def less_own_centre(x: Block, centres: Float[Array, "k d"], labels: Labels) -> Block:
+    """Each row less the centre of its class."""
+    return x - (centres if len(centres) == 1 else centres.at[labels].get(mode="promise_in_bounds"))
+
+
+def _sum_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
+    k, dtype = len(about.centres), about.centres.dtype
+    labels = batch.label_indices(k)
+    by_class = functools.partial(groups.sum_by_label, labels=labels, k=k, config=config)
+    w = None if batch.weights is None else batch.weights.astype(dtype)
+
+    parts = columns(batch, labels, about.frame, config)
+    if _has_one_matrix(about):
+        parts = [x[:, strip] for x in parts for strip in groups.strips(x.shape[1])]
+    centres = jnp.split(about.centres, np.cumsum([x.shape[1] for x in parts[:-1]], dtype=int), 1)
+    centred = config.barrier(
+        [less_own_centre(x, c, labels) for x, c in zip(parts, centres, strict=True)]
+    )
+    weighted = centred if w is None else config.barrier([w[:, None] * u for u in centred])
+
+    u, wu = jnp.concatenate(centred, 1), jnp.concatenate(weighted, 1)
+    if about.diagonal:
+        second = (wu * u).sum(0, keepdims=True) if about.pooled else by_class(wu * u)
+    elif _has_one_matrix(about):
+        second = _symmetric_product(weighted, centred, config)[None]
+    elif _is_worth_sorting(about) and len(u) > 256:
+        second = _products_by_sorting(u, w, labels, k, config)
+    else:
+        second = _products_by_masking(u, wu, labels, k, config)
+    count = by_class(jnp.ones(len(u), dtype) if w is None else (w != 0).astype(dtype))
+    first = jnp.concatenate([by_class(part) for part in weighted], 1)
+    return Sums(count, count if w is None else by_class(w), first, second)
+
+
+def _symmetric_product(left: list[Array], right: list[Array], config: XlaConfig) -> Array:
+    """leftᵀright, from strips of columns. It is symmetric, so only the upper part is formed."""
+    each = range(len(left))
+    upper = {
+        (i, j): groups.outer_sum(left[i], right[j], config)
+        for i, j in itertools.combinations_with_replacement(each, 2)
+    }
+    return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in each] for i in each])
+
+
+def _products_by_sorting(
+    u: Block, w: Array | None, labels: Labels, k: int, config: XlaConfig
+) -> Float[Array, "k d d"]:
+    """Σ w·uuᵀ for each class in O(n d²): one product for each tile of a single class."""
+    tiles = groups.tile_by_label(labels, k, u.shape[1], config)
+    rows = tiles.gather(u)
+    weighted = rows if w is None else tiles.gather(w)[..., None] * rows
+    products = groups.panel_products(weighted, rows, config)
+    return groups.sum_by_label(products, tiles.labels, k, config)
+
+
+def _products_by_masking(
+    u: Block, wu: Block, labels: Labels, k: int, config: XlaConfig
+) -> Float[Array, "k d d"]:
+    """Σ w·uuᵀ for each class in O(n k d²): one product, with the other classes' rows zeroed."""
+    masked = jax.nn.one_hot(labels, k, dtype=u.dtype)[:, :, None] * wu[:, None]
+    return groups.outer_sum(lax.collapse(masked, 1), u, config).reshape(k, -1, u.shape[1])
+
+
+def _has_one_matrix(about: SumsAbout) -> bool:
+    return not about.diagonal and (about.pooled or len(about.centres) == 1)
+
+
+def _is_worth_sorting(about: SumsAbout) -> bool:
+    """Masking costs k times the arithmetic, which only a few small classes afford."""
+    return not (about.diagonal or _has_one_matrix(about)) and about.centres.size > 32
+
+
+def _block_rows(about: SumsAbout, config: XlaConfig) -> int:
+    k, d = about.centres.shape
+    if _is_worth_sorting(about):
+        two_tiles_a_class = 2 * k * max(d, 64)
+        return max(2 * config.block_rows(in_turn=d, at_once=4 * d), two_tiles_a_class)
+    masked = not (about.diagonal or about.pooled)
+    at_once = max(k * d if masked else 2 * d, min(k, groups.FEW_BINS))
+    return max(config.block_rows(k * d if masked else d, at_once), 8 * k)

@@ -1,0 +1,138 @@
+"""The distances pass in plain JAX, for every device."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Float
+
+from mvjax._core.dtypes import epsilon, promote
+from mvjax._linalg import tiny
+from mvjax._linalg.arithmetic import matmul
+from mvjax._linalg.structures import Covariances, Diagonal, Full
+from mvjax._passes.distances.definition import Classes
+from mvjax._passes.outputs import from_scores
+from mvjax._rows.blocks import map_blocks, map_blocks_either
+from mvjax._rows.config import XlaConfig
+from mvjax._rows.groups import strips
+
+Block = Float[Array, "n d"]
+
+
+def run(classes: Classes, X: Array, config: XlaConfig) -> Array:
+    """Score ``X`` a block at a time."""
+    subtracting = functools.partial(score_by_subtraction, config=config)
+    size = block_rows(classes.means, classes.covariances, config)
+    small = _entries(X, config) * len(classes.means) <= 2**19
+    if small or not isinstance(classes.covariances, Diagonal):
+        return map_blocks(subtracting, classes, X, size)
+    whitened_means = (classes.means - classes.means.mean(0)[None]) * classes.covariances.scales
+    too_far = too_far_to_expand(jnp.square(whitened_means).sum(1), X.shape[1])
+    expanding = functools.partial(_score_by_expansion, config=config)
+    return map_blocks_either(too_far, subtracting, expanding, classes, X, size)
+
+
+def score_by_subtraction(classes: Classes, x: Array, config: XlaConfig) -> Array:
+    """Score one block. Subtracting each mean first keeps every digit, wherever the means lie."""
+    classes, x = promote(classes, x)
+    squared = squared_distances(x, classes.means, classes.covariances, config)
+    return from_scores(classes.offsets[None] - squared / 2, classes.output, config)
+
+
+def _score_by_expansion(classes: Classes, x: Array, config: XlaConfig) -> Array:
+    """Score one block under diagonal covariances, by two products in place of k subtractions."""
+    classes, x = promote(classes, x)
+    assert isinstance(classes.covariances, Diagonal)
+    scales, centre = classes.covariances.scales, lax.stop_gradient(classes.means.mean(0))[None]
+    u, whitened_means = x - centre, (classes.means - centre) * scales
+    squares = config.scoring_product(u * u, jnp.square(scales).T)
+    cross = config.scoring_product(u, -2 * (whitened_means * scales).T)
+    squared = config.barrier(
+        jnp.maximum(squares + cross + jnp.square(whitened_means).sum(1)[None], 0)
+    )
+    return from_scores(classes.offsets[None] - squared / 2, classes.output, config)
+
+
+def too_far_to_expand(squared_norms: Float[Array, " k"], d: int) -> Array:
+    """Whether means at these squared distances from the centre would cancel too many digits."""
+    return (squared_norms > max(epsilon(squared_norms) ** -0.5, 32 * d)).any()
+
+
+def block_rows(means: Float[Array, "k d"], covariances: Covariances, config: XlaConfig) -> int:
+    """Rows a block for :func:`squared_distances`."""
+    k, d = means.shape
+    whitened = d if isinstance(covariances, Diagonal) else d * len(covariances)
+    return config.block_rows(in_turn=max(d, k), at_once=2 * max(k, whitened))
+
+
+def squared_distances(
+    x: Block, means: Float[Array, "k d"], covariances: Covariances, config: XlaConfig
+) -> Float[Array, "n k"]:
+    """(x − mₖ)ᵀΣₖ⁻¹(x − mₖ) for each row of one block, and each class."""
+    k = len(means)
+    if k == 1:
+        return _to_one_mean(x, covariances.first(), means[0], config)[:, None]
+    if len(covariances) < k:
+        x, means, covariances = _share_whitening(x, means, covariances)
+    at_once = k if config.steps == "at once" else config.block_entries // _entries(x, config)
+    to_each = functools.partial(_to_one_mean, x, config=config)
+    return covariances.map_classes(to_each, means, at_once).T
+
+
+def _share_whitening(
+    x: Block, means: Float[Array, "k d"], shared: Covariances
+) -> tuple[Array, Array, Diagonal]:
+    """The same distances under a diagonal covariance a class, with the rows whitened only once."""
+    if isinstance(shared, Diagonal):
+        return x, means, jax.tree.map(lambda a: jnp.broadcast_to(a, means.shape), shared)
+    # No mean is smaller than this centre, so subtracting it costs no row a digit.
+    centre = lax.stop_gradient(jnp.clip(0, means.min(0), means.max(0)))[None]
+    x, means = (shared.first().whiten(a - centre) for a in (x, means))
+    return x, means, Diagonal(values=jnp.ones_like(means), scales=jnp.ones_like(means))
+
+
+def _to_one_mean(
+    x: Block, covariance: Covariances, mean: Float[Array, " d"], config: XlaConfig
+) -> Float[Array, " n"]:
+    if isinstance(covariance, Full):
+        return _triangular_distances(x, mean, covariance.whiteners, config)
+    return jnp.square(covariance.whiten(x - mean[None])).sum(1)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _triangular_distances(x: Array, mean: Array, whitener: Array, config: XlaConfig) -> Array:
+    """‖W(x − m)‖² for each row, skipping what it can of the zeros above W's diagonal."""
+
+    def in_strips(u: Array, whitener: Array) -> Array:
+        whitened = (
+            config.scoring_product(config.barrier(u[:, : s.stop]), whitener[s, : s.stop].T)
+            for s in strips(len(whitener))
+        )
+        return tiny.total(jnp.square(z).sum(1) for z in whitened)
+
+    if len(mean) <= tiny.MAX_FEATURES:
+        return tiny.when_many(in_strips, tiny.squared_norms)(x - mean[None], whitener)
+    return in_strips(x - mean[None], whitener)
+
+
+@functools.partial(_triangular_distances.defjvp, symbolic_zeros=True)
+def _(
+    config: XlaConfig, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    # One product for each argument that moves, and no need of the whitened rows.
+    (x, mean, whitener), (dx, dmean, dwhitener) = primals, tangents
+    u, terms = x - mean[None], []
+    if not isinstance(dx, SymbolicZero):
+        terms.append((config.scoring_product(u, matmul(whitener.T, whitener)) * dx).sum(1))
+    if not isinstance(dmean, SymbolicZero):
+        terms.append(-matmul(u, matmul(whitener.T, matmul(whitener, dmean))))
+    if not isinstance(dwhitener, SymbolicZero):
+        terms.append((config.scoring_product(u, matmul(dwhitener.T, whitener)) * u).sum(1))
+    return _triangular_distances(x, mean, whitener, config), 2 * tiny.total(terms)
+
+
+def _entries(x: Array, config: XlaConfig) -> int:
+    """The size of ``x``, taken as a whole block's when it is exported for any number of rows."""
+    return config.block_entries if jax.export.is_symbolic_dim(x.shape[0]) else max(1, x.size)

@@ -1,0 +1,1 @@
+"""The passes over rows with missing entries, which NaN marks."""

@@ -1,0 +1,141 @@
+"""Score each row under the model of all the others, by a rank-one update of one fit."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mvjax._core.records import Struct
+from mvjax._linalg.arithmetic import einsum, matmul, safe_divide
+from mvjax._passes.dispatch import Pass
+from mvjax._passes.distances import Classes, distances, xla
+from mvjax._rows.batch import Batch, is_safe_to_square
+from mvjax._rows.blocks import map_blocks, sum_blocks
+from mvjax._rows.config import XlaConfig
+
+
+class FittedClasses(Struct):
+    """Classes, with what is needed to take a row out of their fit.
+
+    Attributes:
+        weight: Each class's weight.
+        freedom: Each class's divisor: its weight less ``ddof``.
+        uncertainty: The share of each covariance that may be rounding, in its worst direction.
+    """
+
+    classes: Classes
+    weight: Float[Array, " k"]
+    freedom: Float[Array, " k"]
+    ddof: Float[Array, ""]
+    uncertainty: Float[Array, "#k"]
+
+
+def _posteriors_reference(fit: FittedClasses, batch: Batch) -> Float[Array, "n k"]:
+    as_distances = fit.classes.replace(offsets=0 * fit.weight, output="distances")
+    between = distances.reference(as_distances, fit.classes.means)
+    squared = distances.reference(as_distances, batch.zero_unweighted_extremes().X)
+    return _without_each_row(fit, batch, squared, between)
+
+
+def _posteriors_xla(fit: FittedClasses, batch: Batch, config: XlaConfig) -> Float[Array, "n k"]:
+    means, covariances = fit.classes.means, fit.classes.covariances
+    shared = fit.classes.share_a_covariance
+    between = xla.squared_distances(means, means, covariances, config) if shared else None
+    size = xla.block_rows(means, covariances, config)
+    score_block = functools.partial(_score_block, config=config)
+    return map_blocks(score_block, (fit, between), batch, size)
+
+
+def _score_block(
+    operands: tuple[FittedClasses, Array | None], batch: Batch, config: XlaConfig
+) -> Float[Array, "n k"]:
+    fit, between = operands
+    x = batch.zero_unweighted_extremes().X.astype(fit.weight.dtype)
+    squared = xla.squared_distances(x, fit.classes.means, fit.classes.covariances, config)
+    return _without_each_row(fit, batch, squared, between)
+
+
+def _without_each_row(
+    fit: FittedClasses,
+    batch: Batch,
+    squared: Float[Array, "n k"],
+    between: Float[Array, "k k"] | None,
+) -> Float[Array, "n k"]:
+    """Log posteriors, from the full fit's squared distances: to the rows, and between the means.
+
+    Removing weight a moves the mean, so that x − m grows by ``stretch``, and takes
+    a·stretch·(x − m)(x − m)ᵀ from the scatter, which leaves it a share ``remaining`` along x − m.
+    """
+    k, shared = len(fit.weight), fit.classes.share_a_covariance
+    labels = batch.label_indices(k)
+    own = jax.nn.one_hot(labels, k, dtype=bool)
+    to_own = jnp.where(own, squared, 0).sum(1, keepdims=True)
+
+    removed = jnp.minimum(batch.weights_or_ones(squared.dtype), 1)[:, None]
+    weight = fit.weight[labels][:, None]
+    emptied = weight <= removed
+    stretch = safe_divide(weight, weight - removed)
+    freedom = fit.freedom.sum() if shared else fit.freedom[labels][:, None]
+    regained = jnp.where(emptied & (removed > 0), fit.ddof, 0)
+    freedom_ratio = safe_divide(freedom - removed + regained, freedom)
+    downdate = safe_divide(removed * stretch, freedom)
+    remaining = 1 - downdate * to_own
+
+    uncertainty = fit.uncertainty[0] if shared else fit.uncertainty[labels][:, None]
+    usable = (remaining > uncertainty) & (freedom_ratio > 0) | (not shared) & emptied
+    if batch.weights is not None:
+        usable &= ((batch.weights != 0)[:, None] | is_safe_to_square(batch.X)).all(1, keepdims=True)
+    remaining, freedom_ratio = (jnp.where(a > 0, a, 1) for a in (remaining, freedom_ratio))
+
+    to_own_after = freedom_ratio * stretch**2 * to_own / remaining
+    if shared and between is not None:
+        inner = (squared + to_own - between[labels]) / 2
+        to_others = freedom_ratio * (squared + downdate * inner**2 / remaining)
+    else:
+        rank = fit.classes.covariances.rank.max().astype(squared.dtype)
+        to_own_after += jnp.log(remaining) - rank * jnp.log(freedom_ratio)
+        to_others = squared
+    scores = fit.classes.offsets[None] - jnp.where(own, to_own_after, to_others) / 2
+    scores = jnp.where(own & emptied, -jnp.inf, scores)
+    return jnp.where(usable, jax.nn.log_softmax(scores, axis=1), jnp.nan)
+
+
+class RidgeFits(Struct):
+    """Ridge solutions, whose penalised covariances have the inverses basisᵀ diag(gains) basis.
+
+    Attributes:
+        centre, level: The mean row and the mean targets, or zeros without an intercept.
+        intercept_leverage: 1 with an intercept, and 0 without.
+        weight: The sum of the weights.
+    """
+
+    basis: Float[Array, "d d"]
+    gains: Float[Array, "r d"]
+    coef: Float[Array, "r d t"]
+    centre: Float[Array, " d"]
+    level: Float[Array, " t"]
+    intercept_leverage: Float[Array, ""]
+    weight: Float[Array, ""]
+
+
+def _errors_reference(fits: RidgeFits, batch: Batch) -> Float[Array, "r t"]:
+    """The weighted mean squared error of each fit and target: a residual over 1 − leverage."""
+    batch, dtype = batch.zero_unweighted_extremes(), fits.coef.dtype
+    assert batch.targets is not None
+    u, w = batch.X.astype(dtype) - fits.centre[None], batch.weights_or_ones(dtype)
+    squared = matmul(jnp.square(matmul(u, fits.basis.T)), fits.gains.T)
+    leverage = jnp.where(w < 1, w, 1)[:, None] * (squared + fits.intercept_leverage) / fits.weight
+    centred_targets = batch.targets.astype(dtype) - fits.level[None]
+    residuals = centred_targets[:, None] - einsum("nd,rdt->nrt", u, fits.coef)
+    left_out = residuals / (1 - leverage)[..., None]
+    return (w[:, None, None] * left_out * left_out).sum(0) / fits.weight
+
+
+def _errors_xla(fits: RidgeFits, batch: Batch, config: XlaConfig) -> Float[Array, "r t"]:
+    r, d, t = fits.coef.shape
+    return sum_blocks(_errors_reference, fits, batch, config.block_rows(max(d, r * t)))
+
+
+left_out_posteriors = Pass("left_out_posteriors", _posteriors_reference, _posteriors_xla)
+left_out_errors = Pass("left_out_errors", _errors_reference, _errors_xla, sums=True)

@@ -1,0 +1,57 @@
+"""What a scoring pass can return. It reduces each block of scores, so only that is ever stored."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from mvjax._linalg import tiny
+from mvjax._rows.config import SMALL, XlaConfig
+
+Scores = Float[Array, "n k"]
+
+Output = Literal["scores", "distances", "labels", "log_proba", "proba"]
+"""The scores; −2 times them; the best class; or their log-softmax or softmax.
+
+A row with no finite best score gives NaN throughout, or the label −1.
+"""
+
+
+def from_scores(scores: Scores, output: Output, config: XlaConfig = SMALL) -> Array:
+    """The ``output`` of a block of scores."""
+    match output:
+        case "scores":
+            return _nan_unless_finite_best(scores)
+        case "distances":
+            return 0 - 2 * _nan_unless_finite_best(scores)
+        case "labels":
+            best, top = argmax_and_max(scores, config)
+            return jnp.where(jnp.isfinite(top), best, -1)
+        case "log_proba":
+            return jax.nn.log_softmax(scores, axis=1)
+        case "proba":
+            return jax.nn.softmax(scores, axis=1)
+
+
+def argmax_and_max(
+    scores: Scores, config: XlaConfig
+) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
+    """The first best class of each row, and its score, which is NaN if any is."""
+    k = scores.shape[1]
+    if k <= tiny.MAX_FEATURES:
+        return tiny.argmax_and_max(scores)
+    if config.argmax == "native" or k <= 16:
+        best = lax.argmax(scores, 1, jnp.int32)  # a NaN wins
+        return best, jnp.take_along_axis(scores, best[:, None], 1, mode="promise_in_bounds")[:, 0]
+    scores = lax.optimization_barrier(scores)  # both reductions must read the same stored bits
+    top, column = scores.max(1), jnp.arange(k, dtype=jnp.int32)[None]
+    others = jnp.where(jnp.isnan(scores), jnp.int32(-1), k)
+    best = jnp.where(scores == top[:, None], column, others).min(1)
+    return best, jnp.where(best < 0, jnp.nan, top)
+
+
+def _nan_unless_finite_best(scores: Scores) -> Scores:
+    best = scores if scores.shape[1] == 1 else scores.max(1, keepdims=True)
+    return jnp.where(jnp.isfinite(best), scores, jnp.nan)

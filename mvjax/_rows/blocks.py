@@ -1,0 +1,162 @@
+"""The two ways to visit rows a block at a time: map them, or sum over them.
+
+Both call ``function(operands, block)``. ``rows`` is a pytree of arrays of one length. Blocks are
+sliced in place, so the input is never copied. Slicing transposes badly, so derivatives come from
+a second loop, and ``function`` must take everything traced through ``operands``, not by closure.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from mvjax._core.transforms import differentiate_as, worst_case
+from mvjax._linalg.arithmetic import two_sum
+
+Operands = TypeVar("Operands")
+Rows = TypeVar("Rows")
+Result = TypeVar("Result")
+BlockFunction = Callable[[Operands, Rows], Result]
+
+
+def map_blocks(
+    function: BlockFunction[Operands, Rows, Result], operands: Operands, rows: Rows, size: int
+) -> Result:
+    """``function`` of every block of ``size`` rows, joined into one result a row."""
+    n = count_rows(rows)
+    if jax.export.is_symbolic_dim(n):
+        return _map_in_place(function, jax.core.min_dim(n, size), operands, rows)
+    if n <= size:
+        return function(operands, rows)
+    return differentiate_as(
+        functools.partial(_map_in_place, function, size),
+        lambda _, *args: _map_by_scan(function, size, *args),
+    )(operands, rows)
+
+
+def sum_blocks(
+    function: BlockFunction[Operands, Rows, Result], operands: Operands, rows: Rows, size: int
+) -> Result:
+    """``function`` of every block of ``size`` rows, added up with no drift however many."""
+    if count_rows(rows) <= size:
+        return function(operands, rows)
+    return differentiate_as(
+        functools.partial(_sum_in_place, function, size),
+        lambda _, *args: _sum_by_scan(function, size, *args),
+    )(operands, rows)
+
+
+def map_blocks_either(
+    needs_care: Array,
+    careful: BlockFunction[Operands, Rows, Result],
+    quick: BlockFunction[Operands, Rows, Result],
+    operands: Operands,
+    rows: Rows,
+    size: int,
+) -> Result:
+    """:func:`map_blocks` of ``careful`` if ``needs_care``, and of ``quick`` otherwise."""
+
+    # Outside the loop, the branch lets slicing fuse with the arithmetic. Inside, it leaves
+    # reverse mode no copy of the rows to keep for the arm not taken.
+    def branch_outside(needs_care: Array, operands: Operands, rows: Rows) -> Result:
+        arms = (functools.partial(map_blocks, arm, size=size) for arm in (careful, quick))
+        return lax.cond(needs_care, *arms, operands, rows)
+
+    def either(choice: tuple[Array, Operands], block: Rows) -> Result:
+        needs_care, operands = choice
+        return lax.cond(needs_care, jax.checkpoint(careful), jax.checkpoint(quick), operands, block)
+
+    def branch_inside(_: Result, needs_care: Array, operands: Operands, rows: Rows) -> Result:
+        return map_blocks(either, (needs_care, operands), rows, size)
+
+    return differentiate_as(branch_outside, branch_inside)(worst_case(needs_care), operands, rows)
+
+
+def add(a: Result, b: Result) -> Result:
+    """The sum of two pytrees, array by array."""
+    return jax.tree.map(jnp.add, a, b)
+
+
+def count_rows(rows: PyTree) -> int:
+    """The length of the arrays in ``rows``, which is symbolic when exporting for any length."""
+    return jax.tree.leaves(rows)[0].shape[0]
+
+
+def zeros_like_result(function: Callable[..., Result], *args: PyTree) -> Result:
+    """Zeros with the shapes and types of ``function(*args)``, to start a loop from."""
+    return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
+
+
+def _slice(rows: Rows, start: int | Array, size: int) -> Rows:
+    return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), rows)
+
+
+def _stack(rows: Rows, count: int, size: int) -> Rows:
+    return jax.tree.map(lambda a: a[: count * size].reshape(count, size, *a.shape[1:]), rows)
+
+
+def _map_in_place(
+    function: BlockFunction[Operands, Rows, Result], size: int, operands: Operands, rows: Rows
+) -> Result:
+    n = count_rows(rows)
+    function = jax.jit(function)  # one trace serves the shapes and the loop
+
+    def step(i: Array, out: Result) -> Result:
+        # Slices clamp, so the last block overlaps the one before and rewrites the same values.
+        part = function(operands, _slice(rows, i * size, size))
+        return jax.tree.map(
+            lambda o, p: lax.dynamic_update_slice_in_dim(o, p, i * size, 0), out, part
+        )
+
+    shapes = jax.eval_shape(function, operands, _slice(rows, 0, size))
+    out = jax.tree.map(lambda s: jnp.zeros_like(s, shape=(n, *s.shape[1:])), shapes)
+    return lax.fori_loop(0, (n + size - 1) // size, step, out)
+
+
+def _sum_in_place(
+    function: BlockFunction[Operands, Rows, Result], size: int, operands: Operands, rows: Rows
+) -> Result:
+    count, rest = divmod(count_rows(rows), size)
+    function = jax.jit(function)
+
+    def step(i: Array, carry: tuple[Result, Result]) -> tuple[Result, Result]:
+        total, rounding_error = carry
+        part = add(function(operands, _slice(rows, i * size, size)), rounding_error)
+        return add(total, part), jax.tree.map(lambda a, b: two_sum(a, b).error, total, part)
+
+    zero = zeros_like_result(function, operands, _slice(rows, 0, size))
+    tail = function(operands, _slice(rows, count * size, rest)) if rest else zero
+    return add(*lax.fori_loop(0, count, step, (tail, zero)))
+
+
+def _map_by_scan(
+    function: BlockFunction[Operands, Rows, Result], size: int, operands: Operands, rows: Rows
+) -> Result:
+    count, rest = divmod(count_rows(rows), size)
+    function = jax.checkpoint(function, prevent_cse=False)  # keep no residual but the rows
+    blocks = lax.map(functools.partial(function, operands), _stack(rows, count, size))
+    body = jax.tree.map(lambda a: lax.collapse(a, 0, 2), blocks)
+    if not rest:
+        return body
+    tail = function(operands, _slice(rows, count * size, rest))
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), body, tail)
+
+
+def _sum_by_scan(
+    function: BlockFunction[Operands, Rows, Result], size: int, operands: Operands, rows: Rows
+) -> Result:
+    count, rest = divmod(count_rows(rows), size)
+    function = jax.checkpoint(function, prevent_cse=False)
+    if rest:
+        start = function(operands, _slice(rows, count * size, rest))
+    else:
+        start = zeros_like_result(function, operands, _slice(rows, 0, size))
+
+    def step(total: Result, block: Rows) -> tuple[Result, None]:
+        return add(total, function(operands, block)), None
+
+    return lax.scan(step, start, _stack(rows, count, size))[0]

@@ -1,0 +1,87 @@
+"""Everything about the XLA forms that differs from one kind of device to another."""
+
+from typing import Literal, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from mvjax._core.options import Products
+from mvjax._linalg.arithmetic import matmul
+
+Tree = TypeVar("Tree")
+
+_PRECISIONS: dict[Products, lax.PrecisionLike] = {
+    "tf32": lax.Precision.HIGH,
+    "bf16x6": lax.DotAlgorithmPreset.BF16_BF16_F32_X6,
+}
+
+
+class XlaConfig(NamedTuple):
+    """Block sizes and strategies. Only ``products`` changes a result by more than rounding.
+
+    Attributes:
+        block_entries: How many entries a block's largest temporary should have.
+        gap_run_rows: How many rows with missing values share one size of factorisation.
+        steps: Whether a block works through its classes, or its features, a few at a time so as
+            to stay in cache, or takes them all at once so as to launch few kernels.
+        few_bins: How values are summed into a few bins. Scatter-adds collide on a GPU.
+        ranking: How rows are grouped by label. XLA makes counting one native loop on a CPU.
+        argmax: How the best class is found. A CPU vectorises a maximum, but not an argmax.
+        barriers: Whether to keep XLA from fusing into products, which halves a CPU's speed.
+        products: The precision of float32 products when scoring.
+    """
+
+    block_entries: int
+    gap_run_rows: int
+    steps: Literal["in turn", "at once"]
+    few_bins: Literal["scatter", "product"]
+    ranking: Literal["counting", "sorting"]
+    argmax: Literal["matching", "native"]
+    barriers: bool
+    products: Products = "float32"
+
+    def block_rows(self, in_turn: int, at_once: int | None = None) -> int:
+        """Rows a block, given the entries a row in the largest temporary of each of ``steps``."""
+        width = in_turn if self.steps == "in turn" or at_once is None else at_once
+        rows = self.block_entries // width
+        # A product needs about 2,048 rows to run at speed, so wide rows get more memory.
+        rows = max(rows, min(2048, 8 * rows), 8)
+        return 1 << rows.bit_length() - 1
+
+    def barrier(self, arrays: Tree) -> Tree:
+        """``arrays``, stored before they are read if this config has barriers."""
+        return lax.optimization_barrier(arrays) if self.barriers else arrays
+
+    def scoring_product(self, a: Array, b: Array) -> Array:
+        """``a @ b`` for rows being scored: the one place where users may trade away accuracy."""
+        if self.products == "float32" or a.dtype != jnp.float32:
+            return matmul(a, b)
+        return jnp.matmul(a, b, precision=_PRECISIONS[self.products])
+
+
+CPU = XlaConfig(
+    block_entries=2**19,  # stays in cache, yet is worth splitting between cores
+    gap_run_rows=512,
+    steps="in turn",
+    few_bins="scatter",
+    ranking="counting",
+    argmax="matching",
+    barriers=True,
+)
+
+GPU = XlaConfig(
+    block_entries=2**26,  # keeps launches few, and temporaries under 1 GB
+    gap_run_rows=16384,
+    steps="at once",
+    few_bins="product",
+    ranking="sorting",
+    argmax="native",
+    barriers=False,
+)
+
+FEW_ROWS = 256
+"""Up to this many rows, tracing a second config would cost more than any device gains by it."""
+
+SMALL = CPU._replace(block_entries=2**21, few_bins="product", ranking="sorting", argmax="native")
+"""The config for :data:`FEW_ROWS` or fewer, on every device."""

@@ -1,0 +1,117 @@
+"""Sums over the rows of one block, whole or grouped by a small integer label."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int, Shaped
+
+from mvjax._linalg.arithmetic import einsum
+from mvjax._rows.config import XlaConfig
+
+PANEL = 256
+"""About the most terms added one after another. Longer sums of repeated values drift: one-hot
+columns lose some 13 eps in panels of this size, and over 600 eps in one sum of 8,000 rows."""
+
+FEW_BINS = 256
+"""Below this many bins a GPU's atomic adds collide, and a product is faster."""
+
+
+def sum_by_label(
+    values: Shaped[Array, "n *rest"], labels: Int[Array, " n"], k: int, config: XlaConfig
+) -> Shaped[Array, "k *rest"]:
+    """The sum of ``values`` for each label in ``[0, k)``."""
+    n = len(values)
+    if k == 1:
+        return values.sum(0, keepdims=True)
+    if k < FEW_BINS and (config.few_bins == "product" or (n <= PANEL and k <= 16)):
+        members = jax.nn.one_hot(labels, k, dtype=values.dtype)
+        return outer_sum(members, values.reshape(n, -1), config).reshape(k, *values.shape[1:])
+    panels = max(1, n // max(PANEL, 8 * k))
+    bins = jnp.arange(n, dtype=labels.dtype) // -(-n // panels) * k + labels
+    sums = jax.ops.segment_sum(values, bins, panels * k, mode="promise_in_bounds")
+    return sums.reshape(panels, k, *values.shape[1:]).sum(0)
+
+
+def panel_rows(d: int) -> int:
+    """Rows to a product with d × d results. Under d, the results would outweigh the rows."""
+    return max(PANEL if d <= 32 else 2 * PANEL, 1 << (d - 1).bit_length())
+
+
+def panel_products(
+    a: Shaped[Array, "p n d"], b: Shaped[Array, "p n e"], config: XlaConfig
+) -> Shaped[Array, "p d e"]:
+    """``aᵀb`` for each panel."""
+    if b.shape[2] == 1:  # a batched matrix-vector product is slower than this
+        return (a * b).sum(1)[:, :, None]
+    return config.barrier(einsum("pnd,pne->pde", *config.barrier((a, b))))
+
+
+def outer_sum(
+    a: Shaped[Array, "n d"], b: Shaped[Array, "n e"], config: XlaConfig
+) -> Shaped[Array, "d e"]:
+    """``aᵀb``, as a batch of short products: one long one would drift, and idle most of a GPU."""
+    size = panel_rows(min(a.shape[1], b.shape[1]))
+    body = len(a) // size * size
+    if len(a) <= size:
+        return einsum("nd,ne->de", a, b)
+    left, right = (x[:body].reshape(-1, size, x.shape[1]) for x in (a, b))
+    total = panel_products(left, right, config).sum(0)
+    return total if body == len(a) else total + outer_sum(a[body:], b[body:], config)
+
+
+def strips(d: int) -> list[slice]:
+    """Column ranges for a product with a triangular factor or result. Four save 3/8 of the work."""
+    width = d if d < 256 else -(-d // 64) * 16
+    return [slice(start, min(start + width, d)) for start in range(0, d, width)]
+
+
+def rank_in_label(
+    labels: Int[Array, " n"], k: int, config: XlaConfig
+) -> tuple[Int[Array, " k"], Int[Array, " n"]]:
+    """How many rows have each label, and for each row how many before it share its own."""
+    if config.ranking == "counting":
+        none_seen = jnp.zeros_like(labels, jnp.int32, shape=(k,))
+        return lax.scan(lambda seen, label: (seen.at[label].add(1), seen[label]), none_seen, labels)
+    row = jnp.arange(len(labels), dtype=jnp.int32)
+    ordered, order = lax.sort_key_val(labels, row)
+    bounds = jnp.arange(k + 1, dtype=labels.dtype)
+    starts = jnp.searchsorted(ordered, bounds, method="scan_unrolled").astype(jnp.int32)
+    return jnp.diff(starts), row.at[order].set(row - starts[ordered], unique_indices=True)
+
+
+class Tiles(NamedTuple):
+    """A block's rows, dealt into tiles that each hold rows of one label.
+
+    Attributes:
+        members: The row numbers in each tile. The number of rows stands for padding.
+        labels: The label of each tile.
+        places: Where each row went, counting through the tiles.
+    """
+
+    members: Int[Array, "tiles size"]
+    labels: Int[Array, " tiles"]
+    places: Int[Array, " n"]
+
+    def gather(self, values: Array) -> Array:
+        """``values``, which has an entry a row, laid out in tiles with zeros for padding."""
+        return values.at[self.members].get(mode="fill", fill_value=0)
+
+
+def tile_by_label(labels: Int[Array, " n"], k: int, d: int, config: XlaConfig) -> Tiles:
+    """Tiles of a size that suits products of rows with ``d`` features."""
+    n = len(labels)
+    # Small tiles waste less on padding; below d rows, their products outweigh the rows.
+    size = max(min(n // (8 * k), panel_rows(d)), min(n // k, d), 8)
+    tiles = (n + k * (size - 1)) // size
+    counts, rank = rank_in_label(labels, k, config)
+    taken = (counts + size - 1) // size
+    ends = jnp.cumsum(taken, dtype=jnp.int32)
+    places = (ends - taken)[labels] * size + rank
+    members = jnp.full(tiles * size, n, jnp.int32)
+    members = members.at[places].set(jnp.arange(n, dtype=jnp.int32), unique_indices=True)
+    owners = jnp.searchsorted(
+        ends, jnp.arange(tiles, dtype=jnp.int32), "right", method="compare_all"
+    )
+    return Tiles(members.reshape(tiles, size), jnp.minimum(owners, k - 1).astype(jnp.int32), places)

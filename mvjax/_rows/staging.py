@@ -1,0 +1,117 @@
+"""Host rows on their way to a device: in chunks, in few distinct shapes, with no whole copy."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from mvjax._rows.batch import Batch
+
+Summary = TypeVar("Summary")
+
+CHUNK_BYTES = 2**23
+
+
+class HostBatch(NamedTuple):
+    """A :class:`Batch` whose arrays may be too large for the device, such as memory maps."""
+
+    X: np.ndarray | jax.Array
+    labels: np.ndarray | jax.Array | None = None
+    weights: np.ndarray | jax.Array | None = None
+    targets: np.ndarray | jax.Array | None = None
+
+
+def reduce_rows(
+    summarise: Callable[..., Summary], rows: Batch | HostBatch, *args: object
+) -> Summary:
+    """``summarise(batch, *args)``. Host rows go a chunk at a time, and their summaries merge."""
+    if isinstance(rows, Batch):
+        return summarise(rows, *args)
+    stager, total = Stager(), None
+    arrays = rows.X, rows.labels, rows.targets
+    for _, (X, labels, targets, weights) in stager.chunks(arrays, rows.weights, mask=True):
+        part = summarise(Batch(X, labels, weights, targets), *args)
+        total = stager.launched(part if total is None else merge_summaries(total, part))
+    return jax.block_until_ready(total)
+
+
+def merge_summaries(a: Summary, b: Summary) -> Summary:
+    """Two summaries of rows as one: records by their ``merge``, and plain sums by adding."""
+    return a.merge(b) if hasattr(a, "merge") else jax.tree.map(jax.numpy.add, a, b)
+
+
+def padded_length(n: int) -> int:
+    """The next power of two, or of four among small sizes: every length costs a compilation."""
+    bits = (n - 1).bit_length()
+    return 1 << (bits + bits % 2 if bits <= 10 else bits)
+
+
+def chunk_rows(X: Any) -> int:
+    """Rows a chunk. At least four a feature, to outweigh the d × d summary that it may become."""
+    d = max(1, math.prod(X.shape[1:]))
+    return padded_length(max(CHUNK_BYTES // (4 * d), min(4 * d, 16 * CHUNK_BYTES // (4 * d)), 1))
+
+
+def device_dtype(dtype: Any) -> Any:
+    """The type in which JAX would hold ``dtype``; a float where integers might wrap."""
+    dtype = np.dtype(dtype).newbyteorder("=")
+    held = jax.dtypes.canonicalize_dtype(dtype)
+    return np.dtype(np.float32) if dtype.kind in "iu" and held != dtype else held
+
+
+class Stager:
+    """Copies chunks into two sets of buffers in turn: the host fills one while the other is read.
+
+    A CPU reads the buffers in place, since they are aligned. Casting, padding and reordering all
+    happen in the one copy, and the source may reuse its own memory as soon as that is made.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: list[dict[int, np.ndarray]] = [{}, {}]
+        self._readers: list[Any] = [None, None]
+
+    def chunks(
+        self, arrays: Sequence[Any], weights: Any, *, mask: bool
+    ) -> Iterator[tuple[int, list[Any]]]:
+        """Each chunk's true length, and its padded arrays followed by its weights.
+
+        With ``mask``, padding has zero weight. Pass what is computed to :meth:`launched`.
+        """
+        n, size = len(arrays[0]), chunk_rows(arrays[0])
+        given = [*arrays, weights]
+        if any(len(a) != n for a in given if a is not None):
+            lengths = [len(a) for a in given if a is not None]
+            raise ValueError(f"The arrays of a batch must have one length; got {lengths}.")
+        if isinstance(arrays[0], jax.Array):
+            yield from [(n, given)] if n else []
+            return
+        for start in range(0, n, size):
+            jax.block_until_ready(self._readers[0])
+            rows = min(size, n - start)
+            parts = [None if a is None else a[start : start + rows] for a in given]
+            # A small fit takes far longer to compile than to run, so all share one shape and type.
+            length = padded_length(max(rows, min(256, size // 64)) if mask else rows)
+            if mask and weights is None and length > rows:
+                parts[-1] = np.ones(rows)
+            yield (
+                rows,
+                [None if a is None else self._fill(i, a, length) for i, a in enumerate(parts)],
+            )
+
+    def launched(self, result: Any) -> Any:
+        """Note that ``result`` reads the last chunk, whose buffers must wait for it."""
+        self._readers = [self._readers[1], result]
+        self._buffers.reverse()
+        return result
+
+    def _fill(self, slot: int, part: Any, length: int) -> np.ndarray:
+        dtype, shape = device_dtype(part.dtype), (length, *part.shape[1:])
+        size, buffers = math.prod(shape) * dtype.itemsize, self._buffers[0]
+        if slot not in buffers or len(buffers[slot]) < size:
+            raw = np.empty(size + 64, np.uint8)
+            buffers[slot] = raw[-raw.ctypes.data % 64 :][:size]
+        staged = buffers[slot][:size].view(dtype).reshape(shape)
+        staged[: len(part)], staged[len(part) :] = part, 0
+        return staged

@@ -1,0 +1,134 @@
+"""The record of moments, and what can be read from it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from mvjax._core import checks, status
+from mvjax._core.records import Record, static
+from mvjax._core.status import Fault
+from mvjax._linalg.arithmetic import (
+    Compensated,
+    diagonal,
+    einsum,
+    from_diagonal,
+    safe_divide,
+    safe_sqrt,
+)
+
+
+class Moments(Record):
+    """The moments of a set of rows, or of each class along a leading axis.
+
+    Attributes:
+        count: How many rows have a weight other than zero.
+        weight: The sum of the weights.
+        mean: The weighted mean; zero if there is no weight.
+        scatter: Σ w (x − mean)(x − mean)ᵀ.
+        diagonal: Whether ``scatter`` holds its diagonal alone.
+        pooled: Whether ``scatter`` is summed over the classes, leaving a class axis of 1.
+    """
+
+    count: Float[Array, "*k"]
+    weight: Float[Array, "*k"]
+    mean: Float[Array, "*k d"]
+    scatter: Float[Array, "*k d d"] | Float[Array, "*k d"]
+    # The rounding error of each of the four, which lets float32 count past 2²⁴. See Totals.
+    _lost: tuple[Array, ...]
+    diagonal: bool = static()
+    pooled: bool = static()
+
+    def covariance(self, ddof: ArrayLike = 0) -> Float[Array, "..."]:
+        """The scatter over ``weight − ddof``, or NaN where that is not positive."""
+        freedom = degrees_of_freedom(self, ddof)
+        freedom = freedom.sum(-1, keepdims=True) if self.pooled else freedom
+        freedom = freedom.reshape(freedom.shape + (1,) * (self.scatter.ndim - freedom.ndim))
+        covariance = jnp.where(freedom > 0, safe_divide(self.scatter, freedom), jnp.nan)
+        return status.nan_if_faulty(self.fault, covariance)
+
+    def correlation(self) -> Float[Array, "*k d d"]:
+        """Pearson's correlations; NaN for a constant column."""
+        if self.diagonal:
+            raise ValueError("Diagonal moments hold no correlations: use diagonal=False.")
+        scale = safe_divide(1.0, safe_sqrt(diagonal(self.scatter)))
+        across, down = scale[..., None, :], scale[..., None]
+        values = jnp.clip(self.scatter * across * down, -1, 1)
+        values = jnp.where(from_diagonal(scale) != 0, 1, values)
+        values = jnp.where((across == 0) | (down == 0), jnp.nan, values)
+        return status.nan_if_faulty(self.fault, values)
+
+    def variance(self, ddof: ArrayLike = 0) -> Float[Array, "*k d"]:
+        """The diagonal of :meth:`covariance`."""
+        return diagonal_of(self).covariance(ddof)
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both sets of rows together, as :func:`merge` gives them."""
+        from mvjax.moments._algebra import merge
+
+        return merge(self, other)
+
+
+class Totals(NamedTuple):
+    """The four arrays of :class:`Moments`, each in doubled precision."""
+
+    count: Compensated  # type: ignore[assignment]
+    weight: Compensated
+    mean: Compensated
+    scatter: Compensated
+
+
+def totals_of(moments: Moments) -> Totals:
+    """The moments' arrays, each with its rounding error."""
+    values = moments.count, moments.weight, moments.mean, moments.scatter
+    return Totals(*map(Compensated, values, moments._lost))
+
+
+def from_totals(totals: Totals, fault: Fault, *, diagonal: bool, pooled: bool) -> Moments:
+    """The inverse of :func:`totals_of`."""
+    return Moments(
+        **{name: total.value for name, total in totals._asdict().items()},
+        _lost=tuple(total.error for total in totals),
+        diagonal=diagonal,
+        pooled=pooled,
+        fault=fault,
+    )
+
+
+def degrees_of_freedom(moments: Moments, ddof: ArrayLike) -> Float[Array, "*k"]:
+    """Each class's divisor. One with no rows gives up no degree of freedom."""
+    (ddof,) = checks.scalars(moments.weight, ddof=ddof)
+    return jnp.where(moments.weight > 0, moments.weight - ddof, 0)
+
+
+def diagonal_of(moments: Moments) -> Moments:
+    """The same moments, with only the diagonal of their scatter."""
+    if moments.diagonal:
+        return moments
+    totals = totals_of(moments)
+    totals = totals._replace(scatter=jax.tree.map(diagonal, totals.scatter))
+    return from_totals(totals, moments.fault, diagonal=True, pooled=moments.pooled)
+
+
+def check_form(moments: Moments, *, classes: bool, full: bool) -> None:
+    """Refuse moments that lack a class axis or cross products, or have a class axis, in error."""
+    checks.not_a_stack(moments)
+    if moments.weight.ndim != classes:
+        source = "moments.by_class" if classes else "moments.compute or moments.total"
+        raise ValueError(f"Expected the result of {source}; got {moments}.")
+    if full and moments.diagonal:
+        raise ValueError("This model needs full moments: compute them with diagonal=False.")
+
+
+def scatter_of_steps(weight: Array, step: Array, *, diagonal: bool, pooled: bool) -> Array:
+    """``weight · step stepᵀ`` for each class, in the form of a scatter."""
+    weighted = weight[..., None] * step
+    if diagonal:
+        return (weighted * step).sum(-2, keepdims=True) if pooled else weighted * step
+    if pooled:
+        product = einsum("...kd,...ke->...de", weighted, step)[..., None, :, :]
+    else:
+        product = weighted[..., :, None] * step[..., None, :]
+    return product / 2 + product.mT / 2

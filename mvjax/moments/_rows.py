@@ -1,0 +1,164 @@
+"""Moments from rows."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from mvjax._core import checks, status
+from mvjax._core.checks import Labels, Points, Rows, Weights
+from mvjax._core.compiled import compiled
+from mvjax._core.dtypes import working_dtype
+from mvjax._core.status import Status
+from mvjax._linalg import arithmetic
+from mvjax._linalg.arithmetic import Compensated, safe_divide, two_sum
+from mvjax._passes.class_sums import Frame
+from mvjax._passes.class_sums.centring import sums_about_means
+from mvjax._rows.batch import Batch
+from mvjax._rows.shards import on_shards
+from mvjax._rows.staging import HostBatch, reduce_rows
+from mvjax.moments._algebra import merge
+from mvjax.moments._record import Moments, Totals, from_totals, scatter_of_steps
+
+
+@compiled("diagonal")
+def compute(X: Points, *, weights: Weights = None, diagonal: bool = False) -> Moments:
+    """The weight, mean and scatter of some rows, in one pass.
+
+    Args:
+        X: n × d rows. Any further leading axes are a batch of problems.
+        weights: How many copies of each row there are; by default one.
+        diagonal: Keep the variances alone, at O(d) a row.
+
+    Returns:
+        Moments with a mean of shape (d,), and a scatter of shape (d, d), or (d,) if diagonal.
+
+    >>> mv.moments.compute(X).covariance().shape
+    (4, 4)
+    """
+    X = checks.real("X", X)
+    if X.ndim > 2:
+        shared = weights is None or jnp.ndim(weights) == 1
+        each = jax.vmap(
+            lambda X, w: compute(X, weights=w, diagonal=diagonal), (0, None if shared else 0)
+        )
+        return each(X, weights if shared else checks.weights(weights, X))
+    return summarise(Batch.checked(X, weights=weights), diagonal=diagonal)
+
+
+@compiled("n_classes", "diagonal", "pooled")
+def by_class(
+    X: Rows,
+    y: Labels,
+    n_classes: int,
+    *,
+    weights: Weights = None,
+    diagonal: bool = False,
+    pooled: bool = False,
+) -> Moments:
+    """The moments of each class, in one pass that costs O(n d²) however many classes there are.
+
+    Args:
+        X: n × d rows.
+        y: Each row's class, from 0.
+        n_classes: How many classes there are, those with no rows included.
+        weights: How many copies of each row there are; by default one.
+        diagonal: Keep the variances alone, at O(d) a row.
+        pooled: Keep only the sum of the classes' scatters. That is quicker, and is all that the
+            linear classifier and Fisher's projection need.
+
+    Returns:
+        Moments with a leading class axis.
+
+    >>> mv.moments.by_class(X, y, 3).weight.tolist()
+    [50.0, 50.0, 50.0]
+    """
+    checks.whole_number("n_classes", n_classes, 1)
+    return summarise(Batch.checked(X, y, weights), n_classes, diagonal=diagonal, pooled=pooled)
+
+
+def covariance(
+    X: Points, *, weights: Weights = None, ddof: ArrayLike = 0
+) -> Float[Array, "*batch d d"]:
+    """The covariance of some rows.
+
+    Args:
+        X: n × d rows. Any further leading axes are a batch of problems.
+        weights: How many copies of each row there are; by default one.
+        ddof: What to take from the sum of the weights before dividing by it.
+
+    Returns:
+        A d × d matrix for each problem; NaN if the rows or weights are unusable.
+
+    >>> mv.covariance(jnp.array([[1.0], [3.0]])).tolist()
+    [[1.0]]
+    """
+    return _covariance(compute(X, weights=weights), ddof)
+
+
+def correlation(X: Points, *, weights: Weights = None) -> Float[Array, "*batch d d"]:
+    """Pearson's correlations between the columns of some rows.
+
+    Args:
+        X: n × d rows. Any further leading axes are a batch of problems.
+        weights: How many copies of each row there are; by default one.
+
+    Returns:
+        A d × d matrix for each problem, with NaN for a constant column.
+
+    >>> round(float(mv.correlation(X)[2, 3]), 2)
+    0.96
+    """
+    return _correlation(compute(X, weights=weights))
+
+
+_covariance, _correlation = jax.jit(Moments.covariance), jax.jit(Moments.correlation)
+
+
+def summarise(
+    rows: Batch | HostBatch,
+    n_classes: int | None = None,
+    *,
+    frame: Frame | None = None,
+    diagonal: bool = False,
+    pooled: bool = False,
+) -> Moments:
+    """The moments of rows and then their targets, in ``frame``; by class if ``n_classes`` is given."""
+    return reduce_rows(_of_batch, rows, frame, n_classes, diagonal, pooled)
+
+
+@compiled("n_classes", "diagonal", "pooled")
+def _of_batch(
+    batch: Batch, frame: Frame | None, n_classes: int | None, diagonal: bool, pooled: bool
+) -> Moments:
+    k, dtype = n_classes or 1, working_dtype(batch.X, batch.targets)
+    d = batch.X.shape[1] + (0 if batch.targets is None else batch.targets.shape[1])
+    shape = (k, d) if diagonal else (1 if pooled else k, d, d)
+    checks.size_limit("The scatter", shape, dtype, "Use fewer features, or a diagonal form")
+    checks.size_limit("The class means", (k, d), dtype, "Use fewer classes")
+    of_shard = functools.partial(_of_shard, k=k, diagonal=diagonal, pooled=pooled)
+    moments = on_shards(of_shard, frame, batch, merge)
+    if n_classes is None:
+        return jax.tree.map(lambda a: a[0], moments).replace(fault=moments.fault)
+    return moments
+
+
+def _of_shard(frame: Frame | None, batch: Batch, k: int, diagonal: bool, pooled: bool) -> Moments:
+    form = {"diagonal": diagonal, "pooled": pooled}
+    centres, sums = sums_about_means(batch, frame, k, **form)
+    shift = safe_divide(sums.first, sums.weight)
+    scatter = sums.second - scatter_of_steps(sums.weight, shift, **form)
+    squares = sums.second if diagonal else arithmetic.diagonal(sums.second)
+    fault = status.first(
+        batch.fault(k),
+        status.flag_column(~jnp.isfinite(squares), Status.NOT_FINITE),
+    )
+    totals = Totals(
+        count=Compensated.exactly(sums.count),
+        weight=Compensated.exactly(sums.weight),
+        mean=two_sum(jnp.where(sums.weight[:, None] == 0, 0, centres), shift),
+        scatter=Compensated.exactly(scatter if diagonal else scatter / 2 + scatter.mT / 2),
+    )
+    return from_totals(totals, fault, **form)
