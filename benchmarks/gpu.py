@@ -22,12 +22,6 @@ from benchmarks.harness import ms, table
 
 SECONDS = 450
 SECONDS_A_VARIANT = 60
-TARGETS = {
-    "quadratic_scores": 6e-3,
-    "linear_predict": 0.6e-3,
-    "log_density": 0.8e-3,
-    "covariance": 1e-3,
-}
 
 
 def _serve(connection: Connection) -> None:
@@ -85,18 +79,13 @@ def report(lines: list[dict[str, Any]]) -> str:
         ]
         cells = ["", "", "", "", line.get("failed") or line.get("skipped") or line.get("note", "")]
         if "seconds" in line:
-            target = TARGETS.get(line["job"]) if "mvjax" in line["by"] else None
-            notes = [
-                "" if line["accurate"] else "NOT float32-accurate",
-                f"H100 target {ms(target)} ms" if target else "",
-            ]
             speed_up = f"{min(peers) / line['seconds']:.2f}×" if peers else ""
             cells = [
                 ms(line["seconds"]),
                 speed_up,
                 f"{line['error']:.0e}",
                 f"{line['compile']:.1f}",
-                "; ".join(filter(None, notes)),
+                "" if line["accurate"] else "NOT float32-accurate",
             ]
         rows.append([line["job"], line["by"], *(" ".join(cell.split()) for cell in cells)])
     return table(["job", "by", "ms", "over best peer", "error", "compile, s", "note"], rows)

@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +13,16 @@ import numpy as np
 import mvjax as mv
 from benchmarks import harness, plain
 from benchmarks.jobs import JOBS, Case, data
-from mvjax._kernels import blocks, fused
-from mvjax._kernels.gpu import MIN_JAX
+from mvjax._core.options import Choice, pinned
+from mvjax._passes import mosaic
+from mvjax._passes.dispatch import target_chip
+from mvjax._passes.distances import hopper
+from mvjax._rows.config import GPU
 
 FUSED = "quadratic_scores", "log_density"
 SCORING = *FUSED, "linear_predict", "naive_bayes_predict"
 FITTING = "covariance", "quadratic_fit", "linear_fit", "naive_bayes_fit", "least_squares"
+SWEPT_PASSES = "distances", "linear_decisions", "class_sums"
 ENDS = 2048  # rows checked at each end of the input
 
 
@@ -73,8 +76,8 @@ def variants(small: bool) -> Iterator[Variant]:
         yield from (Variant(job, library, by_array_library, (job, case, library)) for job in jobs)
     for job in "covariance", "least_squares", "naive_bayes_fit":
         yield Variant(job, "cuML", by_cuml, (job, case))
-    if jax.__version_info__ >= MIN_JAX:
-        from mvjax._kernels.gpu.mosaic import TILINGS
+    if jax.__version_info__ >= mosaic.MIN_JAX:
+        from mvjax._passes.mosaic.scoring import TILINGS
 
         for tiling in TILINGS[1 : 2 if small else None]:
             yield from (ours(job, f"fused, {tiling}", fused=True, tiling=tiling) for job in FUSED)
@@ -101,17 +104,16 @@ def ceilings(size: int, dtype: str, precision: str | None) -> dict[str, Any]:
 def by_mvjax(
     job: str, case: Case, *, tiling: Any = None, entries: int | None = None, **options: Any
 ) -> dict[str, Any]:
-    if options.get("fused") and not (fused.on_hopper() and jax.__version_info__ >= MIN_JAX):
-        return {"skipped": f"needs a Hopper GPU and JAX {MIN_JAX}"}
-    patch = mock.patch.object(blocks, "GPU_ENTRIES", entries or blocks.GPU_ENTRIES)
+    if options.get("fused") and not mosaic.runs_on(target_chip()):
+        return {"skipped": f"needs a Hopper GPU and JAX {mosaic.MIN_JAX}"}
+    choices = []
     if tiling:
-        from mvjax._kernels.gpu import mosaic
-
-        patch = mock.patch.object(
-            mosaic, "squared_distances", functools.partial(mosaic.squared_distances, tiling=tiling)
-        )
-    jax.clear_caches()  # the knobs being swept are not part of any cache key
-    with patch, mv.options(**options):
+        choices = [Choice("distances", "mosaic", hopper.Config(tiling))]
+    elif entries:
+        choices = [
+            Choice(name, "xla", GPU._replace(block_entries=entries)) for name in SWEPT_PASSES
+        ]
+    with pinned(*choices), mv.options(**options):
         return _timed(job, case, JOBS[job].bind(case), JOBS[job].answer)
 
 

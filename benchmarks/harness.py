@@ -106,10 +106,15 @@ def small(error: float) -> str:
     return f"{digit}e{int(exponent)}" if int(exponent) else digit
 
 
-def times(ratio: float, target: float = 1, *, at_most: bool = False) -> str:
-    """A ratio, in bold if it misses its target."""
-    text = f"{ratio:,.0f}×" if ratio >= 100 else f"{ratio:.{2 if ratio < 1 else 1}f}×"
-    return f"**{text}**" if (ratio > target if at_most else ratio < target) else text
+def times(ratio: float) -> str:
+    """A ratio, such as "4.3×"."""
+    return f"{ratio:,.0f}×" if ratio >= 100 else f"{ratio:.{2 if ratio < 1 else 1}f}×"
+
+
+def speed_up(ours: float, theirs: float) -> str:
+    """The peer's seconds over mvjax's, in bold if mvjax is the slower."""
+    text = times(theirs / ours)
+    return f"**{text}**" if theirs < ours else text
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

@@ -14,33 +14,30 @@ from sklearn.model_selection import GridSearchCV
 
 import mvjax as mv
 from benchmarks import peers, plain
-from benchmarks.harness import difference, measure, ms, small, table, times
+from benchmarks.harness import difference, measure, ms, small, speed_up, table
 from benchmarks.jobs import Case, data
 from benchmarks.scale import in_new_process
 from mvjax import estimators
 
-HEADER = ["job", "mvjax, ms", "compile, s", "peer", "peer, ms", "speed-up", "target", "results"]
+HEADER = ["job", "mvjax, ms", "compile, s", "peer", "peer, ms", "speed-up", "results"]
 
 
-def duel(
+def compare_speed(
     job: str,
     ours: Callable[[], Any],
     peer: str,
     theirs: Callable[[], Any],
-    target: float | None,
     compare: Callable[[Any, Any], str] = lambda a, b: f"differ by {small(difference(a, b))}",
 ) -> list[str]:
     """A line of a table: two ways to do a job, timed and compared."""
     a, b = measure(ours), measure(theirs)
-    ratio = times(b.warm / a.warm, target or 1)
     return [
         job,
         ms(a.warm),
         f"{a.compile:.1f}",
         peer,
         ms(b.warm),
-        ratio,
-        f"{target}×" if target else "none",
+        speed_up(a.warm, b.warm),
         compare(a.result, b.result),
     ]
 
@@ -52,12 +49,12 @@ def small_problems() -> str:
     def batched(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
         return functools.partial(jax.jit(jax.vmap(function)), *map(jnp.asarray, args))
 
-    for d, target in (4, 12), (8, 6):
+    for d in 4, 8:
         roots = rng.standard_normal((100_000, d, 2 * d), np.float32)
         args = roots[..., 0], roots[..., 1], roots @ roots.mT
         ours = batched(lambda x, *g: mv.gaussian.logpdf(mv.gaussian.from_covariance(*g), x), *args)
         theirs = batched(jax.scipy.stats.multivariate_normal.logpdf, *args)
-        rows.append(duel(f"100,000 densities, d = {d}", ours, "`jax.scipy`", theirs, target))
+        rows.append(compare_speed(f"100,000 densities, d = {d}", ours, "`jax.scipy`", theirs))
 
     X, y = (
         rng.standard_normal((10_000, 100, 8), np.float32),
@@ -94,7 +91,7 @@ def small_problems() -> str:
     ]:
         job = f"10,000 {name} fits of 100 × 8"
         rows.append(
-            duel(job, batched(ours, X, y), "plain JAX, unchecked", batched(theirs, X, y), None)
+            compare_speed(job, batched(ours, X, y), "plain JAX, unchecked", batched(theirs, X, y))
         )
     return table(HEADER, rows)
 
@@ -118,7 +115,7 @@ def latency() -> str:
                 name,
                 f"{a * 1e6:.0f}",
                 f"{b * 1e6:.0f}",
-                times(b / a),
+                speed_up(a, b),
                 f"{in_new_process(_first_use, name):.1f}",
             ]
         )
@@ -153,8 +150,8 @@ def _imputation() -> list[str]:
             functools.partial(e.fit_transform, rows)
             for e in (estimators.GaussianImputer(), IterativeImputer())
         )
-        return duel(
-            "impute 100,000 × 32, 10% missing", ours, "`IterativeImputer`", theirs, 10, errors
+        return compare_speed(
+            "impute 100,000 × 32, 10% missing", ours, "`IterativeImputer`", theirs, errors
         )
 
 
@@ -170,7 +167,7 @@ def _discrete() -> list[list[str]]:
             for m in (estimators, naive_bayes)
         )
         lines.append(
-            duel(f"`{name}.predict`, 200,000 × 64, K = 16", ours, "scikit-learn", theirs, 3)
+            compare_speed(f"`{name}.predict`, 200,000 × 64, K = 16", ours, "scikit-learn", theirs)
         )
     return lines
 
@@ -183,26 +180,23 @@ def _selection() -> list[list[str]]:
     theirs = GridSearchCV(peers.QDA(solver="eigen"), {"shrinkage": grid}, cv=5)
     target = labels.astype(np.float32)
     return [
-        duel(
+        compare_speed(
             "5 folds × 20 shrinkages, 50,000 × 32, K = 5",
             lambda: ours.fit(rows, labels).cv_scores_.mean(0).ravel(),
             "`GridSearchCV`",
             lambda: theirs.fit(rows, labels).cv_results_["mean_test_score"],
-            20,
         ),
-        duel(
+        compare_speed(
             "leave-one-out error of 20 ridges",
             lambda: estimators.RidgeCV(ridges).fit(rows, target).best_score_,
             "`RidgeCV`",
             lambda: linear_model.RidgeCV(ridges).fit(rows, target).best_score_,
-            None,
         ),
-        duel(
+        compare_speed(
             "leave-one-out quadratic posteriors",
             lambda: mv.discriminant.leave_one_out(X, y, 5),
             "one mvjax fit and scoring, nothing left out",
             lambda: mv.discriminant.predict_log_proba(mv.discriminant.fit(X, y, 5), X),
-            None,
             lambda out, within: f"{np.mean(out.argmax(1) != within.argmax(1)):.2%} of labels move",
         ),
     ]

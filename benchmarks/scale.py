@@ -78,9 +78,7 @@ def gradients() -> str:
     for name, loss in losses.items():
         functions = loss, *(jax.value_and_grad(loss, argument) for argument in (3, 2, 0))
         value, *others = best_in_turns([functools.partial(jax.jit(f), *args) for f in functions])
-        rows.append(
-            [name, ms(value), *(times(seconds / value, 4, at_most=True) for seconds in others)]
-        )
+        rows.append([name, ms(value), *(times(seconds / value) for seconds in others)])
     return table(["loss", "value, ms", "with ∂ ridge", "with ∂ weights", "with ∂ rows"], rows)
 
 
@@ -110,7 +108,7 @@ def streaming() -> str:
     return (
         f"A quadratic fit to {n:,} × {d} generated float32 rows of {k} classes "
         f"({4 * n * d / 1e9:.1f} GB) took {seconds:.0f} s, generation included, with "
-        f"{peak / 1e9:.2f} GB resident at its peak (target 1.5 GB). "
+        f"{peak / 1e9:.2f} GB resident at its peak. "
         f"The covariances are within {error:.1%} of the true ones."
     )
 

@@ -1,8 +1,9 @@
 """Time every job beside its peers, on whatever device is present.
 
-    python -m benchmarks.speed [--publish] [section ...]
+    python -m benchmarks.speed [--publish | --quick] [section ...]
 
-``--publish`` rewrites the tables and the chart of docs/performance.md.
+``--publish`` rewrites the tables and the chart of docs/performance.md. ``--quick`` gives the
+standard section one short turn, for a rough figure.
 """
 
 import argparse
@@ -25,24 +26,12 @@ from benchmarks.harness import (
     product_rate,
     publish,
     small,
+    speed_up,
     table,
-    times,
 )
 from benchmarks.jobs import JOBS, STANDARD, Case, data
 
-TARGETS = {
-    "quadratic_predict": 7,
-    "quadratic_fit": 3,
-    "linear_predict": 6,
-    "linear_fit": 12,
-    "fisher_fit": 12,
-    "naive_bayes_predict": 35,
-    "naive_bayes_fit": 6,
-    "log_density": 8,
-    "covariance": 1.5,
-    "least_squares": 4,
-}
-INTELEX_TARGETS = {"covariance": 1.5, "least_squares": 0.8}
+TIMED = [name for name in JOBS if name != "quadratic_scores"]  # that one is for the GPU report
 GRID = [
     Case(10_000, 64, 16),
     Case(10_001, 4, 2),
@@ -73,43 +62,35 @@ def race(name: str, case: Case, *, wrapper: bool, budget: float) -> dict[str, An
     return result
 
 
-def standard(chart: bool) -> str:
+def standard(*, chart: bool, quick: bool) -> str:
     """The standard case, with each job's share of what the device can do."""
     (X, y, p), (n, d, k, *_) = data(STANDARD), STANDARD
-    host = np.array(X)
-    read = measure(host.sum).warm
+    turns, budget = (1, 0.3) if quick else (TURNS, 1.5)
     speeds, costs, wrappers, bars = [], [], [], {}
     rounds, rates, cached = [], [], []
-    for _ in range(TURNS):
-        rounds.append({name: race(name, STANDARD, wrapper=True, budget=1.5) for name in TARGETS})
+    for _ in range(turns):
+        rounds.append({name: race(name, STANDARD, wrapper=True, budget=budget) for name in TIMED})
         rates.append(ceilings(4096, precision="highest"))
         # A smaller product stays in cache and can run faster.
         cached += [product_rate(size, precision="highest") for size in (1024, 2048)]
-    best, limits = jax.tree.map(min, *rounds), jax.tree.map(max, *rates)
+    best = jax.tree.map(lambda *seconds: min(seconds), *rounds)
+    limits = jax.tree.map(lambda *rate: max(rate), *rates)
     limits["product"] = max(limits["product"], *cached)
-    for name, target in TARGETS.items():
+    for name in TIMED:
         result, label = best[name], name.replace("_", " ")
         ours = result["mvjax"]
         for peer, seconds in result["peers"].items():
-            goal = INTELEX_TARGETS[name] if peer == "intelex" else target
-            speeds.append(
-                [
-                    label,
-                    ms(ours),
-                    peer,
-                    ms(seconds),
-                    times(seconds / ours, goal),
-                    f"{goal}×",
-                    small(result["differs"]),
-                ]
-            )
+            ratio, differs = speed_up(ours, seconds), small(result["differs"])
+            speeds.append([label, ms(ours), peer, ms(seconds), ratio, differs])
+            wrapper = result[peers.WRAPPER]
+            wrappers.append([label, ms(wrapper), peer, ms(seconds), speed_up(wrapper, seconds)])
         bars[label] = min((seconds / ours, peer) for peer, seconds in result["peers"].items())
 
         by_hand = "none"
         if hasattr(plain, name):
             with jax.default_matmul_precision("highest"):
                 run = jax.jit(functools.partial(getattr(plain, name), jnp))
-                by_hand = ms(measure(functools.partial(run, X, y, p)).warm)
+                by_hand = ms(measure(functools.partial(run, X, y, p), budget=budget).warm)
         floor = max(n * JOBS[name].flops_a_row(d, k) / limits["product"], X.nbytes / limits["read"])
         memory = scale.temporaries(JOBS[name].bind(STANDARD))
         costs.append(
@@ -122,22 +103,13 @@ def standard(chart: bool) -> str:
                 f"{memory / 1e6:.0f}",
             ]
         )
-        allowed = 2 * ours + read
-        wrappers.append(
-            [
-                label,
-                ms(result["wrapper"]),
-                ms(allowed),
-                times(result["wrapper"] / allowed, at_most=True),
-            ]
-        )
     if chart:
         draw(bars)
     return "\n\n".join(
         [
             f"{environment()}. Rows: {STANDARD}, float32.",
             table(
-                ["job", "mvjax, ms", "peer", "peer, ms", "speed-up", "target", "results differ by"],
+                ["job", "mvjax, ms", "peer", "peer, ms", "speed-up", "results differ by"],
                 speeds,
             ),
             f"Measured ceilings: {limits['product'] / 1e9:.0f} GFLOP/s in a square product, and "
@@ -153,8 +125,8 @@ def standard(chart: bool) -> str:
                 ],
                 costs,
             ),
-            f"From NumPy rows, allowing twice the time above plus one read ({ms(read)} ms):",
-            table(["job", "wrapper, ms", "allowance, ms", "share used"], wrappers),
+            "Through the wrappers, which start from NumPy rows as the peers do:",
+            table(["job", "wrapper, ms", "peer", "peer, ms", "speed-up"], wrappers),
         ]
     )
 
@@ -164,9 +136,9 @@ def grid() -> str:
     columns = []
     for case in GRID:
         with jax.enable_x64(case.dtype == "float64"):
-            results = (race(name, case, wrapper=False, budget=0.3) for name in TARGETS)
-            columns.append([times(next(iter(r["peers"].values())) / r["mvjax"]) for r in results])
-    labels = [name.replace("_", " ") for name in TARGETS]
+            results = (race(name, case, wrapper=False, budget=0.3) for name in TIMED)
+            columns.append([speed_up(r["mvjax"], next(iter(r["peers"].values()))) for r in results])
+    labels = [name.replace("_", " ") for name in TIMED]
     return table(["job", *map(str, GRID)], zip(labels, *columns, strict=True))
 
 
@@ -197,7 +169,7 @@ def draw(bars: dict[str, tuple[float, str]]) -> None:
 
 def main() -> None:
     sections = {
-        "standard": lambda: standard(arguments.publish),
+        "standard": lambda: standard(chart=arguments.publish, quick=arguments.quick),
         "grid": grid,
         "small": methods.small_problems,
         "latency": methods.latency,
@@ -209,9 +181,13 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)}; all by default")
-    parser.add_argument("--publish", action="store_true")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--publish", action="store_true")
+    mode.add_argument("--quick", action="store_true")
     arguments = parser.parse_args()
-    for name in arguments.sections or sections:
+    if unknown := set(arguments.sections) - set(sections):
+        parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(sections)}")
+    for name in arguments.sections or (["standard"] if arguments.quick else sections):
         text = sections[name]()
         print(f"\n## {name}\n\n{text}", flush=True)
         if arguments.publish:

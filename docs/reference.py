@@ -3,24 +3,33 @@
 import dataclasses
 import inspect
 import re
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 import mvjax as mv
 
+LISTS = {"Args:": "Arguments:", "Attributes:": "Attributes:", "Raises:": "Raises:"}
+
 
 def prose(item: Any) -> str:
     """A docstring as Markdown."""
     text = re.sub(r":\w+:`(.*?)`", r"`\1`", inspect.cleandoc(item.__doc__ or "")).replace("``", "`")
-    paragraphs = []
-    for paragraph in text.split("\n\n"):
-        if paragraph.startswith(">>>"):
-            paragraph = f"```pycon\n{paragraph}\n```"
-        elif paragraph.startswith(("Args:", "Attributes:")):
-            entries = re.sub(r"\n {8}", " ", paragraph.partition("\n")[2])
-            paragraph = re.sub(r"^ {4}(.+?): ", r"- `\1`: ", entries, flags=re.MULTILINE)
-        paragraphs.append(paragraph)
-    return "\n\n".join(paragraphs)
+    return "\n\n".join(map(markdown, text.split("\n\n")))
+
+
+def markdown(paragraph: str) -> str:
+    """One paragraph of a docstring: an example, a headed section, or plain text."""
+    if paragraph.startswith(">>>"):
+        return f"```pycon\n{paragraph}\n```"
+    heading, _, body = paragraph.partition("\n")
+    if heading in LISTS:
+        entries = re.sub(r"\n {8,}", " ", body)
+        bullets = re.sub(r"^ {4}(.+?): ", r"- `\1`: ", entries, flags=re.MULTILINE)
+        return f"**{LISTS[heading]}**\n\n{bullets}"
+    if heading in ("Returns:", "Yields:"):
+        return f"**{heading}** {' '.join(body.split())}"
+    return paragraph
 
 
 def call(name: str, item: Any) -> str:
@@ -41,7 +50,8 @@ def methods(cls: type) -> Iterator[str]:
     """The public methods that mvjax gives a class."""
     for name, method in inspect.getmembers(cls, inspect.isfunction):
         if name[0] != "_" and method.__module__.startswith("mvjax") and method.__doc__:
-            yield f"- `.{call(name, method)}`: {prose(method)}"
+            first, _, rest = prose(method).partition("\n")
+            yield f"- `.{call(name, method)}`: {first}\n{textwrap.indent(rest, '  ')}".rstrip()
 
 
 def page() -> Iterator[str]:
