@@ -7,13 +7,25 @@ PYTEST ?= --numprocesses=auto --maxprocesses=4 --dist=loadfile
 BIN := $(VENV)/bin
 installed = $(VENV)/installed-$(1)-$(EXTRAS)
 
-.PHONY: demo test lint bench gpu-report reference
+.PHONY: demo test test-quick test-rounding mutations lint bench gpu-report reference
 
 demo: $(call installed,progress)
 	$(BIN)/python examples/demo.py
 
 test: $(call installed,dev)
 	$(BIN)/python -m pytest -q $(PYTEST)
+
+# About a minute: the layers, the main passes, and a little of the models.
+test-quick: $(call installed,dev)
+	$(BIN)/python -m pytest -q -m quick tests
+
+# The other lanes turn XLA's optimisations off to compile sooner. Users' code rounds with them on.
+test-rounding: $(call installed,dev)
+	XLA_FLAGS= $(BIN)/python -m pytest -q -m rounding $(PYTEST)
+
+# The kernel's fault needs JAX 0.11.2 or later: add PYTHON=python3.13 VENV=.venv-newest.
+mutations: $(call installed,dev)
+	$(BIN)/python tests/mutations.py
 
 lint: $(call installed,dev)
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
 """jit, vmap and grad, through every model."""
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,10 +133,24 @@ def test_a_class_with_no_rows_leaves_gradients_finite():
     check_derivatives(function, X)
 
 
-def test_a_grid_of_options_is_traced_once():
-    @jax.jit
-    @chex.assert_max_traces(n=1)
-    def covariances(pooling, shrinkage):
-        return discriminant.fit(X, y, 3, pooling=pooling, shrinkage=shrinkage).covariances
+def test_a_grid_of_options_is_compiled_once():
+    compiled = []
 
-    assert not np.allclose(covariances(0.1, 0.2), covariances(0.7, 0.0))
+    def record(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            compiled.append(details)
+
+    def scores(pooling, shrinkage):
+        model = discriminant.fit(X, y, 3, pooling=pooling, shrinkage=shrinkage)
+        return np.asarray(discriminant.scores(model, X))
+
+    jax.clear_caches()
+    jax.monitoring.register_event_duration_secs_listener(record)
+    try:
+        first = scores(0.1, 0.2)
+        assert len(compiled) == 2  # one program for each bare call
+        second = scores(0.7, 0.0)
+        assert len(compiled) == 2
+    finally:
+        jax.monitoring.unregister_event_duration_listener(record)
+    assert not np.allclose(first, second)

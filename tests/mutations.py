@@ -1,0 +1,184 @@
+"""Plant faults, one at a time in a copy of the tree, and see whether the tests catch each.
+
+Run ``make mutations``, or ``python tests/mutations.py WORD`` for the faults with WORD in their
+names. The exit status is 0 only if every fault was caught whose test this JAX can run.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).parents[1]
+
+
+class Fault(NamedTuple):
+    """Text that occurs once in a file of mvjax, its replacement, and the test that should fail."""
+
+    name: str
+    file: str
+    right: str
+    wrong: str
+    test: str
+
+
+def xla_form(case):
+    return f"tests/test_passes.py::test_xla_form[{case}]"
+
+
+FAULTS = [
+    Fault(
+        "the kernel's result is negated",
+        "_passes/distances/hopper.py",
+        "- squared / 2",
+        "+ squared / 2",
+        "tests/test_passes.py::test_kernel_in_the_interpreter[distances-full-mosaic-0]",
+    ),
+    Fault(
+        "the lookup of all features at once is zeroed",
+        "_passes/tables.py",
+        "entries.at[columns]",
+        "(0 * entries).at[columns]",
+        xla_form("look_up-categorical-GPU"),
+    ),
+    Fault(
+        "sums are not compensated between blocks",
+        "_rows/blocks.py",
+        "two_sum(a, b).error",
+        "0 * a",
+        "tests/test_passes.py::test_sums_are_compensated_between_blocks",
+    ),
+    Fault(
+        "the last, partial block is not mapped",
+        "_rows/blocks.py",
+        "(n + size - 1) // size",
+        "n // size",
+        xla_form("affine-tiny-CPU"),
+    ),
+    Fault(
+        "a sum's gradient leaves out the last, partial block",
+        "_rows/blocks.py",
+        "    if rest:\n        start =",
+        "    if False:\n        start =",
+        xla_form("fourth_powers-classes-CPU"),
+    ),
+    Fault(
+        "NaN is kept in rows of zero weight",
+        "_rows/batch.py",
+        "weighted | is_safe_to_square(x)",
+        "weighted | True",
+        xla_form("class_sums-masked-SMALL"),
+    ),
+    Fault(
+        "ranking by sorting does not restart at each label",
+        "_rows/groups.py",
+        "row - starts[ordered]",
+        "row",
+        xla_form("class_sums-frames-GPU"),
+    ),
+    Fault(
+        "rows after the last whole panel are left out of a product",
+        "_rows/groups.py",
+        "total if body == len(a) else",
+        "total if True else",
+        xla_form("class_sums-targets-CPU"),
+    ),
+    Fault(
+        "sorted class products ignore the weights",
+        "_passes/class_sums/xla.py",
+        "tiles.gather(w)[..., None] * rows",
+        "rows",
+        xla_form("class_sums-sorted-GPU"),
+    ),
+    Fault(
+        "a distance's derivative in the mean has the wrong sign",
+        "_passes/distances/xla.py",
+        "terms.append(-matmul(",
+        "terms.append(matmul(",
+        xla_form("distances-full-GPU"),
+    ),
+    Fault(
+        "distances are expanded however far away a class is",
+        "_passes/distances/xla.py",
+        "32 * d)).any()",
+        "jnp.inf)).any()",
+        xla_form("linear_decisions-far-CPU"),
+    ),
+    Fault(
+        "rows sorted by their gaps are not put back",
+        "_passes/gaps/conditioning.py",
+        "lambda a: a[place]",
+        "lambda a: a",
+        xla_form("fill_gaps-many_gaps-CPU"),
+    ),
+    Fault(
+        "the gaps' conditional covariance ignores the weights",
+        "_passes/gaps/imputation.py",
+        "w[None, None] * given.covariance",
+        "given.covariance",
+        xla_form("expected_sums-gaps-GPU"),
+    ),
+]
+
+
+def run_tests(tree, tests):
+    """Run ``tests`` on the copy at ``tree``. Returns pytest's counts of them, and its output."""
+    report = tree / "report.xml"
+    report.unlink(missing_ok=True)
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-rs", f"--junitxml={report}", *tests],
+        cwd=tree,
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # stale bytecode could hide an edit
+        capture_output=True,
+        text=True,
+    )
+    counts = ElementTree.parse(report).find("testsuite").attrib if report.exists() else {}
+    kinds = ("tests", "failures", "errors", "skipped")
+    return {kind: int(counts.get(kind, 0)) for kind in kinds}, run.stdout + run.stderr
+
+
+def verdict(fault, tree):
+    """Plant ``fault``, run its test, and mend the file. Only a failed assertion is a catch."""
+    file = tree / "mvjax" / fault.file
+    source = file.read_text("utf-8")
+    if source.count(fault.right) != 1:
+        return "outdated"
+    file.write_text(source.replace(fault.right, fault.wrong), "utf-8")
+    counts, output = run_tests(tree, [fault.test])
+    file.write_text(source, "utf-8")
+    if counts["skipped"]:
+        return "skipped"
+    if counts["failures"] and "AssertionError" in output:
+        return "caught"
+    return "crashed" if counts["failures"] or counts["errors"] or not counts["tests"] else "missed"
+
+
+def main(word=""):
+    faults = [fault for fault in FAULTS if word in fault.name]
+    if not faults:
+        sys.exit(f"No fault has {word!r} in its name.")
+    with tempfile.TemporaryDirectory() as folder:
+        tree = Path(folder)
+        for name in ("mvjax", "tests"):
+            shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns("__pycache__"))
+        for name in ("conftest.py", "pyproject.toml"):
+            shutil.copy(ROOT / name, tree)
+        counts, output = run_tests(tree, sorted({fault.test for fault in faults}))
+        if counts["failures"] or counts["errors"] or not counts["tests"]:
+            sys.exit(f"{output}\nThe tests must pass before any fault is planted.")
+        outcomes = []
+        for fault in faults:
+            outcome = verdict(fault, tree)
+            outcomes.append(outcome)
+            print(f"{outcome:9}{fault.file}: {fault.name}", flush=True)
+    caught, skipped = outcomes.count("caught"), outcomes.count("skipped")
+    print(f"Of {len(faults)} faults, {caught} were caught, and {skipped} need a newer JAX.")
+    sys.exit(caught + skipped < len(faults))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
