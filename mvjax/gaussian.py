@@ -21,8 +21,8 @@ from mvjax._core.checks import Points, Policy, Rows, Weights
 from mvjax._core.compiled import compiled
 from mvjax._core.records import Record
 from mvjax._core.status import Fault, Status
-from mvjax._estimation.intensity import with_intensity
-from mvjax._estimation.regularisation import Regularisation, shrink_to_sphere
+from mvjax._estimation.intensity import ledoit_wolf_intensity
+from mvjax._estimation.regularisation import shrink_to_sphere
 from mvjax._estimation.scoring import score_classes
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import diagonal, matmul
@@ -96,7 +96,9 @@ def fit(
     """
     rows = Batch.checked(X, weights=weights)
     moments = summarise(rows)
-    shrinkage = with_intensity(Regularisation(shrinkage=shrinkage), moments, rows).shrinkage
+    if isinstance(shrinkage, str):
+        checks.choice("A named shrinkage", shrinkage, ["auto"])
+        shrinkage = ledoit_wolf_intensity(moments, rows)
     return from_moments(moments, ddof=ddof, shrinkage=shrinkage, ridge=ridge)
 
 

@@ -13,7 +13,7 @@ RECORDS: dict[str, type["Record"]] = {}
 """mvjax's records by name, which is how saved files refer to them."""
 
 
-def static(default: object = dataclasses.MISSING) -> Any:
+def static(*, default: object = dataclasses.MISSING) -> Any:
     """Declare a field that shapes the computation, and so is not traced."""
     return dataclasses.field(default=default, metadata={"static": True})
 

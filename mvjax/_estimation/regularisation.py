@@ -58,7 +58,7 @@ class Blend(NamedTuple):
 
 
 def blend_of(moments: Moments, options: Regularisation, *, shared: bool) -> tuple[Blend, Fault]:
-    """The blend that ``options`` ask for. If ``shared``, each class starts from the pooled scatter."""
+    """The blend that ``options`` ask for. If ``shared``, all start from the pooled scatter."""
     k, dtype = len(moments.weight), moments.mean.dtype
     scale, smoothing = checks.scalars(
         moments.mean, scale=options.scale, smoothing=options.smoothing

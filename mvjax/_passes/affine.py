@@ -27,8 +27,8 @@ class Affine(Struct):
     centre: Float[Array, " d"]
     matrix: Float[Array, "d r"]
     offsets: Float[Array, " r"] | None = None
-    output: Output | Literal["values", "squared_norms"] = static("values")
-    skip_missing: bool = static(False)
+    output: Output | Literal["values", "squared_norms"] = static(default="values")
+    skip_missing: bool = static(default=False)
 
 
 def reference(affine: Affine, X: Float[Array, "n d"]) -> Array:

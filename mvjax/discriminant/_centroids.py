@@ -36,7 +36,7 @@ class Centroids(NamedTuple):
 def shrunken_centroids(
     moments: Moments, threshold: ArrayLike, priors: PerClass | None
 ) -> Centroids:
-    """Move each class mean ``threshold`` standard errors toward the overall one (Tibshirani, 2002)."""
+    """Move the means ``threshold`` standard errors toward the overall one (Tibshirani, 2002)."""
     (threshold,) = checks.scalars(moments.mean, threshold=threshold)
     overall = total(moments)
     deviations = safe_sqrt(jnp.nan_to_num(moments.variance(ddof=1)[0]))

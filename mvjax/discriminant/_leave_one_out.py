@@ -34,7 +34,7 @@ def leave_one_out(
     Args:
         X, y, n_classes, ddof: As in :func:`fit`.
         kind: ``"quadratic"`` or ``"linear"``.
-        weights: Copies of each row. One copy is left out, or the whole row if its weight is under 1.
+        weights: Copies of each row. One copy is left out, or all of a weight under 1.
         priors: As in :func:`fit`. They stay at the full data's.
 
     Returns:

@@ -157,7 +157,9 @@ def from_parameters(
     [0.5, 0.5]
     """
     shape = None if covariances is None else jnp.shape(covariances)
-    means, given = checks.floats(means=means, covariances=1.0 if shape is None else covariances)
+    means, given = checks.floats(
+        means=means, covariances=1.0 if covariances is None else covariances
+    )
     if means.ndim != 2 or len(means) < 2:
         raise ValueError(f"means must be k × d, with two classes or more; got shape {means.shape}.")
     k, d = means.shape

@@ -125,7 +125,7 @@ def summarise(
     diagonal: bool = False,
     pooled: bool = False,
 ) -> Moments:
-    """The moments of rows and then their targets, in ``frame``; by class if ``n_classes`` is given."""
+    """The moments of rows and any targets, in ``frame``; by class if ``n_classes`` is given."""
     return reduce_rows(_of_batch, rows, frame, n_classes, diagonal, pooled)
 
 

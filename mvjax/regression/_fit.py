@@ -116,7 +116,7 @@ def from_passes(
     ridge: ArrayLike,
     intercept: bool,
 ) -> tuple[Regression, int]:
-    """Outside ``jit``: refine as far as QR, if need be, and say how many passes that made in all."""
+    """Outside ``jit``: refine as far as QR, if need be, and count the passes."""
     stage, passes = first_stage(moments, n_targets, ridge, intercept), 1
     again = bool(stage.doubtful)
     while again and passes < 3:

@@ -35,8 +35,8 @@ class SumsAbout(Struct):
 
     centres: Float[Array, "k d"]
     frame: Frame | None = None
-    diagonal: bool = static(False)
-    pooled: bool = static(False)
+    diagonal: bool = static(default=False)
+    pooled: bool = static(default=False)
 
 
 class Sums(NamedTuple):
@@ -54,7 +54,7 @@ def reference(about: SumsAbout, batch: Batch) -> Sums:
     x, y, labels, frame = batch.X, batch.targets, batch.label_indices(k), about.frame
     if frame is not None:
         x -= frame.origins[labels % len(frame.origins)]
-        if y is not None and frame.level is not None:
+        if y is not None and frame.level is not None and frame.coef is not None:
             y = y - frame.level[None] - matmul(x, frame.coef)
         x = einsum("ned,nd->ne", frame.bases[labels % len(frame.bases)], x)
     u = (x if y is None else jnp.concatenate([x, y], 1)) - about.centres[labels]

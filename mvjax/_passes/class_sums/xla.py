@@ -38,7 +38,7 @@ def columns(batch: Batch, labels: Labels, frame: Frame | None, config: XlaConfig
     if frame is None:
         return [x, *targets]
     u = less_own_centre(x, frame.origins, labels)
-    if frame.level is not None:
+    if frame.level is not None and frame.coef is not None:
         targets = [y - frame.level[None] - matmul(u, frame.coef) for y in targets]
     if len(frame.bases) == 1:
         return [matmul(u, frame.bases[0].T), *targets]
