@@ -6,20 +6,30 @@ import os
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from mvjax._core.records import RECORDS, Record, to_device
 
+Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
+
 FORMAT = 1
 _HEADER = "mvjax"
 
 
-def save(path: str | os.PathLike[str], model: Any) -> None:
+def save(path: str | os.PathLike[str], model: object) -> None:
     """Write a model, moments, counts or a wrapper to ``path``, whole or not at all.
+
+    Args:
+        path: The file to write, in ``.npz`` format. One that exists is replaced.
+        model: One of mvjax's records, or a wrapper from ``mvjax.estimators``.
+
+    Returns:
+        Nothing. :func:`load` reads the file back.
 
     >>> mv.save(folder / "model.npz", mv.gaussian.fit(X))
     >>> mv.load(folder / "model.npz").mean.shape
@@ -27,7 +37,7 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
     """
     if not isinstance(model, Record) and not _is_wrapper(model):
         raise TypeError(f"Only mvjax's records and wrappers are saved; got {type(model).__name__}.")
-    arrays: dict[str, Any] = {}
+    arrays: dict[str, np.ndarray] = {}
     arrays[_HEADER] = np.array(json.dumps({"format": FORMAT, "model": _encode(model, arrays)}))
     path = Path(path)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
@@ -39,10 +49,21 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
         draft.replace(path)
 
 
+# Any: the file decides which record or wrapper comes back.
 def load(path: str | os.PathLike[str]) -> Any:
     """Read what :func:`save` wrote, bit for bit. No code in the file is run.
 
     float64 arrays stay float64; compute with them under ``jax.enable_x64``, as wrappers do.
+
+    Args:
+        path: The file to read.
+
+    Returns:
+        A record or a wrapper, of the type that was saved.
+
+    >>> mv.save(folder / "moments.npz", mv.moments.compute(X))
+    >>> type(mv.load(folder / "moments.npz")).__name__
+    'Moments'
     """
     with open(path, "rb") as file:
         try:
@@ -70,19 +91,19 @@ def load(path: str | os.PathLike[str]) -> Any:
     )
 
 
-def _is_wrapper(value: Any) -> bool:
+def _is_wrapper(value: object) -> bool:
     return type(value).__module__.startswith("mvjax.estimators.")
 
 
-def _encode(value: Any, arrays: dict[str, Any]) -> Any:
+def _encode(value: object, arrays: dict[str, np.ndarray]) -> Json:
     """JSON for ``value``: a scalar as it is, and anything else as ``[kind, content]``."""
 
-    def store(array: Any) -> str:
+    def store(array: object) -> str:
         name = str(len(arrays))
         arrays[name] = np.asarray(array)
         return name
 
-    def fields(values: dict[str, Any]) -> dict[str, Any]:
+    def fields(values: dict[str, object]) -> dict[str, Json]:
         return {name: _encode(item, arrays) for name, item in values.items()}
 
     match value:
@@ -112,8 +133,11 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
     )
 
 
+# Any: a file may hold anything, and ``load`` reports whatever does not match.
 def _decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
-    def fields(values: dict[str, Any]) -> dict[str, Any]:
+    """The value that :func:`_encode` wrote as ``node``."""
+
+    def fields(values: dict[str, Json]) -> dict[str, Any]:
         return {name: _decode(item, arrays) for name, item in values.items()}
 
     match node:

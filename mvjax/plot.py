@@ -6,18 +6,19 @@ colour in all of them, so they can be laid over one another. Each class has a la
 """
 
 import colorsys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, to_rgb
 
 from mvjax import discriminant, fisher, gaussian
 from mvjax._core import checks
+from mvjax._core.host_types import LabelsLike, RowsLike
+from mvjax._core.records import Record
 from mvjax._core.status import check
 from mvjax.discriminant import Discriminant
 from mvjax.fisher import Fisher
@@ -26,19 +27,36 @@ from mvjax.gaussian import Gaussian
 __all__ = ["colour", "decision_regions", "ellipses", "fisher_projection"]
 
 _Limits = tuple[tuple[float, float], tuple[float, float]]
+_Names = Sequence[object] | np.ndarray
+_Model = TypeVar("_Model", bound=Record)
+
+
+class _Wrapper(Protocol):
+    """A fitted wrapper from ``mvjax.estimators``, which this module does not import."""
+
+    @property
+    def model_(self) -> Record: ...
 
 
 def ellipses(
-    model: Any,
+    model: Gaussian | Discriminant | _Wrapper,
     *,
     level: float | Sequence[float] = 0.95,
-    classes: Sequence[Any] | None = None,
+    classes: _Names | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Outline the ellipse that holds ``level`` of each normal's mass, and mark its mean.
 
-    ``model`` is a two-feature Gaussian or Discriminant, or a fitted wrapper of one. The nearest
-    mean and the inner product estimate no covariance, so their circles are the identity's.
+    The nearest mean and the inner product estimate no covariance, so they are drawn as circles.
+
+    Args:
+        model: A two-feature Gaussian or Discriminant, or a fitted wrapper of one.
+        level: A share between 0 and 1, or several.
+        classes: A name for each class, for the legend.
+        ax: The axis to draw on; by default the current one.
+
+    Returns:
+        The axis.
 
     >>> from mvjax import plot
     >>> ax = plot.ellipses(mv.discriminant.fit(X[:, :2], y, 3), level=[0.5, 0.95])
@@ -60,20 +78,29 @@ def ellipses(
 
 
 def decision_regions(
-    model: Any,
-    X: ArrayLike | None = None,
-    y: ArrayLike | None = None,
+    model: Discriminant | _Wrapper,
+    X: RowsLike | None = None,
+    y: LabelsLike | None = None,
     *,
     limits: _Limits | None = None,
     resolution: int = 512,
-    classes: Sequence[Any] | None = None,
+    classes: _Names | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Shade the plane by predicted class, under the rows ``X`` coloured by their labels ``y``.
 
-    ``model`` is a two-feature Discriminant, or a fitted wrapper of one, whose ``y`` are its own
-    labels. ``limits`` is ``((left, right), (bottom, top))``; by default it takes in the class
-    means and the rows or, with no rows, the ellipses. ``resolution`` counts cells along each side.
+    Args:
+        model: A two-feature Discriminant, or a fitted wrapper of one.
+        X: n × 2 rows to draw, if any.
+        y: Their labels: numbers from 0 or, for a wrapper, its own labels.
+        limits: ``((left, right), (bottom, top))``. By default they take in the class means and the
+            rows or, with no rows, the ellipses.
+        resolution: How many cells lie along each side.
+        classes: A name for each class, for the legend.
+        ax: The axis to draw on; by default the current one.
+
+    Returns:
+        The axis.
 
     >>> from mvjax import plot
     >>> ax = plot.decision_regions(mv.discriminant.fit(X[:, :2], y, 3), X[:, :2], y)
@@ -87,10 +114,10 @@ def decision_regions(
         rows, codes = np.empty((0, 2)), np.empty(0, int)
         shown = np.vstack([_outline(means[k], covariances[k], 0.99) for k in present])
     else:
-        rows = _rows(X, 2, model)
-        codes = _codes(y, len(rows), getattr(model, "classes_", range(len(means))))
+        rows = _validate_rows(X, 2, model)
+        codes = _label_indices(y, len(rows), getattr(model, "classes_", range(len(means))))
         shown = np.vstack([rows[np.isfinite(rows).all(1)], means[present]])
-    box = _surround(shown) if limits is None else np.asarray(limits, float)
+    box = _limits_around(shown) if limits is None else np.asarray(limits, float)
     if box.shape != (2, 2) or not (np.isfinite(box).all() and (box[:, 0] < box[:, 1]).all()):
         raise ValueError(f"limits must be ((left, right), (bottom, top)), rising; got {limits!r}.")
 
@@ -118,18 +145,26 @@ def decision_regions(
 
 
 def fisher_projection(
-    model: Any,
-    X: ArrayLike,
-    y: ArrayLike,
+    model: Fisher | _Wrapper,
+    X: RowsLike,
+    y: LabelsLike,
     *,
     n_components: int | None = None,
-    classes: Sequence[Any] | None = None,
+    classes: _Names | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The rows' two leading coordinates by class or, for one, a histogram of each class.
 
-    ``model`` is a Fisher record, or a fitted ``LinearDiscriminantAnalysis`` with its own labels.
-    ``n_components`` is 1 or 2; by default it is 2 if the model has as many.
+    Args:
+        model: A Fisher record, or a fitted ``LinearDiscriminantAnalysis``.
+        X: n × d rows.
+        y: Their labels: numbers from 0 or, for a wrapper, its own labels.
+        n_components: 1 or 2; by default 2 if the model has as many.
+        classes: A name for each class, for the legend.
+        ax: The axis to draw on; by default the current one.
+
+    Returns:
+        The axis.
 
     >>> from mvjax import plot
     >>> plot.fisher_projection(mv.fisher.fit(X, y, 3), X, y).get_xlabel()
@@ -146,8 +181,8 @@ def fisher_projection(
     most = min(len(model.eigenvalues), 2)
     r = most if n_components is None else n_components
     checks.whole_number("n_components", r, 1, most)
-    rows, known = _rows(X, len(model.mean), wrapper), getattr(wrapper, "classes_", None)
-    codes, classes = _codes(y, len(rows), known), known if classes is None else classes
+    rows, known = _validate_rows(X, len(model.mean), wrapper), getattr(wrapper, "classes_", None)
+    codes, classes = _label_indices(y, len(rows), known), known if classes is None else classes
     if classes is not None and len(classes) <= codes.max():
         raise ValueError(f"classes has {len(classes)} names, but y goes up to {codes.max()}.")
     points = _evaluate(fisher.transform, model, rows, model.mean.dtype)[:, :r]
@@ -169,7 +204,18 @@ def fisher_projection(
 
 
 def colour(k: int) -> tuple[float, float, float]:
-    """The RGB colour of class ``k``: from Matplotlib's cycle, then new hues, so none repeats."""
+    """The RGB colour of class ``k``: from Matplotlib's cycle, then new hues, so none repeats.
+
+    Args:
+        k: The class's number, from 0.
+
+    Returns:
+        Red, green and blue, each from 0 to 1.
+
+    >>> from mvjax import plot
+    >>> plot.colour(0) == plot.colour(1)
+    False
+    """
     cycle = plt.rcParams["axes.prop_cycle"].by_key().get("color", [])
     if k < len(cycle):
         return to_rgb(cycle[k])
@@ -177,10 +223,9 @@ def colour(k: int) -> tuple[float, float, float]:
     return colorsys.hsv_to_rgb(k * (5**0.5 - 1) / 2 % 1, 0.7, 0.7)
 
 
-def _unwrap(
-    model: Any, types: tuple[type, ...], classes: Sequence[Any] | None
-) -> tuple[Any, Sequence[Any]]:
-    """The sound two-feature model that ``model`` is or holds, and the names of its classes."""
+# Any: the record is of one of ``types``, which is checked here at run time.
+def _unwrap(model: object, types: tuple[type, ...], classes: _Names | None) -> tuple[Any, _Names]:
+    """The faultless two-feature model that ``model`` is or holds, and the names of its classes."""
     if hasattr(model, "fit") and not hasattr(model, "model_"):
         raise ValueError(
             f"This {type(model).__name__} holds no model: use one from mvjax.estimators, "
@@ -209,42 +254,50 @@ def _normals(model: Gaussian | Discriminant) -> tuple[np.ndarray, np.ndarray, np
     if isinstance(model, Gaussian):
         mean, covariance = np.asarray(model.mean, float), np.asarray(model.covariance, float)
         return mean[None], covariance[None], np.array([0])
-    means, spread = np.asarray(model.means, float), np.asarray(model.covariances, float)
-    spread = spread if spread.ndim == 3 else spread[:, None] * np.eye(2)
+    means, covariances = np.asarray(model.means, float), np.asarray(model.covariances, float)
+    covariances = covariances if covariances.ndim == 3 else covariances[:, None] * np.eye(2)
     present = np.flatnonzero(np.asarray(model.priors))
-    return means, np.broadcast_to(spread, (len(means), 2, 2)), present
+    return means, np.broadcast_to(covariances, (len(means), 2, 2)), present
 
 
 def _outline(mean: np.ndarray, covariance: np.ndarray, level: float) -> np.ndarray:
-    # A sound classifier may have a redundant column, which flattens its ellipses to segments.
+    """Points along the ellipse that holds ``level`` of a normal's mass."""
+    # A valid classifier may have a redundant column, which flattens its ellipses to segments.
     with jax.enable_x64(True):
         normal = gaussian.from_covariance(0 * mean, covariance, allow_singular=True)
         return mean + np.asarray(gaussian.ellipse(normal, level, n_points=129))
 
 
-def _surround(points: np.ndarray) -> np.ndarray:
+def _limits_around(points: np.ndarray) -> np.ndarray:
     low, high = points.min(0), points.max(0)
     margin = np.where(high > low, (high - low) / 20, np.maximum(np.abs(low) / 20, 0.5))
     return np.column_stack([low - margin, high + margin])
 
 
-def _evaluate(function: Any, model: Any, points: np.ndarray, dtype: Any) -> np.ndarray:
+def _evaluate(
+    function: Callable[[_Model, np.ndarray], jax.Array],
+    model: _Model,
+    points: np.ndarray,
+    dtype: np.dtype,
+) -> np.ndarray:
+    """``function(model, points)``, in the model's ``dtype``."""
     # A wrapper's model may be float64 while the global flag is off.
     with jax.enable_x64(dtype == np.float64):
         return np.asarray(function(model, points.astype(dtype)))
 
 
-def _rows(X: Any, d: int, model: Any) -> np.ndarray:
+def _validate_rows(X: RowsLike, d: int, model: object) -> np.ndarray:
+    """``X`` as floats, once its columns are seen to be the model's."""
     rows = np.asarray(X, float)
     if rows.ndim != 2 or rows.shape[1] != d or not len(rows):
         raise ValueError(f"X must be rows × {d} features, as the model is; got shape {rows.shape}.")
     names = list(getattr(model, "feature_names_in_", []))
-    if names and list(getattr(X, "columns", names)) != names:
-        raise ValueError(f"X must have the columns {names}, in order; got {list(X.columns)}.")
+    if names and (columns := list(getattr(X, "columns", names))) != names:
+        raise ValueError(f"X must have the columns {names}, in order; got {columns}.")
     return rows
 
 
-def _codes(y: Any, n: int, known: Any) -> np.ndarray:
+def _label_indices(y: LabelsLike | None, n: int, known: _Names | None) -> np.ndarray:
     """Each label's position among ``known``; with none known, the labels are the positions."""
     labels = np.asarray(y)
     if labels.shape != (n,):
@@ -257,15 +310,15 @@ def _codes(y: Any, n: int, known: Any) -> np.ndarray:
     position = {label: k for k, label in enumerate(np.asarray(known).tolist())}
     try:
         return np.array([position[label] for label in labels.tolist()])
-    except KeyError as stray:
-        raise ValueError(f"y holds {stray}, which is not a class of the model.") from None
+    except KeyError as unknown:
+        raise ValueError(f"y holds {unknown}, which is not a class of the model.") from None
 
 
-def _scatter(ax: Axes, points: np.ndarray, k: int, name: Any) -> None:
+def _scatter(ax: Axes, points: np.ndarray, k: int, name: object) -> None:
     x, y = points.T
     ax.scatter(x, y, s=14, color=colour(k), edgecolors="white", lw=0.3, label=str(name))
 
 
-def _name_axes(ax: Axes, model: Any) -> None:
+def _name_axes(ax: Axes, model: object) -> None:
     if hasattr(model, "feature_names_in_"):
         ax.set(xlabel=model.feature_names_in_[0], ylabel=model.feature_names_in_[1])

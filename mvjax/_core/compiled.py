@@ -17,6 +17,7 @@ class _StaticString(str):
     """A string that passes through ``jit``, so that one argument can be a number or "auto"."""
 
 
+# Any: it takes whatever a user passes, and returns unchanged what it does not recognise.
 def as_jit_argument(value: Any) -> Any:
     """``value`` in a form that ``jit`` takes, with nothing lost on the way."""
     if isinstance(value, jax.Array):
@@ -56,7 +57,7 @@ def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
         jitted = jax.jit(function, static_argnames=static)
         names = list(inspect.signature(function).parameters)
 
-        def prepare(name: str, value: Any) -> Any:
+        def prepare(name: str, value: object) -> object:
             if name not in static:
                 return as_jit_argument(value)
             if isinstance(value, jax.core.Tracer):

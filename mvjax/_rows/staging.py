@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
+from mvjax._core.host_types import NumpyOrJax
 from mvjax._rows.batch import Batch
 
 Summary = TypeVar("Summary")
+Result = TypeVar("Result")
 
 CHUNK_BYTES = 2**23
 
@@ -17,10 +20,18 @@ CHUNK_BYTES = 2**23
 class HostBatch(NamedTuple):
     """A :class:`Batch` whose arrays may be too large for the device, such as memory maps."""
 
-    X: np.ndarray | jax.Array
-    labels: np.ndarray | jax.Array | None = None
-    weights: np.ndarray | jax.Array | None = None
-    targets: np.ndarray | jax.Array | None = None
+    X: NumpyOrJax
+    labels: NumpyOrJax | None = None
+    weights: NumpyOrJax | None = None
+    targets: NumpyOrJax | None = None
+
+
+class Chunk(NamedTuple):
+    """Consecutive rows of a batch, padded to one of a few lengths. ``n_rows`` omits the padding."""
+
+    n_rows: int
+    arrays: Sequence[NumpyOrJax | None]
+    weights: NumpyOrJax | None
 
 
 def reduce_rows(
@@ -31,14 +42,20 @@ def reduce_rows(
         return summarise(rows, *args)
     stager, total = Stager(), None
     arrays = rows.X, rows.labels, rows.targets
-    for _, (X, labels, targets, weights) in stager.chunks(arrays, rows.weights, mask=True):
-        part = summarise(Batch(X, labels, weights, targets), *args)
-        total = stager.launched(part if total is None else merge_summaries(total, part))
+    for chunk in stager.chunks(arrays, rows.weights, mask=True):
+        X, labels, targets = chunk.arrays
+        part = summarise(Batch._make((X, labels, chunk.weights, targets)), *args)
+        total = stager.launched(merge_summaries(total, part))
     return jax.block_until_ready(total)
 
 
-def merge_summaries(a: Summary, b: Summary) -> Summary:
-    """Two summaries of rows as one: records by their ``merge``, and plain sums by adding."""
+def merge_summaries(a: Summary | None, b: Summary) -> Summary:
+    """Two summaries of rows as one: records by their ``merge``, and plain sums by adding.
+
+    ``a`` is None before the first chunk.
+    """
+    if a is None:
+        return b
     return a.merge(b) if hasattr(a, "merge") else jax.tree.map(jax.numpy.add, a, b)
 
 
@@ -48,13 +65,13 @@ def padded_length(n: int) -> int:
     return 1 << (bits + bits % 2 if bits <= 10 else bits)
 
 
-def chunk_rows(X: Any) -> int:
-    """Rows a chunk. At least four a feature, to outweigh the d × d summary that it may become."""
+def chunk_rows(X: NumpyOrJax) -> int:
+    """How many rows make a chunk: if they fit, 4·d or more, to outweigh a d × d summary."""
     d = max(1, math.prod(X.shape[1:]))
     return padded_length(max(CHUNK_BYTES // (4 * d), min(4 * d, 16 * CHUNK_BYTES // (4 * d)), 1))
 
 
-def device_dtype(dtype: Any) -> Any:
+def device_dtype(dtype: DTypeLike) -> np.dtype:
     """The type in which JAX would hold ``dtype``; a float where integers might wrap."""
     dtype = np.dtype(dtype).newbyteorder("=")
     held = jax.dtypes.canonicalize_dtype(dtype)
@@ -70,22 +87,24 @@ class Stager:
 
     def __init__(self) -> None:
         self._buffers: list[dict[int, np.ndarray]] = [{}, {}]
-        self._readers: list[Any] = [None, None]
+        self._readers: list[object] = [None, None]
 
     def chunks(
-        self, arrays: Sequence[Any], weights: Any, *, mask: bool
-    ) -> Iterator[tuple[int, list[Any]]]:
-        """Each chunk's true length, and its padded arrays followed by its weights.
+        self, arrays: Sequence[NumpyOrJax | None], weights: NumpyOrJax | None, *, mask: bool
+    ) -> Iterator[Chunk]:
+        """Cut ``arrays``, of which the first is the rows, and ``weights`` into padded chunks.
 
         With ``mask``, padding has zero weight. Pass what is computed to :meth:`launched`.
         """
-        n, size = len(arrays[0]), chunk_rows(arrays[0])
+        X = arrays[0]
+        assert X is not None
+        n, size = len(X), chunk_rows(X)
         given = [*arrays, weights]
         if any(len(a) != n for a in given if a is not None):
             lengths = [len(a) for a in given if a is not None]
             raise ValueError(f"The arrays of a batch must have one length; got {lengths}.")
-        if isinstance(arrays[0], jax.Array):
-            yield from [(n, given)] if n else []
+        if isinstance(X, jax.Array):
+            yield from [Chunk(n, arrays, weights)] if n else []
             return
         for start in range(0, n, size):
             jax.block_until_ready(self._readers[0])
@@ -95,18 +114,17 @@ class Stager:
             length = padded_length(max(rows, min(256, size // 64)) if mask else rows)
             if mask and weights is None and length > rows:
                 parts[-1] = np.ones(rows)
-            yield (
-                rows,
-                [None if a is None else self._fill(i, a, length) for i, a in enumerate(parts)],
-            )
+            staged = [None if a is None else self._fill(i, a, length) for i, a in enumerate(parts)]
+            yield Chunk(rows, staged[:-1], staged[-1])
 
-    def launched(self, result: Any) -> Any:
+    def launched(self, result: Result) -> Result:
         """Note that ``result`` reads the last chunk, whose buffers must wait for it."""
         self._readers = [self._readers[1], result]
         self._buffers.reverse()
         return result
 
-    def _fill(self, slot: int, part: Any, length: int) -> np.ndarray:
+    def _fill(self, slot: int, part: NumpyOrJax, length: int) -> np.ndarray:
+        """Copy ``part`` into buffer number ``slot``, and pad it with zeros to ``length`` rows."""
         dtype, shape = device_dtype(part.dtype), (length, *part.shape[1:])
         size, buffers = math.prod(shape) * dtype.itemsize, self._buffers[0]
         if slot not in buffers or len(buffers[slot]) < size:

@@ -3,25 +3,39 @@
 import copy
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar, cast
+from types import ModuleType
+from typing import Any, NoReturn, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from mvjax import stream
 from mvjax._core import checks
+from mvjax._core.checks import Policy
 from mvjax._core.compiled import as_jit_argument
+from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._core.records import Record
 from mvjax._core.status import Status, check
 from mvjax._rows import staging
 from mvjax._rows.staging import HostBatch
 from mvjax.moments import Moments, summarise
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Method = TypeVar("Method", bound=Callable[..., object])
+
+ScoreFunction = Callable[..., jax.Array]
+"""``score(model, X, **policies)``, with a result for each row."""
+
+FailureTest = Callable[[ModuleType, NumpyOrJax], NumpyOrJax]
+"""Given ``numpy`` or ``jax.numpy`` and some results, marks those of rows that were not scored."""
+
+Folds = int | BaseCrossValidator | Iterable[tuple[np.ndarray, np.ndarray]] | None
+"""scikit-learn's ``cv``: a number of folds, a splitter, or (train, test) pairs of row numbers."""
 
 MENDED_BY_MORE_ROWS = {
     Status.TOO_FEW_ROWS,
@@ -36,7 +50,7 @@ def atomic(method: Method) -> Method:
     """Run a fitting method on a draft, which replaces the estimator's state only if it succeeds."""
 
     @functools.wraps(method)
-    def fit(self: "Estimator", *args: Any, **kwargs: Any) -> "Estimator":
+    def fit(self: "Estimator", *args: object, **kwargs: object) -> "Estimator":
         draft = copy.copy(self)
         if method.__name__ != "partial_fit":
             draft.__dict__ = {name: v for name, v in vars(self).items() if not name.endswith("_")}
@@ -47,65 +61,70 @@ def atomic(method: Method) -> Method:
     return cast(Method, fit)
 
 
-def attribute(getter: Callable[[Any], Any]) -> Any:
+# Any: each getter takes its own subclass, and its result may be an array, a list or a record.
+def attribute(getter: Callable[[Any], object]) -> Any:
     """A fitted attribute, worked out from the model when it is read, as read-only NumPy."""
 
-    def frozen(array: Any) -> Any:
-        array = np.array(array)
+    def read_only(value: NumbersLike) -> np.ndarray | np.generic:
+        array = np.array(value)
         array.flags.writeable = False  # a write would change nothing but this copy
         return array[()]
 
     @functools.wraps(getter)
-    def read(self: "Estimator") -> Any:
+    def read(self: "Estimator") -> object:
         check_is_fitted(self)
-        with self._precision():
-            return jax.tree.map(frozen, getter(self))
+        with self._precision_scope():
+            return jax.tree.map(read_only, getter(self))
 
     return property(read)
 
 
-def is_double(array: Any) -> bool:
+def is_double(array: NumpyOrJax) -> bool:
     """Whether ``array`` is computed in float64. As in scikit-learn, NumPy's integers are."""
     if isinstance(array, jax.Array):
         return array.dtype.itemsize == 8
     return array.dtype.kind != "f" or array.dtype.itemsize >= 8
 
 
-def refuse(name: str, value: Any, reason: str) -> None:
+def raise_unsupported(name: str, value: object, reason: str) -> NoReturn:
     """Raise for an argument that cannot be honoured."""
     raise ValueError(f"{name}={value!r} is not supported: {reason}.")
 
 
 class Estimator(BaseEstimator):
-    """A thin, stateful shell around one of mvjax's models, which it holds as ``model_``."""
+    """The base of every wrapper. It validates input, and holds an mvjax model as ``model_``."""
 
-    model_: Any
-    _double_: bool
-    _fills_gaps = False
+    model_: Any  # each subclass holds its own type of record
+    _double_: bool  # whether the model is float64
+    _accepts_nan = False
 
     def __sklearn_is_fitted__(self) -> bool:
         return "model_" in vars(self)
 
-    def _rows(self, X: Any, *, reset: bool) -> Any:
+    def _validate_rows(self, X: RowsLike, *, reset: bool) -> NumpyOrJax:
         """Check shape and names, with no copy. The pass itself finds values that are not finite."""
         if isinstance(X, jax.Array):
             return validate_data(self, checks.rows(X), reset=reset, skip_check_array=True)
-        plain = type(X) is np.ndarray and X.dtype.char in "fd" and X.dtype.isnative and X.size
         unnamed = not reset and "feature_names_in_" not in vars(self)
-        if plain and unnamed and X.shape[1:] == (self.n_features_in_,):
+        if type(X) is np.ndarray and unnamed and self._is_ready_to_score(X):
             return X  # the full check would outlast scoring one row
         X = as_jit_argument(X) if np.ma.isMaskedArray(X) else X
-        X = validate_data(self, X, reset=reset, ensure_all_finite=False)
-        if X.dtype.kind not in "fiub":  # what is left of lists that hold None
-            X = check_array(X, dtype=float, ensure_all_finite=False)
-        return X.astype(float) if X.dtype.itemsize > 8 else X
+        array = validate_data(self, X, reset=reset, ensure_all_finite=False)
+        if array.dtype.kind not in "fiub":  # what is left of lists that hold None
+            array = check_array(array, dtype=float, ensure_all_finite=False)
+        return array.astype(float) if array.dtype.itemsize > 8 else array
 
-    def _training(self, X: Any, sample_weight: Any) -> tuple[Any, Any]:
+    def _is_ready_to_score(self, X: np.ndarray) -> bool:
+        """Whether ``X`` holds native floats, in as many columns as were fitted."""
+        floats = X.dtype.char in "fd" and X.dtype.isnative
+        return floats and X.size > 0 and X.shape[1:] == (self.n_features_in_,)
+
+    def _training_batch(self, X: RowsLike, sample_weight: NumbersLike | None) -> HostBatch:
         """Check the rows and weights to fit, and note the precision that they call for."""
-        X = self._rows(X, reset=not self.__sklearn_is_fitted__())
+        X = self._validate_rows(X, reset=not self.__sklearn_is_fitted__())
         self._double_ = vars(self).get("_double_", False) or is_double(X)
         if sample_weight is None:
-            return X, None
+            return HostBatch(X)
         if not isinstance(sample_weight, jax.Array):
             sample_weight = np.asarray(sample_weight, float)
         if sample_weight.shape not in ((), (len(X),)):
@@ -113,66 +132,80 @@ class Estimator(BaseEstimator):
                 f"sample_weight must have shape ({len(X)},), one weight a row; "
                 f"got {sample_weight.shape}."
             )
-        return X, sample_weight if sample_weight.ndim else np.full(len(X), sample_weight)
+        weights = sample_weight if sample_weight.ndim else np.full(len(X), sample_weight)
+        return HostBatch(X, weights=weights)
 
-    def _precision(self, X: Any = None) -> AbstractContextManager[Any]:
-        floats = X is not None and X.dtype.kind == "f"
-        return jax.enable_x64(self._double_ or (floats and is_double(X)))
+    def _precision_scope(self, X: NumpyOrJax | None = None) -> AbstractContextManager[object]:
+        """A context in which JAX has float64 just if the model, or ``X``, is float64."""
+        double_rows = X is not None and X.dtype.kind == "f" and is_double(X)
+        return jax.enable_x64(self._double_ or double_rows)
 
-    def _summary(self, summarise: Callable[..., Any], *batch: Any, **options: Any) -> Any:
-        """The moments or counts of a batch, which ends with its weights or None."""
-        summary = stream.reduce(summarise, batch, weighted=True, **options)
-        self._check(summary)
-        return summary
-
-    def _summarise(self, rows: HostBatch, n_classes: int | None = None, **form: bool) -> Moments:
-        """The moments of ``rows``, once they are seen to have no fault."""
-        moments = summarise(rows, n_classes, **form)
-        self._check(moments)
+    def _moments_of(
+        self,
+        rows: HostBatch,
+        n_classes: int | None = None,
+        *,
+        diagonal: bool = False,
+        pooled: bool = False,
+    ) -> Moments:
+        """The moments of ``rows``, by class if ``n_classes`` is given. A fault raises."""
+        moments = summarise(rows, n_classes, diagonal=diagonal, pooled=pooled)
+        self._raise_if_faulty(moments)
         return moments
 
-    def _accumulate(self, name: str, summary: Any) -> None:
+    def _merge_into(self, name: str, summary: Record) -> None:
         """Merge ``summary`` into the attribute ``name``, or start it."""
         setattr(self, name, vars(self)[name].merge(summary) if name in vars(self) else summary)
 
-    def _adopt(self, model: Any, *, final: bool) -> None:
-        """Hold ``model``. Until the fit is final, a fault that more rows may mend waits for use."""
+    def _set_model(self, model: Record, *, final: bool) -> None:
+        """Store ``model``. A fault raises, unless more rows may yet come and could mend it."""
         if final or status_of(model) not in MENDED_BY_MORE_ROWS:
-            self._check(model)
+            self._raise_if_faulty(model)
         self.model_ = model
 
-    def _check(self, record: Any) -> None:
+    def _raise_if_faulty(self, record: Record) -> None:
+        """Raise for a fault in ``record``, naming classes and features as the user does."""
         names = vars(self)
         check(record, classes=names.get("classes_"), features=names.get("feature_names_in_"))
 
     def _score(
-        self, score: Callable[..., Any], X: Any, *, model: Any = None, failed: Any, **options: Any
-    ) -> Any:
+        self,
+        score: ScoreFunction,
+        X: RowsLike,
+        *,
+        model: Record | None = None,
+        failed: FailureTest,
+        **options: Policy,
+    ) -> NumpyOrJax:
         """``score`` the rows, and raise if ``failed`` holds for the result of any."""
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        X, model = self._rows(X, reset=False), self.model_ if model is None else model
-        with self._precision(X):
+        X, model = self._validate_rows(X, reset=False), self.model_ if model is None else model
+        result: NumpyOrJax
+        with self._precision_scope(X):
             if isinstance(X, jax.Array):
                 result = score(model, X, **options)
-                bad = jax.device_get(_any(failed, result))  # the one value that leaves the device
+                bad = jax.device_get(
+                    _any_failed(failed, result)
+                )  # the one value that leaves the device
             else:
                 if len(X) == staging.padded_length(len(X)) <= 16:
                     result = np.array(score(model, X, **options))
                 else:
-                    result = stream.apply(score, model, X, **options)
+                    result = stream.apply(functools.partial(score, **options), model, X)
                 bad = failed(np, result).any()
             if bad:
-                self._check(model)
+                self._raise_if_faulty(model)
                 row = int(np.argwhere(failed(np, np.asarray(result)))[0, 0])
-                self._explain(X, row, options.get("missing"))
+                self._raise_for_row(X, row, options.get("missing"))
         return result
 
-    def _explain(self, X: Any, row: int, missing: str | None) -> None:
+    def _raise_for_row(self, X: NumpyOrJax, row: int, missing: Policy | None) -> NoReturn:
+        """Raise an error that says why row number ``row`` could not be scored."""
         values, names = np.asarray(X[row], float), vars(self).get("feature_names_in_")
-        gaps = self._fills_gaps or missing == "marginalize"
+        gaps = self._accepts_nan or missing == "marginalize"
         causes = [("infinity", np.isinf(values)), ("NaN", np.isnan(values) & (not gaps))]
-        for cause, where in causes + self._strays(values):
+        for cause, where in causes + self._invalid_values(values):
             if where.any():
                 column = where.argmax() if names is None else names[where.argmax()]
                 remedy = ", or set missing='marginalize'" * (cause == "NaN" and missing == "error")
@@ -183,12 +216,12 @@ class Estimator(BaseEstimator):
             f"Row {row} of X cannot be scored: it overflows, or every class gives it probability 0."
         )
 
-    def _strays(self, values: np.ndarray) -> list[tuple[str, np.ndarray]]:
+    def _invalid_values(self, values: np.ndarray) -> list[tuple[str, np.ndarray]]:
         """Further reasons that a row cannot be scored, and the columns where each holds."""
         return []
 
 
-def status_of(record: Any) -> Status:
+def status_of(record: Record) -> Status:
     """A record's status, on the host."""
     return Status(jax.device_get(record.fault)[0])
 
@@ -207,11 +240,11 @@ def warn_of_small_weights(moments: Moments) -> None:
         )
 
 
-def not_finite(xp: Any, result: Any) -> Any:
+def not_finite(xp: ModuleType, result: NumpyOrJax) -> NumpyOrJax:
     """Failed rows of an affine result, in which one bad value reaches every column."""
     return ~xp.isfinite(result if result.ndim == 1 else result[:, 0])
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _any(failed: Callable[..., Any], result: jax.Array) -> jax.Array:
-    return failed(jnp, result).any()
+def _any_failed(failed: FailureTest, result: jax.Array) -> jax.Array:
+    return jnp.any(failed(jnp, result))

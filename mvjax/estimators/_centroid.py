@@ -1,13 +1,17 @@
 """scikit-learn's nearest-centroid classifier."""
 
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from mvjax import discriminant
 from mvjax._core import checks
+from mvjax._core.checks import Policy
+from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._core.records import Record
 from mvjax._rows.staging import HostBatch
-from mvjax.estimators._base import attribute, refuse
+from mvjax.estimators import _conventions
+from mvjax.estimators._base import ScoreFunction, attribute, raise_unsupported
 from mvjax.estimators._gaussian import GaussianClassifier
 
 
@@ -17,15 +21,21 @@ class NearestCentroid(GaussianClassifier):
     As in scikit-learn, ``predict`` is Euclidean under equal priors, while scores and probabilities,
     and predictions under other priors, divide each feature by its pooled deviation. For scores that
     always agree with the predictions, use ``GaussianDiscriminant(kind="nearest_mean")``.
+
+    Args:
+        metric: Only ``"euclidean"`` is supported.
+        shrink_threshold: How far each centroid's t-values are moved toward zero.
+        priors: ``"uniform"``, ``"empirical"``, or a probability for each class.
+        missing: Whether NaN in a row to score is an ``"error"``, or left out (``"marginalize"``).
     """
 
     def __init__(
         self,
-        metric: str = "euclidean",
+        metric: Literal["euclidean"] = "euclidean",
         *,
         shrink_threshold: float | None = None,
-        priors: Any = "uniform",
-        missing: str = "error",
+        priors: Literal["uniform", "empirical"] | NumbersLike = "uniform",
+        missing: Policy = "error",
     ) -> None:
         self.metric = metric
         self.shrink_threshold = shrink_threshold
@@ -34,29 +44,33 @@ class NearestCentroid(GaussianClassifier):
 
     centroids_ = attribute(lambda self: self.model_.means)
 
-    def decision_function(self, X: Any) -> Any:
+    def decision_function(self, X: RowsLike) -> NumpyOrJax:
         """2·log P(k), less the squared standardised distance to each centroid."""
-        scores = self._posterior(discriminant.scores, X)
-        return self._decision(scores, np.log(np.square(self.class_prior_).sum()))
+        scores = self._score_classes(discriminant.scores, X)
+        return self._as_decision_function(
+            scores, _conventions.centroid_score_shift(self.class_prior_)
+        )
 
-    def _posterior(self, score: Any, X: Any, model: Any = None) -> Any:
-        return super()._posterior(score, X, vars(self).get("_standardised_"))
+    def _score_classes(
+        self, score: ScoreFunction, X: RowsLike, model: Record | None = None
+    ) -> NumpyOrJax:
+        return super()._score_classes(score, X, vars(self).get("_standardised_"))
 
-    def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
+    def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
         if self.metric != "euclidean":
-            refuse("metric", self.metric, "only Euclidean centroids are means")
+            raise_unsupported("metric", self.metric, "only Euclidean centroids are means")
         if self.shrink_threshold is not None and not self.shrink_threshold >= 0:
             raise ValueError(
                 f"shrink_threshold must not be negative; got {self.shrink_threshold!r}."
             )
-        self._gather(HostBatch(X, y, weights), diagonal=True, pooled=True)
+        self._add_moments(rows, diagonal=True, pooled=True)
         if isinstance(self.priors, str):
             checks.choice("priors", self.priors, ("uniform", "empirical"))
             given = 1.0 if self.priors == "uniform" else None
         else:
-            given = self._priors(self.priors)
+            given = self._validate_priors(self.priors)
         fit = discriminant.shrunken_centroids(self.moments_, self.shrink_threshold or 0.0, given)
-        self._adopt(fit.euclidean, final=final)
+        self._set_model(fit.euclidean, final=final)
         self.deviations_, self.within_class_std_dev_ = (
             np.array(fit.t_values),
             np.array(fit.deviations),

@@ -1,78 +1,97 @@
 """What the classifiers share: labels, fitting in parts, and the four ways to predict."""
 
+from types import ModuleType
 from typing import Any, Self
 
 import jax
 import numpy as np
 from sklearn.base import ClassifierMixin
-from sklearn.utils import assert_all_finite, check_consistent_length, column_or_1d
+from sklearn.utils import Tags, assert_all_finite, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from mvjax._core import checks
+from mvjax._core.checks import Policy
+from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
+from mvjax._core.records import Record
 from mvjax._rows.shards import on_shards
-from mvjax.estimators._base import Estimator, atomic, attribute, warn
+from mvjax._rows.staging import HostBatch
+from mvjax.estimators._base import Estimator, ScoreFunction, atomic, attribute, warn
 
 
 class Classifier(ClassifierMixin, Estimator):
     """Subclasses turn encoded rows into ``model_``, which ``_functions`` then scores."""
 
-    _functions: Any
-    missing: str
+    _functions: ModuleType  # mvjax.discriminant or mvjax.discrete
+    missing: Policy
     classes_: np.ndarray
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = self.missing == "marginalize"
         return tags
 
     @atomic
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: RowsLike, y: LabelsLike, sample_weight: NumbersLike | None = None) -> Self:
         """Fit to complete rows. A whole-number weight counts as that many copies of its row."""
         return self._update(X, y, None, sample_weight, final=True)
 
     @atomic
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self,
+        X: RowsLike,
+        y: LabelsLike,
+        classes: LabelsLike | None = None,
+        sample_weight: NumbersLike | None = None,
+    ) -> Self:
         """Add rows to those seen so far. The first call must list all ``classes``."""
         known = vars(self).get("classes_")
         if classes is None and known is None:
             raise ValueError("classes must be passed on the first call to partial_fit.")
-        classes = known if classes is None else np.unique(column_or_1d(classes))
-        if known is not None and not np.array_equal(classes, known):
-            raise ValueError(f"classes={classes!r} is not the same as on the last call: {known!r}.")
-        return self._update(X, y, classes if known is None else known, sample_weight, final=False)
+        listed = np.unique(column_or_1d(known if classes is None else classes))
+        if known is not None and not np.array_equal(listed, known):
+            raise ValueError(f"classes={listed!r} is not the same as on the last call: {known!r}.")
+        return self._update(X, y, listed if known is None else known, sample_weight, final=False)
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: RowsLike) -> NumpyOrJax:
         """The most probable label of each row."""
-        codes = self._score(self._functions.predict, X, failed=_unlabelled, **self._policies())
+        codes = self._score(
+            self._functions.predict, X, model=None, failed=_has_no_label, **self._policies()
+        )
         if isinstance(codes, jax.Array) and self.classes_.dtype.kind in "fiub":
             table = self.classes_.astype(jax.dtypes.canonicalize_dtype(self.classes_.dtype))
             if np.array_equal(table, self.classes_):
-                return _decode(jax.device_put(table), codes)
+                return _decode_labels(jax.device_put(table), codes)
         return self.classes_.take(jax.device_get(codes))
 
-    def predict_log_proba(self, X: Any) -> Any:
+    def predict_log_proba(self, X: RowsLike) -> NumpyOrJax:
         """Log posteriors, a column for each of ``classes_``."""
-        return self._posterior(self._functions.predict_log_proba, X)
+        return self._score_classes(self._functions.predict_log_proba, X)
 
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: RowsLike) -> NumpyOrJax:
         """Posteriors, a column for each of ``classes_``."""
-        return self._posterior(self._functions.predict_proba, X)
+        return self._score_classes(self._functions.predict_proba, X)
 
-    def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
+    def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
+        """Add ``rows``, labelled from 0, and set ``model_``. If ``final``, no more will come."""
         raise NotImplementedError
 
-    def _policies(self) -> dict[str, str]:
+    def _policies(self) -> dict[str, Policy]:
+        """The arguments that say how to score values that are missing or unknown."""
         return {"missing": self.missing}
 
-    def _posterior(self, score: Any, X: Any, model: Any = None) -> Any:
-        return self._score(score, X, model=model, failed=_unscored, **self._policies())
+    def _score_classes(
+        self, score: ScoreFunction, X: RowsLike, model: Record | None = None
+    ) -> NumpyOrJax:
+        """``score`` the rows, as n × k values, by ``model`` or else by ``model_``."""
+        return self._score(score, X, model=model, failed=_has_no_score, **self._policies())
 
-    def _decision(self, scores: Any, shift: float = 0.0) -> Any:
+    def _as_decision_function(self, scores: NumpyOrJax, shift: float = 0.0) -> NumpyOrJax:
         """Scores in scikit-learn's shape: for two classes, the second's lead over the first."""
-        with self._precision(scores):
+        with self._precision_scope(scores):
             return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores + float(shift)
 
-    def _priors(self, priors: Any) -> Any:
+    def _validate_priors(self, priors: NumbersLike | None) -> Any:
+        """``priors``, once checked. Any: compiled functions take lists, though not so typed."""
         if priors is not None and np.shape(priors) != self.classes_.shape:
             raise ValueError(
                 f"priors must have one entry for each of {len(self.classes_)} classes: {priors!r}."
@@ -81,59 +100,71 @@ class Classifier(ClassifierMixin, Estimator):
             warn("The priors do not sum to 1. Renormalizing.")
         return priors
 
-    def _update(self, X: Any, y: Any, classes: Any, sample_weight: Any, *, final: bool) -> Self:
+    def _update(
+        self,
+        X: RowsLike,
+        y: LabelsLike,
+        classes: np.ndarray | None,
+        sample_weight: NumbersLike | None,
+        *,
+        final: bool,
+    ) -> Self:
         for name, policy in self._policies().items():
             checks.choice(name, policy, checks.POLICIES)
-        X, weights = self._training(X, sample_weight)
-        self.classes_, codes = _encode(y, classes)
-        check_consistent_length(X, codes)
-        with self._precision():
-            self._learn(X, codes, weights, final=final)
+        rows = self._training_batch(X, sample_weight)
+        self.classes_, codes = _encode_labels(y, classes)
+        check_consistent_length(rows.X, codes)
+        with self._precision_scope():
+            self._fit_batch(rows._replace(labels=codes), final=final)
         return self
 
 
 class NaiveBayes(Classifier):
     """The method that scikit-learn's naive Bayes classifiers add."""
 
-    def predict_joint_log_proba(self, X: Any) -> Any:
+    def predict_joint_log_proba(self, X: RowsLike) -> NumpyOrJax:
         """log P(x | k) + log P(k)."""
-        return self._posterior(self._functions.scores, X)
+        return self._score_classes(self._functions.scores, X)
 
 
 fitted_priors = attribute(lambda self: self.model_.priors)
 
 
-def _encode(y: Any, classes: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+def _encode_labels(y: LabelsLike, classes: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """The classes, and each label's position among them; on the host, since JAX has no strings."""
     if y is None:
         raise ValueError("A classifier requires y to be passed, but the target y is None.")
-    y = column_or_1d(jax.device_get(y) if isinstance(y, jax.Array) else y, warn=True)
+    labels = column_or_1d(jax.device_get(y) if isinstance(y, jax.Array) else y, warn=True)
     try:
-        assert_all_finite(y, input_name="y")
+        assert_all_finite(labels, input_name="y")
         # Asked for counts, NumPy sorts and does not hash: seven times quicker for integers.
-        seen = np.unique(y, return_counts=True)[0] if y.dtype.kind in "iu" else np.unique(y)
+        seen = (
+            np.unique(labels, return_counts=True)[0]
+            if labels.dtype.kind in "iu"
+            else np.unique(labels)
+        )
     except TypeError as error:
         raise ValueError("y mixes types of label, or has missing ones.") from error
     check_classification_targets(seen.repeat(2))  # each once would look like a continuous target
     classes = seen if classes is None else classes
     if len(classes) < 2:
         raise ValueError(f"y must have at least two classes; got {len(classes)} class.")
-    if len(strays := seen[~np.isin(seen, classes)]):
+    if len(unlisted := seen[~np.isin(seen, classes)]):
         raise ValueError(
-            f"y has labels {strays.tolist()} that are not in classes={classes.tolist()}."
+            f"y has labels {unlisted.tolist()} that are not in classes={classes.tolist()}."
         )
-    as_given = y.dtype.kind in "iu" and np.array_equal(classes, np.arange(len(classes)))
-    return classes, (y if as_given else np.searchsorted(classes, y)).astype(np.int32)
+    as_given = labels.dtype.kind in "iu" and np.array_equal(classes, np.arange(len(classes)))
+    return classes, (labels if as_given else np.searchsorted(classes, labels)).astype(np.int32)
 
 
 @jax.jit
-def _decode(table: jax.Array, codes: jax.Array) -> jax.Array:
+def _decode_labels(table: jax.Array, codes: jax.Array) -> jax.Array:
     return on_shards(lambda table, codes: table[codes], table, codes)
 
 
-def _unlabelled(xp: Any, codes: Any) -> Any:
+def _has_no_label(xp: ModuleType, codes: NumpyOrJax) -> NumpyOrJax:
     return codes < 0
 
 
-def _unscored(xp: Any, scores: Any) -> Any:
+def _has_no_score(xp: ModuleType, scores: NumpyOrJax) -> NumpyOrJax:
     return xp.isnan(scores[:, 0])

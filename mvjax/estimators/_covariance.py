@@ -1,14 +1,17 @@
 """scikit-learn's covariance estimators."""
 
-from typing import Any, Self
+from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mvjax import gaussian, moments, shrinkage
 from mvjax._core import checks
+from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._estimation.intensity import ledoit_wolf_intensity
 from mvjax._rows.staging import HostBatch
+from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     Estimator,
     atomic,
@@ -22,7 +25,12 @@ from mvjax.shrinkage import shrunk_by
 
 
 class EmpiricalCovariance(Estimator):
-    """The maximum-likelihood covariance. Distances ignore constant and redundant features."""
+    """The maximum-likelihood covariance. Distances ignore constant and redundant features.
+
+    Args:
+        store_precision: Whether ``precision_`` is available.
+        assume_centered: Whether to take the mean as zero.
+    """
 
     moments_: moments.Moments
 
@@ -32,65 +40,77 @@ class EmpiricalCovariance(Estimator):
 
     location_ = attribute(lambda self: self.model_.mean)
     covariance_ = attribute(lambda self: self.model_.covariance)
-    precision_ = attribute(lambda self: self._inverse() if self.store_precision else None)
+    precision_ = attribute(
+        lambda self: self._inverse_covariance() if self.store_precision else None
+    )
 
     @atomic
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(self, X: RowsLike, y: object = None, sample_weight: NumbersLike | None = None) -> Self:
         """Estimate the mean and covariance of the rows."""
         return self._update(X, sample_weight, final=True)
 
     @atomic
-    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: RowsLike, y: object = None, sample_weight: NumbersLike | None = None
+    ) -> Self:
         """Add rows to those seen so far."""
         return self._update(X, sample_weight, final=False)
 
     def get_precision(self) -> np.ndarray:
         """The inverse of the covariance, or its pseudo-inverse."""
-        return attribute(EmpiricalCovariance._inverse).fget(self)
+        return attribute(EmpiricalCovariance._inverse_covariance).fget(self)
 
-    def mahalanobis(self, X: Any) -> Any:
+    def mahalanobis(self, X: RowsLike) -> NumpyOrJax:
         """Each row's squared Mahalanobis distance."""
         return self._score(gaussian.mahalanobis_sq, X, failed=not_finite)
 
-    def score(self, X_test: Any, y: Any = None) -> float:
+    def score(self, X_test: RowsLike, y: object = None) -> float:
         """The rows' mean log-density."""
         return float(
             np.asarray(self._score(gaussian.logpdf, X_test, failed=not_finite)).mean(dtype=float)
         )
 
     def error_norm(
-        self, comp_cov: Any, norm: str = "frobenius", scaling: bool = True, squared: bool = True
+        self,
+        comp_cov: NumbersLike,
+        norm: _conventions.Norm = "frobenius",
+        scaling: bool = True,
+        squared: bool = True,
     ) -> float:
         """The distance to ``comp_cov``; ``scaling`` divides its square by the feature count."""
         checks.choice("norm", norm, ("frobenius", "spectral"))
         error = np.asarray(comp_cov) - self.covariance_
-        size = np.linalg.norm(error, 2 if norm == "spectral" else "fro") / len(error) ** (
-            scaling / 2
-        )
-        return float(size**2 if squared else size)
+        return _conventions.matrix_norm(error, norm, scaled=scaling, squared=squared)
 
-    def _update(self, X: Any, sample_weight: Any, *, final: bool) -> Self:
-        X, weights = self._training(X, sample_weight)
-        with self._precision():
-            self._accumulate("moments_", self._summarise(HostBatch(X, weights=weights)))
+    def _update(self, X: RowsLike, sample_weight: NumbersLike | None, *, final: bool) -> Self:
+        rows = self._training_batch(X, sample_weight)
+        with self._precision_scope():
+            self._merge_into("moments_", self._moments_of(rows))
             summary = about_origin(self.moments_) if self.assume_centered else self.moments_
-            estimate = self._estimate(summary, X, weights)
+            estimate = self._estimate(summary, rows)
             parameters = estimate.mean, estimate.covariance
             model = gaussian.from_covariance(*parameters, allow_singular=True)
-            self._adopt(
+            self._set_model(
                 model.replace(fault=estimate.fault) if status_of(estimate) else model, final=final
             )
         return self
 
-    def _estimate(self, summary: moments.Moments, X: Any, weights: Any) -> shrinkage.Shrunk:
+    def _estimate(self, summary: moments.Moments, rows: HostBatch) -> shrinkage.Shrunk:
+        """The mean and covariance of ``summary``. ``rows`` are those of the latest call."""
         return shrunk_by(summary, jnp.zeros((), summary.mean.dtype))
 
-    def _inverse(self) -> Any:
+    def _inverse_covariance(self) -> jax.Array:
         return gaussian.precision(self.model_)
 
 
 class LedoitWolf(EmpiricalCovariance):
-    """The covariance, shrunk by Ledoit and Wolf's intensity. Rows are always read in blocks."""
+    """The covariance, shrunk by Ledoit and Wolf's intensity. Rows are always read in blocks.
+
+    Args:
+        store_precision: Whether ``precision_`` is available.
+        assume_centered: Whether to take the mean as zero.
+        block_size: Has no effect.
+    """
 
     def __init__(
         self, *, store_precision: bool = True, assume_centered: bool = False, block_size: int = 1000
@@ -100,17 +120,22 @@ class LedoitWolf(EmpiricalCovariance):
 
     partial_fit = property()  # type: ignore[assignment]  # the intensity needs a second pass
 
-    def _estimate(self, summary: moments.Moments, X: Any, weights: Any) -> shrinkage.Shrunk:
+    def _estimate(self, summary: moments.Moments, rows: HostBatch) -> shrinkage.Shrunk:
         warn_of_small_weights(summary)
-        intensity = ledoit_wolf_intensity(summary, HostBatch(X, weights=weights))
+        intensity = ledoit_wolf_intensity(summary, rows)
         self.shrinkage_ = float(intensity)
         return shrunk_by(summary, intensity)
 
 
 class OAS(EmpiricalCovariance):
-    """The covariance, shrunk by the oracle approximating intensity."""
+    """The covariance, shrunk by the oracle approximating intensity.
 
-    def _estimate(self, summary: moments.Moments, X: Any, weights: Any) -> shrinkage.Shrunk:
+    Args:
+        store_precision: Whether ``precision_`` is available.
+        assume_centered: Whether to take the mean as zero.
+    """
+
+    def _estimate(self, summary: moments.Moments, rows: HostBatch) -> shrinkage.Shrunk:
         warn_of_small_weights(summary)
         estimate = shrinkage.oas_from_moments(summary)
         self.shrinkage_ = float(estimate.shrinkage)

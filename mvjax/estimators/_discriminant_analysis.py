@@ -1,32 +1,44 @@
 """scikit-learn's linear and quadratic discriminant analysis."""
 
 import functools
-import math
-from typing import Any
+from typing import Literal
 
-import jax.numpy as jnp
+import jax
 import numpy as np
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from mvjax import discriminant, fisher
 from mvjax._core import checks
+from mvjax._core.checks import Policy
 from mvjax._core.compiled import as_jit_argument
+from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._estimation.intensity import shrink_standardised
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._rows.staging import HostBatch
 from mvjax.discriminant import centred_plane, centred_scores
-from mvjax.estimators._base import attribute, not_finite, refuse, warn_of_small_weights
+from mvjax.estimators import _conventions
+from mvjax.estimators._base import (
+    attribute,
+    not_finite,
+    raise_unsupported,
+    warn_of_small_weights,
+)
 from mvjax.estimators._classifier import fitted_priors
 from mvjax.estimators._gaussian import GaussianClassifier
 from mvjax.moments import Moments
 
+Solver = Literal["svd", "lsqr", "eigen"]
+
 
 class _DiscriminantAnalysis(GaussianClassifier):
-    solver: str
-    shrinkage: Any
-    priors: Any
-    covariance_estimator: Any
+    """What the linear and quadratic classifiers share: the ways to estimate covariances."""
+
+    solver: Solver
+    shrinkage: float | Literal["auto"] | None
+    priors: NumbersLike | None
+    covariance_estimator: BaseEstimator | None
     tol: float
 
     means_ = attribute(lambda self: self.model_.means)
@@ -36,33 +48,35 @@ class _DiscriminantAnalysis(GaussianClassifier):
         self, rows: HostBatch, kind: discriminant.Kind, options: Regularisation, *, final: bool
     ) -> None:
         """Fit ``model_``, with the class covariances that the arguments call for."""
-        build = functools.partial(self._build, kind=kind, final=final, floor=self.tol)
+        build = functools.partial(self._fit_model, kind=kind, final=final, floor=self.tol)
         if self.covariance_estimator is not None:
             if self.shrinkage or rows.weights is not None or not final:
-                refuse("covariance_estimator", self.covariance_estimator, _ALONE)
-            self._gather(rows)
+                raise_unsupported(
+                    "covariance_estimator", self.covariance_estimator, _ESTIMATOR_STANDS_ALONE
+                )
+            self._add_moments(rows)
             build(self._from_covariance_estimator(rows), None, options=options)
         elif isinstance(self.shrinkage, str):
             checks.choice("A named shrinkage", self.shrinkage, ["auto"])
-            self._gather(rows)
+            self._add_moments(rows)
             warn_of_small_weights(self.moments_)
             build(
                 shrink_standardised(self.moments_, rows if final else None), None, options=options
             )
         else:
             pooled = kind == "linear" and ("moments_" not in vars(self) or self.moments_.pooled)
-            self._gather(rows, pooled=pooled)
+            self._add_moments(rows, pooled=pooled)
             options = options.replace(shrinkage=as_jit_argument(self.shrinkage or 0.0))
             build(self.moments_, rows if final else None, options=options)
 
     def _from_covariance_estimator(self, rows: HostBatch) -> Moments:
-        X, y = np.asarray(rows.X), rows.labels
+        """``moments_``, with each class's covariance as ``covariance_estimator`` gives it."""
+        X, y = np.asarray(rows.X), np.asarray(rows.labels)
         each = (clone(self.covariance_estimator).fit(X[y == k]) for k in np.unique(y))
-        covariances = jnp.array([e.covariance_ for e in each], self.moments_.mean.dtype)
-        return self.moments_.replace(scatter=self.moments_.weight[:, None, None] * covariances)
+        return _conventions.with_covariances(self.moments_, [e.covariance_ for e in each])
 
 
-_ALONE = "it cannot be combined with shrinkage, sample_weight or partial_fit"
+_ESTIMATOR_STANDS_ALONE = "it cannot be combined with shrinkage, sample_weight or partial_fit"
 
 
 class LinearDiscriminantAnalysis(
@@ -70,23 +84,32 @@ class LinearDiscriminantAnalysis(
 ):
     """The linear classifier, and Fisher's projection as ``transform``.
 
-    Every ``solver`` gives the same model, with every attribute. ``tol`` is the share of its
-    variance that each column gains, with a warning, if the pooled covariance is singular in a
-    direction that separates the classes; 0 makes that an error. ``projection_`` is the
-    :class:`mvjax.fisher.Fisher` record behind ``transform``.
+    ``projection_`` is the :class:`mvjax.fisher.Fisher` record behind ``transform``.
+
+    Args:
+        solver: Has no effect: each gives the same model, with every attribute.
+        shrinkage: How far, from 0 to 1, to shrink the covariance; ``"auto"`` for Ledoit and Wolf's
+            intensity.
+        priors: A probability for each class; by default its share of the rows.
+        n_components: How many coordinates ``transform`` gives; by default all.
+        store_covariance: Has no effect: ``covariance_`` is always available.
+        tol: The share of its variance that each column gains, with a warning, if the pooled
+            covariance is singular in a direction that separates the classes. 0 makes that an error.
+        covariance_estimator: An estimator whose ``covariance_`` is used for each class.
+        missing: Whether NaN in a row to score is an ``"error"``, or left out (``"marginalize"``).
     """
 
     def __init__(
         self,
-        solver: str = "svd",
-        shrinkage: Any = None,
-        priors: Any = None,
+        solver: Solver = "svd",
+        shrinkage: float | Literal["auto"] | None = None,
+        priors: NumbersLike | None = None,
         n_components: int | None = None,
         store_covariance: bool = False,
         tol: float = 1e-4,
-        covariance_estimator: Any = None,
+        covariance_estimator: BaseEstimator | None = None,
         *,
-        missing: str = "error",
+        missing: Policy = "error",
     ) -> None:
         self.solver = solver
         self.shrinkage = shrinkage
@@ -98,25 +121,25 @@ class LinearDiscriminantAnalysis(
         self.missing = missing
 
     covariance_ = attribute(lambda self: self.model_.covariances[0])
-    coef_ = attribute(lambda self: self._plane()[0])
-    intercept_ = attribute(lambda self: self._plane()[1])
+    coef_ = attribute(lambda self: self._coef_and_intercept()[0])
+    intercept_ = attribute(lambda self: self._coef_and_intercept()[1])
     projection_ = attribute(lambda self: self._projection())
     xbar_ = attribute(lambda self: self._projection().mean)
     scalings_ = attribute(lambda self: self._projection(whole=True).directions)
     explained_variance_ratio_ = attribute(lambda self: self._projection().explained_variance_ratio)
 
-    def decision_function(self, X: Any) -> Any:
+    def decision_function(self, X: RowsLike) -> NumpyOrJax:
         """``X @ coef_.T + intercept_``, computed about the mean."""
-        return self._decision(self._posterior(centred_scores, X))
+        return self._as_decision_function(self._score_classes(centred_scores, X))
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: RowsLike) -> NumpyOrJax:
         """The rows' coordinates along Fisher's directions."""
         check_is_fitted(self)
-        with self._precision():
+        with self._precision_scope():
             projection = self._projection()
         return self._score(fisher.transform, X, model=projection, failed=not_finite)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
@@ -125,42 +148,52 @@ class LinearDiscriminantAnalysis(
     def _n_features_out(self) -> int:
         return self._n_components_
 
-    def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
+    def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
         checks.choice("solver", self.solver, ("svd", "lsqr", "eigen"))
-        most = min(len(self.classes_) - 1, X.shape[1])
+        most = min(len(self.classes_) - 1, rows.X.shape[1])
         self._n_components_ = most if self.n_components is None else self.n_components
         checks.whole_number("n_components", self._n_components_, 1, most)
-        if np.ndim(self.shrinkage):
-            refuse("shrinkage", self.shrinkage, "it must be one number")
-        self._estimate(HostBatch(X, y, weights), "linear", Regularisation(), final=final)
+        if self.shrinkage is not None and np.ndim(self.shrinkage):
+            raise_unsupported("shrinkage", self.shrinkage, "it must be one number")
+        self._estimate(rows, "linear", Regularisation(), final=final)
 
     def _projection(self, *, whole: bool = False) -> fisher.Fisher:
         # Worked out when wanted, from the model's own factor, so that fitting never pays for it.
         return fisher.of_classifier(self.model_, None if whole else self._n_components_)
 
-    def _plane(self) -> tuple[Any, ...]:
-        self._check(self.model_)
+    def _coef_and_intercept(self) -> tuple[jax.Array, ...]:
+        """Each class's slopes and intercept; for two classes, the second's less the first's."""
+        self._raise_if_faulty(self.model_)
         plane = centred_plane(self.model_)
         return tuple(a[1:] - a[:1] for a in plane) if len(self.classes_) == 2 else plane
 
 
 class QuadraticDiscriminantAnalysis(_DiscriminantAnalysis):
-    """The quadratic classifier. ``reg_param`` blends each covariance with the identity.
+    """The quadratic classifier.
 
-    Every ``solver`` gives the same model. ``tol`` is as in :class:`LinearDiscriminantAnalysis`.
+    Args:
+        solver: Has no effect: each gives the same model, with every attribute.
+        shrinkage: How far, from 0 to 1, to shrink the covariance; ``"auto"`` for Ledoit and Wolf's
+            intensity.
+        priors: A probability for each class; by default its share of the rows.
+        reg_param: Σ ← (1 − reg_param)·Σ + reg_param·I, for each class.
+        store_covariance: Has no effect: ``covariance_`` is always available.
+        tol: As in :class:`LinearDiscriminantAnalysis`.
+        covariance_estimator: An estimator whose ``covariance_`` is used for each class.
+        missing: Whether NaN in a row to score is an ``"error"``, or left out (``"marginalize"``).
     """
 
     def __init__(
         self,
         *,
-        solver: str = "svd",
-        shrinkage: Any = None,
-        priors: Any = None,
+        solver: Literal["svd", "eigen"] = "svd",
+        shrinkage: float | Literal["auto"] | None = None,
+        priors: NumbersLike | None = None,
         reg_param: float = 0.0,
         store_covariance: bool = False,
         tol: float = 1e-4,
-        covariance_estimator: Any = None,
-        missing: str = "error",
+        covariance_estimator: BaseEstimator | None = None,
+        missing: Policy = "error",
     ) -> None:
         self.solver = solver
         self.shrinkage = shrinkage
@@ -172,20 +205,17 @@ class QuadraticDiscriminantAnalysis(_DiscriminantAnalysis):
         self.missing = missing
 
     covariance_ = attribute(lambda self: list(self.model_.covariances))
-    scalings_ = attribute(lambda self: list(jnp.linalg.eigvalsh(self.model_.covariances)[:, ::-1]))
-    rotations_ = attribute(
-        lambda self: list(jnp.linalg.eigh(self.model_.covariances)[1][..., ::-1])
-    )
+    scalings_ = attribute(lambda self: _conventions.principal_variances(self.model_))
+    rotations_ = attribute(lambda self: _conventions.principal_axes(self.model_))
 
-    def decision_function(self, X: Any) -> Any:
+    def decision_function(self, X: RowsLike) -> NumpyOrJax:
         """log p(x | k) + log P(k), without the constant −(d/2)·log 2π."""
-        scores = self._posterior(discriminant.scores, X)
-        rank = int(self.model_.structure.rank[0])
-        return self._decision(scores, rank * math.log(2 * math.pi) / 2)
+        scores = self._score_classes(discriminant.scores, X)
+        return self._as_decision_function(scores, _conventions.quadratic_score_shift(self.model_))
 
-    def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
+    def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
         checks.choice("solver", self.solver, ("svd", "eigen"))
         if not 0 <= self.reg_param <= 1:
             raise ValueError(f"reg_param must lie in [0, 1]; got {self.reg_param!r}.")
         options = Regularisation.given(scale=1 - self.reg_param, ridge=self.reg_param)
-        self._estimate(HostBatch(X, y, weights), "quadratic", options, final=final)
+        self._estimate(rows, "quadratic", options, final=final)

@@ -1,18 +1,28 @@
 """Gaussian classifiers: the shared base, mvjax's own, and naive Bayes."""
 
-from typing import Any
+from typing import Literal
 
 import numpy as np
+from jax.typing import ArrayLike
 from sklearn.model_selection import check_cv
 
 from mvjax import discriminant, moments
 from mvjax._core import checks
+from mvjax._core.checks import Policy
+from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.status import Status
 from mvjax._estimation.intensity import with_intensity
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._rows.staging import HostBatch
 from mvjax.discriminant import Kind, form_of
-from mvjax.estimators._base import attribute, refuse, status_of, warn, warn_of_small_weights
+from mvjax.estimators._base import (
+    Folds,
+    attribute,
+    raise_unsupported,
+    status_of,
+    warn,
+    warn_of_small_weights,
+)
 from mvjax.estimators._classifier import Classifier, NaiveBayes, fitted_priors
 
 
@@ -20,13 +30,14 @@ class GaussianClassifier(Classifier):
     """A classifier of class moments, which it holds as ``moments_``."""
 
     _functions = discriminant
-    priors: Any
+    priors: NumbersLike | None
     moments_: moments.Moments
 
-    def _gather(self, rows: HostBatch, **form: bool) -> None:
-        self._accumulate("moments_", self._summarise(rows, len(self.classes_), **form))
+    def _add_moments(self, rows: HostBatch, **form: bool) -> None:
+        """Merge the class moments of ``rows`` into ``moments_``."""
+        self._merge_into("moments_", self._moments_of(rows, len(self.classes_), **form))
 
-    def _build(
+    def _fit_model(
         self,
         summary: moments.Moments,
         rows: HostBatch | None,
@@ -36,8 +47,8 @@ class GaussianClassifier(Classifier):
         final: bool,
         floor: float = 1e-4,
     ) -> None:
-        """Fit ``model_``. Classes that part with no variance get a ``floor``, and a warning."""
-        priors = self._priors(self.priors)
+        """Fit ``model_``. If classes differ where they have no variance, add ``floor`` and warn."""
+        priors = self._validate_priors(self.priors)
         model = discriminant.estimate(summary, rows, kind, priors, options)
         if floor and status_of(model) == Status.ZERO_VARIANCE:
             warn(
@@ -47,41 +58,53 @@ class GaussianClassifier(Classifier):
             )
             floored = options.replace(smoothing=floor)
             model = discriminant.estimate(summary, rows, kind, priors, floored)
-        self._adopt(model, final=final)
+        self._set_model(model, final=final)
 
 
-class _AnyKind(GaussianClassifier):
+class _DiscriminantOfAnyKind(GaussianClassifier):
+    """What :class:`GaussianDiscriminant` shares with its cross-validated form."""
+
     kind: Kind
-    ridge: Any
-    priors: Any
+    ridge: ArrayLike
+    priors: NumbersLike | None
     ddof: float
 
     means_ = attribute(lambda self: self.model_.means)
     covariances_ = attribute(lambda self: self.model_.covariances)
     priors_ = fitted_priors
 
-    def decision_function(self, X: Any) -> Any:
+    def decision_function(self, X: RowsLike) -> NumpyOrJax:
         """The kind's discriminants; for two classes, the second's lead over the first."""
-        return self._decision(self._posterior(discriminant.scores, X))
+        return self._as_decision_function(self._score_classes(discriminant.scores, X))
 
-    def mahalanobis_sq(self, X: Any) -> Any:
+    def mahalanobis_sq(self, X: RowsLike) -> NumpyOrJax:
         """Each row's squared Mahalanobis distance to each class."""
-        return self._posterior(discriminant.mahalanobis_sq, X)
+        return self._score_classes(discriminant.mahalanobis_sq, X)
 
 
-class GaussianDiscriminant(_AnyKind):
-    """Any kind of Gaussian classifier, with the options of :func:`mvjax.discriminant.fit`."""
+class GaussianDiscriminant(_DiscriminantOfAnyKind):
+    """Any kind of Gaussian classifier, with the options of :func:`mvjax.discriminant.fit`.
+
+    Args:
+        kind: Which classifier to fit, as in :func:`mvjax.discriminant.fit`.
+        pooling: How far, from 0 to 1, each covariance moves toward the pooled one.
+        shrinkage: How far it then moves toward a multiple of the identity, or ``"auto"``.
+        ridge: What is then added to each variance.
+        priors: A probability for each class; by default its share of the rows.
+        ddof: 0 for maximum likelihood; 1 for the unbiased divisor.
+        missing: Whether NaN in a row to score is an ``"error"``, or left out (``"marginalize"``).
+    """
 
     def __init__(
         self,
         kind: Kind = "quadratic",
         *,
-        pooling: Any = 0.0,
-        shrinkage: Any = 0.0,
-        ridge: Any = 0.0,
-        priors: Any = None,
+        pooling: ArrayLike = 0.0,
+        shrinkage: ArrayLike | Literal["auto"] | None = 0.0,
+        ridge: ArrayLike = 0.0,
+        priors: NumbersLike | None = None,
         ddof: float = 0,
-        missing: str = "error",
+        missing: Policy = "error",
     ) -> None:
         self.kind = kind
         self.pooling = pooling
@@ -91,9 +114,8 @@ class GaussianDiscriminant(_AnyKind):
         self.ddof = ddof
         self.missing = missing
 
-    def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
-        rows = HostBatch(X, y, weights)
-        self._gather(rows, **form_of(self.kind)._asdict())
+    def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
+        self._add_moments(rows, **form_of(self.kind)._asdict())
         shrinkage = 0.0 if self.shrinkage is None else self.shrinkage
         if isinstance(shrinkage, str):
             warn_of_small_weights(self.moments_)
@@ -102,16 +124,26 @@ class GaussianDiscriminant(_AnyKind):
         )
         options = with_intensity(options, self.moments_, rows if final else None)
         self.shrinkage_ = np.array(options.shrinkage)[()]
-        self._build(self.moments_, rows if final else None, self.kind, options, final=final)
+        self._fit_model(self.moments_, rows if final else None, self.kind, options, final=final)
 
 
-class GaussianDiscriminantCV(_AnyKind):
+class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
     """:class:`GaussianDiscriminant`, with pooling and shrinkage chosen by cross-validation.
 
-    Each fold's moments are computed once and merged, so the grid costs only its scoring. ``cv`` is
-    as in scikit-learn, but its test sets must partition the rows; for groups, pass
-    ``list(GroupKFold().split(X, y, groups))``. ``scoring`` is ``"accuracy"`` or ``"neg_log_loss"``.
-    Ties go to the first candidate, and singular ones are passed over.
+    Each fold's moments are computed once and merged, so the grid costs only its scoring. Ties go
+    to the first candidate, and singular ones are passed over.
+
+    Args:
+        kind: Which classifier to fit, as in :func:`mvjax.discriminant.fit`.
+        poolings: The values of ``pooling`` to try.
+        shrinkages: The values of ``shrinkage`` to try with each.
+        ridge: What is then added to each variance.
+        priors: A probability for each class; by default its share of the rows.
+        ddof: 0 for maximum likelihood; 1 for the unbiased divisor.
+        cv: As in scikit-learn, but its test sets must partition the rows. For groups, pass
+            ``list(GroupKFold().split(X, y, groups))``.
+        scoring: ``"accuracy"`` or ``"neg_log_loss"``.
+        missing: Whether NaN in a row to score is an ``"error"``, or left out (``"marginalize"``).
 
     Attributes:
         pooling_, shrinkage_: The values chosen.
@@ -123,14 +155,14 @@ class GaussianDiscriminantCV(_AnyKind):
         self,
         kind: Kind = "quadratic",
         *,
-        poolings: Any = (0.0, 0.25, 0.5, 0.75, 1.0),
-        shrinkages: Any = (0.0, 0.01, 0.1, 0.3, 0.6),
+        poolings: NumbersLike = (0.0, 0.25, 0.5, 0.75, 1.0),
+        shrinkages: NumbersLike = (0.0, 0.01, 0.1, 0.3, 0.6),
         ridge: float = 0.0,
-        priors: Any = None,
+        priors: NumbersLike | None = None,
         ddof: float = 0,
-        cv: Any = None,
-        scoring: str = "accuracy",
-        missing: str = "error",
+        cv: Folds = None,
+        scoring: Literal["accuracy", "neg_log_loss"] = "accuracy",
+        missing: Policy = "error",
     ) -> None:
         self.kind = kind
         self.poolings = poolings
@@ -144,27 +176,29 @@ class GaussianDiscriminantCV(_AnyKind):
 
     partial_fit = property()  # type: ignore[assignment]  # folds need all the rows at once
 
-    def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
+    def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
         checks.choice("scoring", self.scoring, ("accuracy", "neg_log_loss"))
         if np.ndim(self.ridge):
-            refuse("ridge", self.ridge, "cross-validation takes one ridge for all classes")
-        rows = HostBatch(X, y, weights)
-        self._gather(rows, **form_of(self.kind)._asdict())
+            raise_unsupported(
+                "ridge", self.ridge, "cross-validation takes one ridge for all classes"
+            )
+        self._add_moments(rows, **form_of(self.kind)._asdict())
         poolings, shrinkages = (np.ravel(a).astype(float) for a in (self.poolings, self.shrinkages))
+        y = np.asarray(rows.labels)
         result = discriminant.cross_validate(
-            X,
+            rows.X,
             y,
             len(self.classes_),
-            self._folds(y),
-            weights=weights,
+            self._test_folds(y),
+            weights=rows.weights,
             pooling=poolings[:, None],
             shrinkage=shrinkages[None],
             kind=self.kind,
             ridge=self.ridge,
-            priors=self._priors(self.priors),
+            priors=self._validate_priors(self.priors),
             ddof=self.ddof,
         )
-        self._check(result)
+        self._raise_if_faulty(result)
         by_accuracy = self.scoring == "accuracy"
         self.cv_scores_ = np.array(result.accuracy) if by_accuracy else -np.array(result.log_loss)
         means = self.cv_scores_.mean(0)
@@ -183,23 +217,36 @@ class GaussianDiscriminantCV(_AnyKind):
         options = Regularisation.given(
             ddof=self.ddof, pooling=self.pooling_, shrinkage=self.shrinkage_, ridge=self.ridge
         )
-        self._build(self.moments_, rows, self.kind, options, final=True)
+        self._fit_model(self.moments_, rows, self.kind, options, final=True)
 
-    def _folds(self, y: np.ndarray) -> np.ndarray:
+    def _test_folds(self, y: np.ndarray) -> np.ndarray:
+        """The row numbers of each test set, a line for each fold, padded with −1."""
         splits = list(check_cv(self.cv, y, classifier=True).split(y[:, None], y))
         tests = [np.asarray(test) for _, test in splits]
         covers = np.array_equal(np.sort(np.concatenate(tests)), np.arange(len(y)))
         if not covers or any(len(train) + len(test) != len(y) for train, test in splits):
-            refuse("cv", self.cv, "each row must be tested once, and train every other fold")
+            raise_unsupported(
+                "cv", self.cv, "each row must be tested once, and train every other fold"
+            )
         longest = max(map(len, tests))
         return np.stack([np.pad(t, (0, longest - len(t)), constant_values=-1) for t in tests])
 
 
 class GaussianNB(NaiveBayes, GaussianClassifier):
-    """Gaussian naive Bayes. ``var_smoothing`` is a share of each column's own variance."""
+    """Gaussian naive Bayes.
+
+    Args:
+        priors: A probability for each class; by default its share of the rows.
+        var_smoothing: The share of each column's overall variance that its class variances gain.
+        missing: Whether NaN in a row to score is an ``"error"``, or left out (``"marginalize"``).
+    """
 
     def __init__(
-        self, *, priors: Any = None, var_smoothing: float = 1e-9, missing: str = "error"
+        self,
+        *,
+        priors: NumbersLike | None = None,
+        var_smoothing: float = 1e-9,
+        missing: Policy = "error",
     ) -> None:
         self.priors = priors
         self.var_smoothing = var_smoothing
@@ -211,7 +258,7 @@ class GaussianNB(NaiveBayes, GaussianClassifier):
     class_prior_ = fitted_priors
     epsilon_ = attribute(lambda self: self.var_smoothing * moments.total(self.moments_).variance())
 
-    def _learn(self, X: Any, y: Any, weights: Any, *, final: bool) -> None:
-        self._gather(HostBatch(X, y, weights), diagonal=True)
+    def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
+        self._add_moments(rows, diagonal=True)
         options = Regularisation.given(smoothing=self.var_smoothing)
-        self._build(self.moments_, None, "naive_bayes", options, final=final, floor=0)
+        self._fit_model(self.moments_, None, "naive_bayes", options, final=final, floor=0)

@@ -1,19 +1,33 @@
 """Imputation as a transformer."""
 
-from typing import Any, Self
+from types import ModuleType
+from typing import Self
 
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags
 
 from mvjax import impute
+from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax.estimators._base import Estimator, atomic, attribute, warn
 
 
 class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
-    """Fill NaNs by ``"mean"`` or ``"regression"``, as :mod:`mvjax.impute` does. Shapes are kept."""
+    """Fill NaNs, as :mod:`mvjax.impute` does. No column is dropped.
+
+    Args:
+        method: ``"mean"`` for the column's mean; ``"regression"`` to predict from the rest of the
+            row.
+        max_iter: The most steps of EM to take.
+        tol: When EM has converged, as in :func:`mvjax.impute.fit`.
+    """
 
     def __init__(
-        self, method: str = "regression", *, max_iter: int = 1000, tol: float | None = None
+        self,
+        method: impute.Method = "regression",
+        *,
+        max_iter: int = 1000,
+        tol: float | None = None,
     ) -> None:
         self.method = method
         self.max_iter = max_iter
@@ -23,30 +37,32 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     covariance_ = attribute(lambda self: self.model_.covariance)
     n_iter_ = attribute(lambda self: self.model_.n_iter)
     converged_ = attribute(lambda self: self.model_.converged)
-    _fills_gaps = True
+    _accepts_nan = True
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
     @atomic
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(self, X: RowsLike, y: object = None, sample_weight: NumbersLike | None = None) -> Self:
         """Estimate the normal. EM reads the rows many times, so they go to the device whole."""
-        X, weights = self._training(X, sample_weight)
-        with self._precision():
-            self._adopt(impute.fit(X, weights=weights, **self.get_params()), final=True)
+        rows = self._training_batch(X, sample_weight)
+        with self._precision_scope():
+            self._set_model(
+                impute.fit(rows.X, weights=rows.weights, **self.get_params()), final=True
+            )
         if not self.converged_:
             warn(
                 f"EM did not converge in {self.max_iter} steps: raise max_iter.", ConvergenceWarning
             )
         return self
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: RowsLike) -> NumpyOrJax:
         """``X`` with its NaNs filled."""
-        return self._score(impute.transform, X, failed=_unfilled)
+        return self._score(impute.transform, X, failed=_is_unfilled)
 
 
-def _unfilled(xp: Any, filled: Any) -> Any:
+def _is_unfilled(xp: ModuleType, filled: NumpyOrJax) -> NumpyOrJax:
     return ~xp.isfinite(filled)

@@ -1,7 +1,8 @@
 """scikit-learn's least squares and ridge regression."""
 
 import functools
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Literal, Self, get_args
 
 import jax
 import numpy as np
@@ -12,9 +13,20 @@ from sklearn.utils.validation import check_is_fitted
 
 from mvjax import moments, regression
 from mvjax._core import checks
+from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
-from mvjax.estimators._base import Estimator, atomic, attribute, not_finite, refuse
+from mvjax.estimators._base import (
+    Estimator,
+    Folds,
+    atomic,
+    attribute,
+    not_finite,
+    raise_unsupported,
+)
+from mvjax.regression import Weighting
+
+RidgeSolver = Literal["auto", "svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga", "lbfgs"]
 
 
 class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
@@ -23,86 +35,113 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
     fit_intercept: bool
     moments_: moments.Moments
 
-    coef_ = attribute(lambda self: self._checked().coef.T)
-    intercept_ = attribute(lambda self: self._checked().intercept if self.fit_intercept else 0.0)
+    coef_ = attribute(lambda self: self._validated_model().coef.T)
+    intercept_ = attribute(
+        lambda self: self._validated_model().intercept if self.fit_intercept else 0.0
+    )
 
     @atomic
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: RowsLike, y: NumbersLike, sample_weight: NumbersLike | None = None) -> Self:
         """Fit, reading the rows again to refine, or for QR, if their conditioning calls for it."""
-        X, y, weights = self._problem(X, y, sample_weight)
-        with self._precision():
-            if len(X) >= X.shape[1]:
-                self.moments_ = self._summarise(_batch(X, y, weights))
-            self._solve(
-                functools.partial(self._from_rows, X, y, weights), X, y, weights, final=True
-            )
+        rows = self._regression_batch(X, y, sample_weight)
+        with self._precision_scope():
+            if len(rows.X) >= rows.X.shape[1]:
+                self.moments_ = self._moments_of(_with_target_matrix(rows))
+            self._fit_targets(functools.partial(self._solve_from_rows, rows), rows, final=True)
         return self
 
     @atomic
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: RowsLike, y: NumbersLike, sample_weight: NumbersLike | None = None
+    ) -> Self:
         """Add rows to those seen so far. It cannot refine, so ill-conditioning raises on use."""
         if self.__sklearn_is_fitted__() and "moments_" not in vars(self):
             raise ValueError("A fit to fewer rows than features keeps no moments to add to.")
-        X, y, weights = self._problem(X, y, sample_weight)
+        rows = self._regression_batch(X, y, sample_weight)
         self._passes_ = 1
-        with self._precision():
-            self._accumulate("moments_", self._summarise(_batch(X, y, weights)))
-            options = {"n_targets": y.size // len(y), "intercept": self.fit_intercept}
-            solve = functools.partial(regression.from_moments, self.moments_, **options)
-            self._solve(solve, X, y, weights, final=False)
+        with self._precision_scope():
+            self._merge_into("moments_", self._moments_of(_with_target_matrix(rows)))
+            solve = functools.partial(
+                regression.from_moments,
+                self.moments_,
+                n_targets=_target_matrix(rows).shape[1],
+                intercept=self.fit_intercept,
+            )
+            self._fit_targets(solve, rows, final=False)
         return self
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: RowsLike) -> NumpyOrJax:
         """``X @ coef_.T + intercept_``, computed about the mean."""
         return self._score(regression.predict, X, failed=not_finite)
 
-    def _ridges(self, X: Any, y: Any, weights: Any) -> Any:
+    def _choose_ridges(self, rows: HostBatch) -> NumbersLike:
         """Check the arguments, and return one ridge or one a target."""
         raise NotImplementedError
 
-    def _is_vector(self, y: Any) -> bool:
+    def _has_vector_output(self, y: NumpyOrJax) -> bool:
+        """Whether predictions are n values, with no axis of targets."""
         return y.ndim == 1
 
-    def _problem(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+    def _regression_batch(
+        self, X: RowsLike, y: NumbersLike, sample_weight: NumbersLike | None
+    ) -> HostBatch:
+        """The checked rows and weights, with the targets in the precision of the fit."""
         if y is None:
             raise ValueError("A regression requires y to be passed, but the target y is None.")
-        X, weights = self._training(X, sample_weight)
+        rows = self._training_batch(X, sample_weight)
         dtype = np.float64 if self._double_ else np.float32
-        if not isinstance(y, jax.Array):
-            y = check_array(y, dtype=dtype, ensure_2d=False, input_name="y")
-        check_consistent_length(X, y)
-        with self._precision():
-            return X, y.astype(dtype, copy=False), weights
+        if isinstance(y, jax.Array):
+            targets = y
+        else:
+            targets = check_array(y, dtype=dtype, ensure_2d=False, input_name="y")
+        check_consistent_length(rows.X, targets)
+        with self._precision_scope():
+            return rows._replace(targets=targets.astype(dtype, copy=False))
 
-    def _from_rows(self, X: Any, y: Any, weights: Any, *, ridge: float) -> regression.Regression:
-        Y, self._passes_ = y.reshape(len(y), -1), 1
+    def _solve_from_rows(self, rows: HostBatch, *, ridge: float) -> regression.Regression:
+        """Solve for one ``ridge``, and note in ``_passes_`` how often the rows were read."""
+        Y, self._passes_ = _target_matrix(rows), 1
         if "moments_" not in vars(self):
-            return regression.fit(X, Y, weights=weights, ridge=ridge, intercept=self.fit_intercept)
+            return regression.fit(
+                rows.X, Y, weights=rows.weights, ridge=ridge, intercept=self.fit_intercept
+            )
         model, self._passes_ = regression.from_passes(
             self.moments_,
-            _batch(X, y, weights),
+            _with_target_matrix(rows),
             n_targets=Y.shape[1],
             ridge=ridge,
             intercept=self.fit_intercept,
         )
         return model
 
-    def _solve(self, solve: Any, X: Any, y: Any, weights: Any, *, final: bool) -> None:
-        ridges, t = np.ravel(self._ridges(X, y, weights)).astype(float), y.size // len(y)
+    def _fit_targets(
+        self, solve: Callable[..., regression.Regression], rows: HostBatch, *, final: bool
+    ) -> None:
+        """Set ``model_`` from ``solve(ridge=...)``, called once for each ridge."""
+        ridges, t = np.ravel(self._choose_ridges(rows)).astype(float), _target_matrix(rows).shape[1]
         if len(ridges) not in (1, t):
             raise ValueError(
                 f"alpha must be a number, or one for each of {t} targets; got {ridges}."
             )
         model = regression.join_targets([solve(ridge=ridge) for ridge in ridges])
-        self._adopt(regression.finished(model, vector=self._is_vector(y)), final=final)
+        self._set_model(
+            regression.finished(model, vector=self._has_vector_output(_targets(rows))), final=final
+        )
 
-    def _checked(self) -> regression.Regression:
-        self._check(self.model_)
+    def _validated_model(self) -> regression.Regression:
+        self._raise_if_faulty(self.model_)
         return self.model_
 
 
 class LinearRegression(_LeastSquares):
-    """Least squares, right to the conditioning of the rows, with its inference."""
+    """Least squares, with standard errors, tests and intervals.
+
+    Args:
+        fit_intercept: Whether to fit a constant term.
+        copy_X, n_jobs: Have no effect.
+        tol: Only the default is supported: the rank is decided at the precision of the rows.
+        positive: Only False is supported.
+    """
 
     def __init__(
         self,
@@ -122,57 +161,67 @@ class LinearRegression(_LeastSquares):
     rank_ = attribute(lambda self: self.model_.rank)
 
     @attribute
-    def singular_(self) -> Any:
+    def singular_(self) -> jax.Array:
         """The singular values of the centred rows; from moments, to √eps of the largest."""
         if "moments_" not in vars(self):
             return self._singular_
         d = self.n_features_in_
         return regression.singular_values_of_moments(self.moments_, d, self.fit_intercept)
 
-    def summary(self, *, weighting: str = "frequency") -> regression.Summary:
+    def summary(self, *, weighting: Weighting = "frequency") -> regression.Summary:
         """Standard errors, tests and R², as :func:`mvjax.regression.summary` gives them."""
         check_is_fitted(self)
-        with self._precision():
+        with self._precision_scope():
             names = vars(self).get("feature_names_in_")
             summary = regression.summary(self.model_, weighting=weighting, names=names)
-        self._check(summary)
+        self._raise_if_faulty(summary)
         return jax.device_get(summary)
 
     def interval(
-        self, X: Any, *, weighting: str = "frequency", **options: Any
+        self,
+        X: RowsLike,
+        *,
+        weighting: Weighting = "frequency",
+        **options: Any,  # passed on unchanged
     ) -> regression.Interval:
         """Confidence or prediction bounds, with options as in :func:`mvjax.regression.interval`."""
         if "level" in options and not 0 < options["level"] < 1:
             raise ValueError(f"level must lie between 0 and 1; got {options['level']!r}.")
         self.summary(weighting=weighting)
         self.predict(X)  # raises for a row that cannot be scored
-        X = self._rows(X, reset=False)
-        with self._precision(X):
+        X = self._validate_rows(X, reset=False)
+        with self._precision_scope(X):
             bounds = regression.interval(self.model_, X, weighting=weighting, **options)
         return bounds if isinstance(X, jax.Array) else jax.device_get(bounds)
 
-    def _ridges(self, X: Any, y: Any, weights: Any) -> float:
+    def _choose_ridges(self, rows: HostBatch) -> float:
         if self.positive:
-            refuse("positive", self.positive, _UNCONSTRAINED)
+            raise_unsupported("positive", self.positive, _UNCONSTRAINED)
         if self.tol != 1e-6:
-            refuse("tol", self.tol, "the rank is decided at the precision of the rows")
+            raise_unsupported("tol", self.tol, "the rank is decided at the precision of the rows")
         return 0.0
 
-    def _from_rows(self, X: Any, y: Any, weights: Any, *, ridge: float) -> regression.Regression:
-        model = super()._from_rows(X, y, weights, ridge=ridge)
+    def _solve_from_rows(self, rows: HostBatch, *, ridge: float) -> regression.Regression:
+        model = super()._solve_from_rows(rows, ridge=ridge)
         if "moments_" not in vars(self):
-            rows = Batch(*_batch(X, y, weights))
-            self._singular_ = regression.singular_values(rows, self.fit_intercept)
+            batch = Batch._make(_with_target_matrix(rows))
+            self._singular_ = regression.singular_values(batch, self.fit_intercept)
         return model
 
 
 class _Penalised(_LeastSquares):
-    def _is_vector(self, y: Any) -> bool:
+    def _has_vector_output(self, y: NumpyOrJax) -> bool:
         return y.size == len(y)  # scikit-learn's ridge drops the axis of a single target
 
 
 class Ridge(_Penalised):
-    """Ridge regression. It is solved exactly, which meets any ``tol`` or ``max_iter``.
+    """Ridge regression. It is solved directly, without iteration.
+
+    Args:
+        alpha: The penalty on the squared coefficients: one number, or one a target.
+        fit_intercept: Whether to fit a constant term.
+        copy_X, max_iter, tol, solver, random_state: Have no effect.
+        positive: Only False is supported.
 
     Attributes:
         n_iter_: For each target, how many passes were made over the rows.
@@ -180,15 +229,15 @@ class Ridge(_Penalised):
 
     def __init__(
         self,
-        alpha: Any = 1.0,
+        alpha: NumbersLike = 1.0,
         *,
         fit_intercept: bool = True,
         copy_X: bool = True,
         max_iter: int | None = None,
         tol: float = 1e-4,
-        solver: str = "auto",
+        solver: RidgeSolver = "auto",
         positive: bool = False,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
     ) -> None:
         self.alpha = alpha
         self.fit_intercept = fit_intercept
@@ -201,16 +250,25 @@ class Ridge(_Penalised):
 
     n_iter_ = attribute(lambda self: np.full(self.model_.level.size, self._passes_))
 
-    def _ridges(self, X: Any, y: Any, weights: Any) -> Any:
-        checks.choice("solver", self.solver, _RIDGE_SOLVERS)
+    def _choose_ridges(self, rows: HostBatch) -> NumbersLike:
+        checks.choice("solver", self.solver, get_args(RidgeSolver))
         if self.positive:
-            refuse("positive", self.positive, _UNCONSTRAINED)
+            raise_unsupported("positive", self.positive, _UNCONSTRAINED)
         self.solver_ = "cholesky"
         return self.alpha
 
 
 class RidgeCV(_Penalised):
     """Ridge regression, with ``alpha_`` chosen by exact leave-one-out error, or by ``cv``.
+
+    Args:
+        alphas: The penalties to try.
+        fit_intercept: Whether to fit a constant term.
+        scoring: With ``cv``, any of scikit-learn's scorers; without, only squared error.
+        cv: Folds, as in scikit-learn; by default each row is left out in turn.
+        gcv_mode: Has no effect.
+        store_cv_results: Only False is supported; see ``loo_error_``.
+        alpha_per_target: Whether each target gets its own penalty. It needs ``cv=None``.
 
     Attributes:
         best_score_: Minus the mean squared error at ``alpha_``.
@@ -219,12 +277,12 @@ class RidgeCV(_Penalised):
 
     def __init__(
         self,
-        alphas: Any = (0.1, 1.0, 10.0),
+        alphas: NumbersLike = (0.1, 1.0, 10.0),
         *,
         fit_intercept: bool = True,
-        scoring: Any = None,
-        cv: Any = None,
-        gcv_mode: str | None = None,
+        scoring: str | Callable[..., float] | None = None,
+        cv: Folds = None,
+        gcv_mode: Literal["auto", "svd", "eigen"] | None = None,
         store_cv_results: bool = False,
         alpha_per_target: bool = False,
     ) -> None:
@@ -238,39 +296,55 @@ class RidgeCV(_Penalised):
 
     partial_fit = property()  # type: ignore[assignment]  # leaving rows out needs them all
 
-    def _ridges(self, X: Any, y: Any, weights: Any) -> Any:
+    def _choose_ridges(self, rows: HostBatch) -> NumbersLike:
         checks.choice("gcv_mode", self.gcv_mode, (None, "auto", "svd", "eigen"))
         if self.store_cv_results:
-            refuse("store_cv_results", True, "errors are summed a block at a time; see loo_error_")
+            raise_unsupported(
+                "store_cv_results", True, "errors are summed a block at a time; see loo_error_"
+            )
         if self.cv is not None:
-            return self._search(X, y, weights)
+            return self._grid_search(rows)
         checks.choice("Without cv, scoring", self.scoring, (None, "neg_mean_squared_error"))
-        if len(X) < 2:
+        if len(rows.X) < 2:
             raise ValueError("Leaving one row out needs two or more; got 1 sample.")
-        alphas, Y = np.ravel(self.alphas).astype(float), y.reshape(len(y), -1)
-        path = regression.ridge_path(X, Y, alphas, weights=weights, intercept=self.fit_intercept)
-        self._check(path)
+        alphas, Y = np.ravel(self.alphas).astype(float), _target_matrix(rows)
+        path = regression.ridge_path(
+            rows.X, Y, alphas, weights=rows.weights, intercept=self.fit_intercept
+        )
+        self._raise_if_faulty(path)
         self.loo_error_ = np.array(path.loo_error)
         each = self.alpha_per_target and Y.shape[1] > 1
         errors = self.loo_error_ if each else self.loo_error_.mean(1)
         self.alpha_, self.best_score_ = alphas[np.nanargmin(errors, 0)], -np.nanmin(errors, 0)
         return self.alpha_
 
-    def _search(self, X: Any, y: Any, weights: Any) -> float:
+    def _grid_search(self, rows: HostBatch) -> float:
         if self.alpha_per_target:
-            refuse("alpha_per_target", True, "it needs cv=None")
+            raise_unsupported("alpha_per_target", True, "it needs cv=None")
         ridge, grid = Ridge(fit_intercept=self.fit_intercept), {"alpha": np.ravel(self.alphas)}
         search = GridSearchCV(
             ridge, grid, scoring=self.scoring, cv=self.cv, refit=False, error_score="raise"
         )
-        search.fit(X, y, **({} if weights is None else {"sample_weight": weights}))
+        weighting = {} if rows.weights is None else {"sample_weight": rows.weights}
+        search.fit(rows.X, _targets(rows), **weighting)
         self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
         return self.alpha_
 
 
-def _batch(X: Any, y: Any, weights: Any) -> HostBatch:
-    return HostBatch(X, weights=weights, targets=y.reshape(len(y), -1))
+def _targets(rows: HostBatch) -> NumpyOrJax:
+    """The targets as the user shaped them: n values, or n × t."""
+    assert rows.targets is not None
+    return rows.targets
+
+
+def _target_matrix(rows: HostBatch) -> NumpyOrJax:
+    """The targets as n × t, even if there is one."""
+    return _targets(rows).reshape(len(rows.X), -1)
+
+
+def _with_target_matrix(rows: HostBatch) -> HostBatch:
+    """``rows`` with n × t targets, as the passes take them."""
+    return rows._replace(targets=_target_matrix(rows))
 
 
 _UNCONSTRAINED = "constrained coefficients have no closed form"
-_RIDGE_SOLVERS = "auto", "svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga", "lbfgs"

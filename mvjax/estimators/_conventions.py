@@ -1,0 +1,57 @@
+"""Small formulas that turn mvjax's inputs and results into those that scikit-learn defines."""
+
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mvjax._core.compiled import compiled
+from mvjax._core.dtypes import working_dtype
+from mvjax._core.host_types import NumpyOrJax
+from mvjax.discriminant import Discriminant
+from mvjax.moments import Moments
+
+Norm = Literal["frobenius", "spectral"]
+
+
+@compiled()
+def binarize(X: NumpyOrJax, threshold: float | None) -> NumpyOrJax:
+    """1 above ``threshold`` and 0 elsewhere. Values that are not finite stay, to be reported."""
+    if threshold is None:
+        return X
+    X = X.astype(working_dtype(X))
+    return jnp.where(jnp.isfinite(X), (jnp.asarray(threshold, X.dtype) < X).astype(X.dtype), X)
+
+
+def matrix_norm(matrix: np.ndarray, norm: Norm, *, scaled: bool, squared: bool) -> float:
+    """The norm of a d × d matrix. If ``scaled``, its square is divided by d."""
+    size = np.linalg.norm(matrix, 2 if norm == "spectral" else "fro") / len(matrix) ** (scaled / 2)
+    return float(size**2 if squared else size)
+
+
+def with_covariances(moments: Moments, covariances: list[np.ndarray]) -> Moments:
+    """The class ``moments``, changed so that their covariances are those given."""
+    stack = jnp.array(covariances, moments.mean.dtype)
+    return moments.replace(scatter=moments.weight[:, None, None] * stack)
+
+
+def principal_variances(model: Discriminant) -> list[jax.Array]:
+    """The eigenvalues of each class's covariance, largest first."""
+    return list(jnp.linalg.eigvalsh(model.covariances)[:, ::-1])
+
+
+def principal_axes(model: Discriminant) -> list[jax.Array]:
+    """The eigenvectors of each class's covariance, as columns, largest eigenvalue first."""
+    return list(jnp.linalg.eigh(model.covariances)[1][..., ::-1])
+
+
+def quadratic_score_shift(model: Discriminant) -> float:
+    """(d/2)·log 2π, with d the rank: the constant that scikit-learn's quadratic scores omit."""
+    return int(model.structure.rank[0]) * math.log(2 * math.pi) / 2
+
+
+def centroid_score_shift(priors: np.ndarray) -> float:
+    """log Σ P(k)²: what scikit-learn's centroid scores gain by not normalising squared priors."""
+    return np.log(np.square(priors).sum())
