@@ -36,6 +36,9 @@ def generated(n: int = 1_000_000, d: int = 64, k: int = 16) -> None:
             f"  {kind:9}  accuracy {np.mean(labels == y):.1%}, "
             f"fit {n / (fitted - start):,.0f} rows/s, predict {n / (scored - fitted):,.0f} rows/s"
         )
+        fitting = mv.explain(mv.moments.by_class, X, y, k, pooled=kind == "linear")
+        for plan in fitting + mv.explain(mv.discriminant.predict, model, X):
+            print(f"    {plan}")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from mvjax import (
     shrinkage,
     stream,
 )
-from mvjax._core.options import options
+from mvjax._core.options import explain, options
 from mvjax._core.status import Status, check
 from mvjax._save import load, save
 from mvjax.moments import correlation, covariance
@@ -26,6 +26,7 @@ __all__ = [
     "covariance",
     "discrete",
     "discriminant",
+    "explain",
     "fisher",
     "gaussian",
     "impute",

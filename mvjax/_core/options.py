@@ -1,6 +1,6 @@
 """Choices that change how a result is computed, and not what it means."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Literal, NamedTuple, TypedDict, Unpack, get_args
 
@@ -18,14 +18,34 @@ class Choice(NamedTuple):
     config: Hashable
 
 
+class Plan(NamedTuple):
+    """How one pass over the rows will run, and why. ``print`` gives it as a line."""
+
+    pass_name: str
+    form: str
+    config: Hashable
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.pass_name}: the {self.form} form, since {self.reason}"
+
+
+class PlanLog:
+    """Collects the plans made while tracing. Each log is a new cache key, so tracing repeats."""
+
+    def __init__(self) -> None:
+        self.plans: list[Plan] = []
+
+
 class Options(NamedTuple):
-    """The settings of :func:`options`, and the choices that :func:`pinned` has fixed."""
+    """The settings of :func:`options`, the choices of :func:`pinned`, and the log in use."""
 
     products: Products = "float32"
     kernels: Kernels = "auto"
     fused: bool = False
     max_entries: int = 2**29
     pinned: tuple[Choice, ...] = ()
+    log: PlanLog | None = None
 
 
 class _Changes(TypedDict, total=False):
@@ -84,3 +104,23 @@ def pinned(*choices: Choice) -> Iterator[None]:
     """Run some passes in a given form and config, on any device. It serves tuning and tests."""
     with _current(current()._replace(pinned=choices + current().pinned)):
         yield
+
+
+def explain(function: Callable[..., object], *args: object, **kwargs: object) -> list[Plan]:
+    """Say which code a call would run on the default device, and why, without running it.
+
+    Args:
+        function: Any of mvjax's functions, or one of your own that calls them.
+        args, kwargs: Its arguments.
+
+    Returns:
+        A plan for each distinct pass over the rows, in the order of tracing. Each has a
+        ``pass_name``, a ``form``, a ``config`` and a ``reason``.
+
+    >>> print(*mv.explain(mv.discriminant.predict, mv.discriminant.fit(X, y, 3), X))
+    distances: the xla form, since few rows need no tuning
+    """
+    log = PlanLog()
+    with _current(current()._replace(log=log)):
+        jax.eval_shape(lambda: function(*args, **kwargs))
+    return list(dict.fromkeys(log.plans))

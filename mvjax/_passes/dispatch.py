@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import jax
 from jax import lax
 
 from mvjax._core import options
-from mvjax._core.options import Choice
+from mvjax._core.options import Plan
 from mvjax._core.transforms import batch_as, differentiate_as
 from mvjax._rows import config as xla_configs
 from mvjax._rows.blocks import add, count_rows
@@ -42,13 +42,6 @@ class Kernel(Generic[Operands, Rows, Result]):
     run: Callable[..., Result]
 
 
-class Plan(NamedTuple):
-    """How a call of a pass would run on a GPU, and the reason."""
-
-    choice: Choice
-    reason: str
-
-
 @dataclasses.dataclass(frozen=True)
 class Pass(Generic[Operands, Rows, Result]):
     """A computation over rows, in all its forms.
@@ -77,45 +70,54 @@ class Pass(Generic[Operands, Rows, Result]):
         result = self(operands, X.reshape(-1, X.shape[-1]))  # type: ignore[arg-type]
         return jax.tree.map(lambda a: a.reshape(X.shape[:-1] + a.shape[1:]), result)
 
-    def plan_for_gpu(self, operands: Operands, rows: Rows) -> Plan:
-        """The form and config that the options in force choose for a GPU."""
+    def _on_one_device(self, operands: Operands, rows: Rows) -> Result:
+        on_cpu, on_gpu = self._plans(operands, rows)
+        if (log := options.current().log) is not None:
+            log.plans.append(on_cpu if target_chip() == "cpu" else on_gpu)
+        if on_cpu == on_gpu:
+            return self._form(on_cpu.form, on_cpu.config)(operands, rows)
+        # The platform is known only when the program is lowered.
+        cpu, gpu = (self._form(plan.form, plan.config) for plan in (on_cpu, on_gpu))
+        return lax.platform_dependent(operands, rows, cpu=cpu, default=gpu)
+
+    def _plans(self, operands: Operands, rows: Rows) -> tuple[Plan, Plan]:
+        """How the pass runs on a CPU, and how on a GPU."""
+        wanted, n = options.current(), count_rows(rows)
+        for choice in wanted.pinned:
+            if choice.pass_name == self.name:
+                return (Plan(*choice, "it is pinned"),) * 2
+        on_gpu = self._plan_for_gpu(operands, rows)
+        few = not jax.export.is_symbolic_dim(n) and n <= xla_configs.FEW_ROWS
+        if few and on_gpu.form == "xla" and wanted.products == "float32":
+            return (Plan(self.name, "xla", xla_configs.SMALL, "few rows need no tuning"),) * 2
+        return Plan(self.name, "xla", xla_configs.CPU, "it is the one tuned for a CPU"), on_gpu
+
+    def _plan_for_gpu(self, operands: Operands, rows: Rows) -> Plan:
         wanted, chip = options.current(), target_chip()
-        xla = Choice(self.name, "xla", xla_configs.GPU._replace(products=wanted.products))
+        xla = functools.partial(
+            Plan, self.name, "xla", xla_configs.GPU._replace(products=wanted.products)
+        )
         if wanted.kernels == "xla" or not self.kernels:
-            return Plan(xla, "it was asked for" if self.kernels else "the pass has no kernel")
+            return xla("it was asked for" if self.kernels else "the pass has no kernel")
         reason = "kernels are off unless they are asked for"
         for kernel in self.kernels:
             named = kernel.name == wanted.kernels
             if not named and not wanted.fused:
                 continue
             if kernel.runs_on(chip) and kernel.supports(operands, rows):
-                return Plan(Choice(self.name, kernel.name, kernel.configs[0]), "it was asked for")
+                return Plan(self.name, kernel.name, kernel.configs[0], "it was asked for")
             reason = f"the {kernel.name} kernel of {self.name} needs {kernel.needs}"
             if named:
                 shapes = [f"{a.dtype}{list(a.shape)}" for a in jax.tree.leaves(rows)]
                 raise ValueError(f"kernels={kernel.name!r}, but {reason}; got {shapes} on {chip}.")
-        return Plan(xla, reason)
+        return xla(reason)
 
-    def _on_one_device(self, operands: Operands, rows: Rows) -> Result:
-        for choice in options.current().pinned:
-            if choice.pass_name == self.name:
-                return self._form(choice)(operands, rows)
-        on_gpu, n = self.plan_for_gpu(operands, rows).choice, count_rows(rows)
-        few = not jax.export.is_symbolic_dim(n) and n <= xla_configs.FEW_ROWS
-        if few and on_gpu == Choice(self.name, "xla", xla_configs.GPU):
-            return self.xla(operands, rows, xla_configs.SMALL)
-        # The platform is known only when the program is lowered.
-        on_cpu = Choice(self.name, "xla", xla_configs.CPU)
-        return lax.platform_dependent(
-            operands, rows, cpu=self._form(on_cpu), default=self._form(on_gpu)
-        )
-
-    def _form(self, choice: Choice) -> Callable[[Operands, Rows], Result]:
-        if choice.form == "xla":
-            return functools.partial(self.xla, config=choice.config)  # type: ignore[call-arg]
-        (kernel,) = (kernel for kernel in self.kernels if kernel.name == choice.form)
-        by_xla = self._form(Choice(self.name, "xla", xla_configs.GPU))
-        by_kernel = batch_as(functools.partial(kernel.run, config=choice.config), by_xla)
+    def _form(self, name: str, config: Hashable) -> Callable[[Operands, Rows], Result]:
+        if name == "xla":
+            return functools.partial(self.xla, config=config)  # type: ignore[call-arg]
+        (kernel,) = (kernel for kernel in self.kernels if kernel.name == name)
+        by_xla = self._form("xla", xla_configs.GPU)
+        by_kernel = batch_as(functools.partial(kernel.run, config=config), by_xla)
         return differentiate_as(by_kernel, lambda _, *args: by_xla(*args))
 
 

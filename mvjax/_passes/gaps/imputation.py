@@ -44,8 +44,9 @@ class ExpectedSums(NamedTuple):
 
 def _observed_reference(centre: Float[Array, " d"], batch: Batch) -> ObservedSums:
     centre, x = promote(centre, batch.zero_unweighted_extremes().X)
+    missing = jnp.isnan(batch.X)
     w = batch.weights_or_ones(x.dtype)[:, None]
-    seen, u = (jnp.where(jnp.isnan(x), 0, a) for a in (w, x - centre[None]))
+    seen, u = (jnp.where(missing, 0, a) for a in (w, x - centre[None]))
     return ObservedSums(w.sum(), seen.sum(0), (seen * u).sum(0), (seen * u * u).sum(0))
 
 
