@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import mvjax as mv
+from mvjax._core.records import public_fields
 
 LISTS = {"Args:": "Arguments:", "Attributes:": "Attributes:", "Raises:": "Raises:"}
 
@@ -35,9 +36,8 @@ def markdown(paragraph: str) -> str:
 def call(name: str, item: Any) -> str:
     """How ``item`` is called, without annotations; for a record, its fields."""
     if dataclasses.is_dataclass(item):
-        fields = [
-            f.name for f in dataclasses.fields(item) if f.name[0] != "_" and f.name != "fault"
-        ]
+        derived = [name for name, member in vars(item).items() if isinstance(member, property)]
+        fields = public_fields(item) + derived
         return f"{name}: {', '.join(fields)}"
     if item is mv.Status:
         return f"{name}: {', '.join(item.__members__)}"

@@ -14,10 +14,11 @@ import jax
 import numpy as np
 
 from mvjax._core.records import RECORDS, Record, to_device
+from mvjax._linalg.structures import Covariances
 
 Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
 
-FORMAT = 1
+FORMAT = 2
 _HEADER = "mvjax"
 
 
@@ -122,6 +123,8 @@ def _encode(value: object, arrays: dict[str, np.ndarray]) -> Json:
             return ["dict", fields(value)]
         case Record():
             return ["record", [type(value).__name__, fields(vars(value))]]
+        case Covariances():
+            return ["structure", [type(value).__name__, fields(vars(value))]]
         case _ if _is_wrapper(value):
             return ["wrapper", [type(value).__name__, fields(vars(value))]]
         case _ if hasattr(value, "__array__"):
@@ -154,7 +157,12 @@ def _decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
         case ["dict", values]:
             return fields(values)
         case ["record", [name, values]]:
-            return RECORDS[name](**fields(values))
+            with jax.enable_x64(True):  # a record of format 1 derives fields, in its own type
+                return RECORDS[name](**fields(values))
+        case ["structure", [name, values]]:
+            return {cls.__name__: cls for cls in Covariances.__subclasses__()}[name](
+                **fields(values)
+            )
         case ["wrapper", [name, values]]:
             estimators = importlib.import_module("mvjax.estimators")
             # Built first, so that arguments newer than the file get their defaults.

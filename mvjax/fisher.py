@@ -11,15 +11,16 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Real
+from jaxtyping import Array, Float, Int, Real
 
 from mvjax import moments as _moments
 from mvjax._core import checks, status
 from mvjax._core.checks import Labels, PerClass, Points, Rows, Weights
-from mvjax._core.compiled import compiled
+from mvjax._core.compiled import compiled, staged
 from mvjax._core.records import Record
+from mvjax._estimation.layout import locate
 from mvjax._estimation.regularisation import Regularisation
-from mvjax._estimation.within import locate
+from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import matmul, safe_divide, safe_sqrt
 from mvjax._linalg.cholesky import inverse_cholesky
 from mvjax._linalg.eigen import principal_axes
@@ -39,15 +40,31 @@ class Fisher(Record):
         eigenvalues: Each λ, largest first.
         explained_variance_ratio: Each λ over the sum of all of them, kept or not.
         mean: The point that projects to the origin.
+        rank: How many of the directions separate the classes. The others are zero, as is their λ:
+            mask them in a loss, since a batch may lack a class.
+        within_rank: How many directions have variance within the classes.
     """
 
     directions: Float[Array, "d r"]
     eigenvalues: Float[Array, " r"]
     explained_variance_ratio: Float[Array, " r"]
     mean: Float[Array, " d"]
+    within_rank: Int[Array, ""]
+
+    @property
+    def rank(self) -> Int[Array, ""]:
+        return (self.eigenvalues > 0).sum(-1, dtype=jnp.int32)
+
+    @classmethod
+    def _from_released_fields(cls, fields: dict[str, Array]) -> dict[str, Array]:
+        """Supply ``within_rank`` if it is absent: the first release zeroed each dropped column."""
+        if "within_rank" in fields:
+            return fields
+        kept = (fields["directions"] != 0).any(-1)
+        return fields | {"within_rank": kept.sum(-1, dtype=jnp.int32)}
 
 
-@compiled("n_classes", "n_components")
+@staged("n_classes", "n_components")
 def fit(
     X: Rows,
     y: Labels,
@@ -85,7 +102,7 @@ def fit(
     return _estimate(summarise(rows, n_classes, pooled=True), rows, n_components, priors, options)
 
 
-@compiled("n_components")
+@staged("n_components")
 def from_moments(
     moments: Moments,
     *,
@@ -123,8 +140,12 @@ def _estimate(
     numbers = {"ridge": options.ridge, "shrinkage": options.shrinkage}
     checks.scalars(moments.mean, **{n: v for n, v in numbers.items() if not isinstance(v, str)})
     classifier = estimate(moments, rows, "linear", priors, options)
-    unbiasing = safe_divide(moments.weight.sum(), degrees_of_freedom(moments, options.ddof).sum())
-    return of_classifier(classifier, n_components, unbiasing)
+    return of_classifier(classifier, n_components, _unbiasing(moments, options.ddof))
+
+
+@compiled()
+def _unbiasing(moments: Moments, ddof: ArrayLike) -> Float[Array, ""]:
+    return safe_divide(moments.weight.sum(), degrees_of_freedom(moments, ddof).sum())
 
 
 @compiled("n_components")
@@ -138,6 +159,10 @@ def of_classifier(model: Discriminant, n_components: int | None, scale: ArrayLik
     layout = locate(model.priors, model.means)
     weighted = safe_sqrt(model.priors * scale)[:, None] * layout.offsets
     values, axes = principal_axes(jnp.nan_to_num(within.whiten(weighted)))
+    most = jnp.minimum((model.priors > 0).sum(dtype=jnp.int32) - 1, model.rank)
+    above_rounding = values > rank.resolution(values) ** 2 * values[0]
+    separates = (jnp.arange(len(values), dtype=jnp.int32) < most) & above_rounding
+    values, axes = jnp.where(separates, values, 0), jnp.where(separates[None], axes, 0)
     (directions,) = jax.linear_transpose(within.whiten, weighted[:r])(axes[:, :r].T)
     loadings = directions * safe_sqrt(within.variances)[None]
     directions *= jnp.where(loadings.max(1) >= -loadings.min(1), 1.0, -1.0)[:, None]
@@ -147,6 +172,7 @@ def of_classifier(model: Discriminant, n_components: int | None, scale: ArrayLik
         eigenvalues=unless_faulty(values[:r]),
         explained_variance_ratio=unless_faulty(safe_divide(values[:r], values.sum())),
         mean=layout.centre,
+        within_rank=model.rank,
         fault=model.fault,
     )
 

@@ -37,6 +37,7 @@ class Imputer(Record):
     Attributes:
         mean: The column means; 0 for a column with no observed value.
         covariance: The maximum-likelihood covariance, or None for mean imputation.
+        rank: How many directions have more variance than the floor that filling puts under them.
         n_iter: How many EM steps were taken.
         converged: Whether the last of them moved the estimate by less than ``tol``.
     """
@@ -45,6 +46,15 @@ class Imputer(Record):
     covariance: Float[Array, "d d"] | None
     n_iter: Int[Array, ""]
     converged: Bool[Array, ""]
+
+    @property
+    def rank(self) -> Int[Array, ""] | None:
+        if self.covariance is None:
+            return None
+        columns = rank.Columns(diagonal(self.covariance), self.mean)
+        scale = jnp.where(columns.varies, 1 / columns.own_units(), 0)
+        values = jnp.linalg.eigvalsh(self.covariance * scale[..., None] * scale[..., None, :])
+        return (values > epsilon(values) ** 0.5).sum(-1, dtype=jnp.int32)
 
 
 @compiled("method")
@@ -78,7 +88,7 @@ def fit(
     weight, mean, variance = _observed_moments(rows)
     fault = status.first(
         status.of_weights(rows.weights),
-        status.flag_column(~jnp.isfinite(variance), Status.NOT_FINITE),
+        status.of_sums(mean, variance),
         status.flag(weight <= 0, Status.TOO_FEW_ROWS),
     )
     start = _without_em(mean, None, fault)
@@ -188,15 +198,17 @@ def _observed_moments(
 
 
 def _precision(model: Imputer) -> tuple[Float[Array, "d d"], Bool[Array, ""]]:
-    """Σ⁻¹, and whether a redundant column needed a floor under its variance to have one.
+    """Σ⁻¹, and whether the variances needed a floor to have one.
 
-    Such a column cannot be dropped, since it is the best guide to a gap in its twin. A constant
-    column is independent of the rest, so any variance serves it.
+    A redundant column cannot be dropped, since it is the best guide to a gap in its twin. So if
+    some direction is near null, every variance gains √eps of itself, whatever the columns' order.
+    A constant column is independent of the rest, so any variance serves it.
     """
     assert model.covariance is not None
-    variance = diagonal(model.covariance)
-    constant = variance <= rank.rounding_noise(variance, model.mean)
-    floor = jnp.where(constant, 1, float(jnp.finfo(variance.dtype).eps) ** 0.5 * variance)
-    kept, _ = rank.independent_columns(model.covariance, floor)
-    whitener = inverse_cholesky(model.covariance + from_diagonal(jnp.where(kept, 0, floor)))
-    return matmul(whitener.T, whitener), (~kept & ~constant).any()
+    columns = rank.Columns(diagonal(model.covariance), model.mean)
+    floor = jnp.where(columns.varies, epsilon(model.mean) ** 0.5 * columns.variance, 0)
+    definite = model.covariance + from_diagonal((~columns.varies).astype(floor.dtype))
+    trial = inverse_cholesky(lax.stop_gradient(definite + from_diagonal(floor)))
+    floored = rank.noise_share(trial, lax.stop_gradient(floor)).sum() > 0.5
+    whitener = inverse_cholesky(definite + from_diagonal(jnp.where(floored, floor, 0)))
+    return matmul(whitener.T, whitener), floored

@@ -68,7 +68,7 @@ def ledoit_wolf(X: Rows, *, weights: Weights = None) -> Shrunk:
     """
     rows = Batch.checked(X, weights=weights)
     moments = summarise(rows)
-    return shrunk_by(moments, ledoit_wolf_intensity(moments, rows))
+    return _shrunk_by(moments, ledoit_wolf_intensity(moments, rows))
 
 
 @compiled()
@@ -104,11 +104,11 @@ def oas_from_moments(moments: Moments) -> Shrunk:
     (4, 4)
     """
     check_form(moments, classes=False, full=True)
-    return shrunk_by(moments, oas_intensity(moments))
+    return _shrunk_by(moments, oas_intensity(moments))
 
 
 @compiled()
-def shrunk_by(moments: Moments, shrinkage: Array) -> Shrunk:
+def _shrunk_by(moments: Moments, shrinkage: Array) -> Shrunk:
     """The moments' covariance, shrunk by ``shrinkage``."""
     fault = status.first(moments.fault, status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS))
     covariance = shrink_to_sphere(moments.covariance(), shrinkage)

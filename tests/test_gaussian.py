@@ -82,10 +82,8 @@ def test_singular_covariance_scores_nan_unless_allowed():
     assert int(singular.status) == mv.Status.SINGULAR
     assert np.isnan(gaussian.logpdf(singular, X)).all()
     allowed = gaussian.from_covariance(singular.mean, singular.covariance, allow_singular=True)
-    close(
-        gaussian.logpdf(allowed, X),
-        stats.multivariate_normal(MEAN[:3], COV[:3, :3]).logpdf(X[:, :3]),
-    )
+    expected = stats.multivariate_normal(X.mean(0), np.cov(X.T, ddof=0), allow_singular=True)
+    close(gaussian.logpdf(allowed, X), expected.logpdf(X))
 
 
 @pytest.mark.parametrize("name", ["ledoit_wolf", "oas"])

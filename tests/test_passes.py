@@ -60,7 +60,7 @@ def full(rng, k, d):
 
     def from_whiteners(entries):
         whiteners = jnp.tril(entries)
-        return Full(matrices=jnp.linalg.inv(matmul(whiteners.mT, whiteners)), whiteners=whiteners)
+        return Full.from_whiteners(jnp.linalg.inv(matmul(whiteners.mT, whiteners)), whiteners)
 
     return Partial(from_whiteners, near_identity(rng, k, d))
 

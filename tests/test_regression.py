@@ -81,19 +81,17 @@ def test_refinement_restores_digits_that_moments_alone_lose():
     assert digits(model.intercept, model.coef, exact(rows, target)) > 9
 
 
-def test_past_the_normal_equations_the_status_says_so_and_qr_serves():
+def test_past_the_normal_equations_moments_say_so_and_rows_serve():
     x = np.linspace(-9, -3, 150)
     rows, target = x[:, None] ** np.arange(1, 11), np.sin(x) + IRIS[:, 0] / 100
-    for model in (
-        regression.fit(rows, target),
-        regression.from_moments(regression.joint_moments(rows, target)),
-    ):
-        with pytest.raises(ValueError, match="solver='qr'"):
-            mv.check(model)
-        assert np.isnan(model.coef).all()
-    expected = exact(rows, target)
-    model, wrapper = regression.fit(rows, target, solver="qr"), LinearRegression().fit(rows, target)
-    assert digits(model.intercept, model.coef, expected) > 6
+    model = regression.from_moments(regression.joint_moments(rows, target))
+    with pytest.raises(ValueError, match="Fit from the rows"):
+        mv.check(model)
+    assert np.isnan(model.coef).all()
+    expected, wrapper = exact(rows, target), LinearRegression().fit(rows, target)
+    for solver in "normal", "qr":
+        model = regression.fit(rows, target, solver=solver)
+        assert digits(model.intercept, model.coef, expected) > 6
     assert digits(wrapper.intercept_, wrapper.coef_, expected) > 6
     streamed = LinearRegression().partial_fit(rows, target)
     with pytest.raises(ValueError, match="ill-conditioned"):

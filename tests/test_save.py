@@ -76,7 +76,7 @@ def test_cut_foreign_and_newer_files(tmp_path):
     for arrays, message in [
         ({"x": IRIS}, "not an mvjax file"),
         ({"mvjax": np.array([print], object)}, "not an mvjax file"),
-        ({"mvjax": json.dumps({"format": 2})}, "format 2, newer"),
+        ({"mvjax": json.dumps({"format": 99})}, "format 99, newer"),
         ({"mvjax": json.dumps({"format": 1, "model": ["wrapper", ["eval", {}]]})}, "damaged"),
     ]:
         np.savez(path, **arrays)

@@ -7,6 +7,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from jax import lax
+
+from mvjax._core.records import is_concrete
+from mvjax._core.transforms import worst_case
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,9 +56,16 @@ def as_jit_argument(value: Any) -> Any:
 
 def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """``jax.jit`` that also takes lists, data frames and strings. ``static`` names the rest."""
+    return lambda function: staged(*static)(jax.jit(function, static_argnames=static))
+
+
+def staged(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Like :func:`compiled`, for a function that only chains compiled stages.
+
+    It is not compiled as a whole, so that :func:`refine_if` can skip a stage without compiling it.
+    """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        jitted = jax.jit(function, static_argnames=static)
         names = list(inspect.signature(function).parameters)
 
         def prepare(name: str, value: object) -> object:
@@ -65,14 +76,31 @@ def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
             value = value.tolist() if hasattr(value, "tolist") else value
             return tuple(value) if isinstance(value, list | range) else value
 
-        @functools.wraps(function)
+        @functools.wraps(inspect.unwrap(function))
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            return jitted(
-                *map(prepare, names, args),
-                *args[len(names) :],
-                **{name: prepare(name, value) for name, value in kwargs.items()},
-            )
+            positional = [*map(prepare, names, args), *args[len(names) :]]
+            named = {name: prepare(name, value) for name, value in kwargs.items()}
+            return function(*positional, **named)  # type: ignore[arg-type]
 
         return call
 
     return decorate
+
+
+def refine_if(needed: jax.Array, refine: Callable[..., R], result: R, *args: object) -> R:
+    """``refine(result, *args)`` if ``needed``, and otherwise ``result``.
+
+    Outside ``jit`` the branch is taken in Python, so data that never needs ``refine`` never waits
+    for it to compile. Under ``vmap``, the whole batch is refined if any member needs it.
+    """
+    if is_concrete(needed):
+        return refine(result, *args) if jax.device_get(needed) else result
+    return _traced_branch(refine, needed, result, *args)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _traced_branch(refine: Callable[..., R], needed: jax.Array, result: R, *args: object) -> R:
+    # The checkpoint leaves reverse mode no residuals to fill with zeros when the arm is skipped.
+    return lax.cond(
+        worst_case(needed), jax.checkpoint(refine), lambda same, *_: same, result, *args
+    )

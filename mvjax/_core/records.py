@@ -18,19 +18,26 @@ def static(*, default: object = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
+def internal() -> Any:
+    """Declare a field that the rest of mvjax reads, but that is not shown or promised to users."""
+    return dataclasses.field(repr=False)
+
+
 def to_device(array: np.ndarray) -> Array:
     """Copy ``array`` to the device with its type kept, whether or not x64 is on."""
     with jax.enable_x64(True):
         return jax.numpy.array(array)
 
 
-@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static, internal))
 class Struct:
     """Named arrays, and static settings, that pass through ``jit``, ``vmap`` and ``grad``."""
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)(cls)
         jax.tree_util.register_dataclass(cls)
+        if "_from_released_fields" in vars(cls):
+            _accept_released_fields(cls)
 
     def replace(self, **changes: object) -> Self:
         """A copy with some fields changed."""
@@ -42,8 +49,8 @@ class Struct:
     def _shown_fields(self) -> list[str]:
         return [
             f"{name}={_abbreviate(value)}"
-            for name, value in vars(self).items()
-            if name != "fault" and not name.startswith("_") and value is not None
+            for name in public_fields(type(self))
+            if (value := getattr(self, name)) is not None
         ]
 
     # JAX's own unpickling rounds float64 to float32 unless x64 is on.
@@ -75,6 +82,22 @@ class Record(Struct):
         if is_concrete(self.fault) and self.fault.shape == (3,) and self.fault.dtype == np.int32:
             shown.append(f"status={Status(np.asarray(self.fault)[0]).name}")
         return shown
+
+
+def _accept_released_fields(cls: Any) -> None:
+    """Let a record be built, or loaded, from the fields that the first release gave it."""
+    initialise = cls.__init__
+
+    def __init__(self: Struct, **fields: object) -> None:
+        initialise(self, **cls._from_released_fields(fields))
+
+    cls.__init__ = __init__
+
+
+def public_fields(cls: type) -> list[str]:
+    """The names of the fields that users may read, but for the fault."""
+    names = (field.name for field in dataclasses.fields(cls) if field.repr)
+    return [name for name in names if name != "fault" and not name.startswith("_")]
 
 
 def is_concrete(value: object) -> bool:

@@ -35,12 +35,26 @@ class Status(enum.IntEnum):
     PENALISED = 14
     NO_FREEDOM = 15
     BAD_FOLD = 16
+    INDEFINITE = 17
+    SWAMPED = 18
+    OVERFLOW = 19
 
 
 _MESSAGES = {
     Status.NOT_FINITE: (
-        "The input holds NaN or infinity, or values too large to square{column}. "
-        "Impute or rescale them, or give those rows zero weight."
+        "The input holds NaN or infinity{column}. Impute them, or give those rows zero weight."
+    ),
+    Status.OVERFLOW: (
+        "The input holds values too large to square and sum at this precision{column}. "
+        "Rescale them, use float64, or give those rows zero weight."
+    ),
+    Status.SWAMPED: (
+        "A few huge values, such as fill values, hide the other rows' variation at this "
+        "precision{column}. Remove those rows, give them zero weight, or use float64."
+    ),
+    Status.INDEFINITE: (
+        "The covariance given is indefinite{label}: it has a negative variance in some direction"
+        "{column}. Clip its eigenvalues at zero, or add to its diagonal."
     ),
     Status.BAD_LABEL: (
         "A label is out of range: y must hold whole numbers in [0, n_classes). "
@@ -64,8 +78,8 @@ _MESSAGES = {
         "takes away. Add rows, scale the weights up, or use ddof=0."
     ),
     Status.SINGULAR: (
-        "The covariance is singular, or not positive definite, at this precision{column}. "
-        "Drop constant and redundant columns, add rows, or add shrinkage or a ridge."
+        "The covariance is singular at this precision{column}. Drop constant and redundant columns, "
+        "add rows, add shrinkage or a ridge, or use allow_singular=True."
     ),
     Status.SINGULAR_CLASS: (
         "The covariance is singular{label}{column}: it has too few rows, or zero variance in some "
@@ -74,11 +88,12 @@ _MESSAGES = {
     ),
     Status.ZERO_VARIANCE: (
         "The pooled covariance is singular{column}: there is zero variance within classes in a "
-        "direction where their means differ. Add rows, or use shrinkage, a ridge or smoothing."
+        "direction where their means differ, or less than moments alone can resolve. Add rows, fit "
+        "from the rows, or use shrinkage, a ridge or smoothing."
     ),
     Status.ILL_CONDITIONED: (
-        "The columns are too ill-conditioned for the normal equations at this precision. Fit from "
-        "the rows with solver='qr', use float64, or add a ridge."
+        "The columns are too ill-conditioned to solve at this precision. Fit from the rows and not "
+        "from moments, use float64, or add a ridge."
     ),
     Status.BAD_COVARIANCE: "The covariance given is not symmetric, or holds NaN or infinity.",
     Status.PENALISED: "A ridge biases the fit, so t tests and intervals do not hold. Use ridge=0.",
@@ -109,6 +124,12 @@ def _select(condition: Array, this: Iterable[ArrayLike], that: Iterable[ArrayLik
 def flag_column(failed: Bool[Array, "*k d"], status: Status) -> Fault:
     """``status``, naming the first column in which ``failed`` holds."""
     return flag(failed, status, column=first_index(failed.reshape(-1, failed.shape[-1]).any(0)))
+
+
+def of_sums(sums: Array, squares: Array) -> Fault:
+    """A fault if a column's sum, or its sum of squares, is not finite."""
+    not_finite = flag_column(~jnp.isfinite(sums), Status.NOT_FINITE)
+    return first(not_finite, flag_column(~jnp.isfinite(squares), Status.OVERFLOW))
 
 
 def first_index(failed: Bool[Array, " m"]) -> Int[Array, ""]:

@@ -21,7 +21,15 @@ def with_intensity(
     if not isinstance(options.shrinkage, str):
         return options
     checks.choice("A named shrinkage", options.shrinkage, ["auto"])
-    return options.replace(shrinkage=ledoit_wolf_intensity(moments, rows))
+    options = options.replace(shrinkage=ledoit_wolf_intensity(moments, rows))
+    return _pool_single_rows(options, moments) if moments.weight.ndim else options
+
+
+@compiled()
+def _pool_single_rows(options: Regularisation, moments: Moments) -> Regularisation:
+    """A class of one row has no variance to shrink toward, so it takes the pooled covariance."""
+    pooling = checks.per_class("pooling", options.pooling, len(moments.count), moments.mean.dtype)
+    return options.replace(pooling=jnp.where(moments.count == 1, 1, pooling))
 
 
 def ledoit_wolf_intensity(
@@ -41,7 +49,8 @@ def ledoit_wolf_intensity(
             "partial_fit cannot."
         )
     scales = _unit_scales(moments, standardise)
-    return _ledoit_wolf(moments, scales, reduce_rows(_fourth_powers, rows, moments.mean, scales))
+    fourth = reduce_rows(_fourth_powers, rows, moments.mean, scales)
+    return _ledoit_wolf(moments, scales, fourth, standardise)
 
 
 def shrink_standardised(moments: Moments, rows: Batch | HostBatch | None) -> Moments:
@@ -76,8 +85,10 @@ def _fourth_powers(batch: Batch, mean: Array, scales: Array) -> Float[Array, " k
     )
 
 
-@compiled()
-def _ledoit_wolf(moments: Moments, scales: Array, fourth: Float[Array, " k"]) -> Array:
+@compiled("standardise")
+def _ledoit_wolf(
+    moments: Moments, scales: Array, fourth: Float[Array, " k"], standardise: bool
+) -> Array:
     weight = jnp.atleast_1d(moments.weight)
     if moments.pooled:
         weight, fourth = weight.sum(keepdims=True), fourth.sum(keepdims=True)
@@ -85,6 +96,10 @@ def _ledoit_wolf(moments: Moments, scales: Array, fourth: Float[Array, " k"]) ->
     covariance = safe_divide(scatter, weight) * scales[:, :, None] * scales[:, None]
     error = safe_divide(safe_divide(fourth, weight) - jnp.square(covariance).sum((1, 2)), weight)
     chosen = jnp.clip(safe_divide(error, _off_sphere(covariance)), 0, 1)
+    # Two rows always lie equally far from their mean, so the formula sees no error in them.
+    # scikit-learn's standardised form is left as scikit-learn has it.
+    count = moments.count.sum(keepdims=True) if moments.pooled else jnp.atleast_1d(moments.count)
+    chosen = jnp.where((count <= 2) & (moments.weight.ndim == 1) & (not standardise), 1, chosen)
     return chosen[0] if moments.pooled or moments.weight.ndim == 0 else chosen
 
 

@@ -30,7 +30,7 @@ class Regularisation(Struct):
     shrinkage: PerClass | str = 0.0
     scale: ArrayLike = 1.0
     ridge: PerClass = 0.0
-    smoothing: ArrayLike = 0.0
+    smoothing: ArrayLike | None = None
 
     @classmethod
     def given(cls, **options: object) -> "Regularisation":
@@ -48,21 +48,34 @@ class Blend(NamedTuple):
     pooled: Float[Array, "#k"]
     added: Float[Array, "#k d"]
 
-    def covariances(self, moments: Moments) -> Float[Array, "#k d d"] | Float[Array, "#k d"]:
-        """The covariances: matrices, or variances if the moments are diagonal."""
-        per_class = functools.partial(lax.expand_dims, dimensions=range(1, moments.scatter.ndim))
-        blended = per_class(self.pooled) * moments.scatter.sum(0, keepdims=True)
-        if self.own is not None:
-            blended += per_class(self.own) * moments.scatter
-        return blended + (self.added if moments.diagonal else from_diagonal(self.added))
+    @classmethod
+    def as_given(cls, variances: Float[Array, "#k d"]) -> "Blend":
+        """The blend that takes scatters with these diagonals for the covariances themselves."""
+        ones, nothing = jnp.ones_like(variances[:, 0]), jnp.zeros_like(variances)
+        return cls(None, ones, nothing) if len(variances) == 1 else cls(ones, 0 * ones, nothing)
+
+    def variances(self, squares: Float[Array, "#k d"]) -> Float[Array, "#k d"]:
+        """The covariances' diagonals, from those of the scatters."""
+        return self._mix(squares) + self.added
+
+    def covariances(self, scatters: Float[Array, "#k d d"]) -> Float[Array, "#k d d"]:
+        """The covariances."""
+        return self._mix(scatters) + from_diagonal(self.added)
+
+    def added_along(self, directions: Float[Array, "#k d d"]) -> Float[Array, "#k d d"]:
+        """What regularisation adds to the covariances of directions @ x."""
+        return rank.diagonal_along(directions, self.added)
+
+    def _mix(self, scatters: Array) -> Array:
+        per_class = functools.partial(lax.expand_dims, dimensions=range(1, scatters.ndim))
+        mixed = per_class(self.pooled) * scatters.sum(0, keepdims=True)
+        return mixed if self.own is None else mixed + per_class(self.own) * scatters
 
 
 def blend_of(moments: Moments, options: Regularisation, *, shared: bool) -> tuple[Blend, Fault]:
     """The blend that ``options`` ask for. If ``shared``, all start from the pooled scatter."""
     k, dtype = len(moments.weight), moments.mean.dtype
-    scale, smoothing = checks.scalars(
-        moments.mean, scale=options.scale, smoothing=options.smoothing
-    )
+    (scale,) = checks.scalars(moments.mean, scale=options.scale)
     pooling, shrinkage, ridge = (
         checks.per_class(name, getattr(options, name), k, dtype)
         for name in ("pooling", "shrinkage", "ridge")
@@ -80,9 +93,13 @@ def blend_of(moments: Moments, options: Regularisation, *, shared: bool) -> tupl
         too_few = status.first(too_few, status.flag(freedom < 0, Status.TOO_FEW_ROWS, label=label))
 
     kept = scale * (1 - shrinkage)
-    added = (scale * shrinkage * mean_variance + ridge)[:, None] + _floor(moments, smoothing)[None]
+    added = (scale * shrinkage * mean_variance + ridge)[:, None] * jnp.ones_like(squares[:1])
+    penalties = [ridge]
+    if options.smoothing is not None:
+        (smoothing,) = checks.scalars(moments.mean, smoothing=options.smoothing)
+        added, penalties = added + _floor(moments, smoothing)[None], [ridge, smoothing]
     blend = Blend(None if own is None else kept * own, kept * pooled, added)
-    bad_options = status.of_options(blends=[pooling, shrinkage], penalties=[ridge, smoothing])
+    bad_options = status.of_options(blends=[pooling, shrinkage], penalties=penalties)
     return blend, status.first(moments.fault, bad_options, too_few)
 
 

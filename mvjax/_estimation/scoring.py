@@ -8,11 +8,14 @@ from mvjax._passes.distances import Classes, distances
 from mvjax._passes.gaps.marginals import Marginals, marginals
 
 
-def score_classes(classes: Classes, X: Array, missing: Policy, *, normalised: bool) -> Array:
+def score_classes(
+    classes: Classes, X: Array, missing: Policy, null_space: Array | None, *, normalised: bool
+) -> Array:
     """The ``classes.output`` at each point; ``normalised`` adds −½ log|2πΣₖ| to the scores."""
     checks.choice("missing", missing, checks.POLICIES)
     if missing == "marginalize":
-        return marginals.at_points(Marginals(classes=classes, normalised=normalised), X)
+        observed = Marginals(classes=classes, null_space=null_space, normalised=normalised)
+        return marginals.at_points(observed, X)
     if normalised:
         classes = classes.replace(offsets=classes.offsets + classes.covariances.log_normaliser)
     return distances.at_points(classes, X)

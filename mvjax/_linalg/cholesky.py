@@ -9,32 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mvjax._linalg import tiny
+from mvjax._linalg import lapack, tiny
 from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul
-
-
-def _by_library(covariance: Array) -> Array:
-    eye = jnp.broadcast_to(jnp.eye(covariance.shape[-1], dtype=covariance.dtype), covariance.shape)
-    return lax.linalg.triangular_solve(
-        jnp.linalg.cholesky(covariance), eye, left_side=True, lower=True
-    )
-
-
-@jax.custom_batching.custom_vmap
-def _one_at_a_time(covariance: Array) -> Array:
-    if math.prod(covariance.shape[:-2]) == 1:
-        return _by_library(covariance)
-    stack = lax.collapse(covariance, 0, -2)
-    result = lax.platform_dependent(
-        stack, cpu=functools.partial(lax.map, _by_library), default=_by_library
-    )
-    return result.reshape(covariance.shape)
-
-
-_one_at_a_time.def_vmap(lambda size, batched, stack: (_one_at_a_time(stack), batched[0]))
-
-# In older releases, two batched LAPACK calls that run at once can each wait for the other's thread.
-_factor = _by_library if jax.__version_info__ >= (0, 11, 2) else _one_at_a_time
 
 
 def general_or_entrywise(
@@ -43,22 +19,24 @@ def general_or_entrywise(
     """``general(matrices, *args)``, or ``entrywise`` for many tiny ones; with no derivative."""
     matrices, *rest = lax.stop_gradient((matrices, *args))
     if matrices.shape[-1] <= tiny.MAX_FEATURES:
-        general = tiny.when_many(general, entrywise, math.prod(matrices.shape[:-2]))
+        general = tiny.unrolled_if_many_problems(general, entrywise, math.prod(matrices.shape[:-2]))
     return general(matrices, *rest)
 
 
 @jax.custom_jvp
 def inverse_cholesky(covariance: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
     """The lower-triangular whitener W with W Σ Wᵀ = I; not finite unless Σ is positive definite."""
-    return general_or_entrywise(_factor, tiny.inverse_cholesky, covariance)
+    return general_or_entrywise(lapack.inverse_cholesky, tiny.inverse_cholesky, covariance)
 
 
 @inverse_cholesky.defjvp
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     whitener = inverse_cholesky(*primals)
-    change = matmul(matmul(whitener, (tangents[0] + tangents[0].mT) / 2), whitener.mT)
+    # A failed factorisation that the caller discards must not put NaN in the gradient.
+    finite = jnp.where(jnp.isfinite(whitener), whitener, 0)
+    change = matmul(matmul(finite, (tangents[0] + tangents[0].mT) / 2), finite.mT)
     lower_half = jnp.tril(change) - from_diagonal(diagonal(change)) / 2
-    return whitener, -matmul(lower_half, whitener)
+    return whitener, -matmul(lower_half, finite)
 
 
 def whitener_of(

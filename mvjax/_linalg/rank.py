@@ -1,25 +1,33 @@
-"""The one rule for what counts as singular.
+"""The one rule for which directions have variance.
 
-A covariance is known only up to its rounding ``noise``. A column is *redundant* when the variance
-left in it, given the columns before it, is no more than the noise in that same direction. Noise
-scales with each column, so this is a decision on equilibrated columns: units do not enter.
+A covariance is known only up to its *noise*: what rounding may have added to each column's
+variance. A direction is *null* when it has no more variance than the noise in that direction.
+Noise scales with each column, and directions are eigenvectors, so neither the columns' units nor
+their order enters.
+
+One pass over the rows leaves a noise of some 50 eps of the variances. A second pass, over rows
+roughly whitened by the first, squares that share, which is near the rounding of the rows
+themselves. So after two passes a null direction is redundant; after one, it may only be small.
 """
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from mvjax._linalg import tiny
+from mvjax._core.dtypes import epsilon
+from mvjax._linalg import lapack, tiny
 from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul
 from mvjax._linalg.cholesky import general_or_entrywise, inverse_cholesky
 
+Matrix = Float[Array, "d d"]
 
-def resolution(d: int, dtype: DTypeLike) -> float:
-    """The share of a column's variance that forming and factoring a d × d scatter can blur."""
-    return (32 + 4 * math.sqrt(d)) * float(jnp.finfo(dtype).eps)
+
+def resolution(variance: Array) -> float:
+    """The share of these variances that summing and factoring their scatter can blur."""
+    return (32 + 4 * math.sqrt(variance.shape[-1])) * epsilon(variance)
 
 
 def last_digit_noise(variance: Float[Array, "*batch d"]) -> Float[Array, "*batch d"]:
@@ -28,11 +36,16 @@ def last_digit_noise(variance: Float[Array, "*batch d"]) -> Float[Array, "*batch
     return lax.stop_gradient(2 * float(info.eps) * jnp.abs(variance) + float(info.tiny / info.eps))
 
 
-def rounding_noise(variance: Array, size: Array) -> Array:
-    """The noise in estimated variances: from summing, and from rounding values of this ``size``."""
-    summing = resolution(variance.shape[-1], variance.dtype) * variance
-    rounding = jnp.square(float(jnp.finfo(size.dtype).eps) * size)
-    return lax.stop_gradient(summing + rounding + last_digit_noise(jnp.zeros_like(variance)))
+def rounding_noise(variance: Array, size: Array, passes: int = 1) -> Array:
+    """The noise in variances after so many passes, over values whose means have this ``size``."""
+    summing = resolution(variance) ** passes * variance
+    storing = jnp.square(epsilon(size) * size)
+    return lax.stop_gradient(summing + storing + last_digit_noise(jnp.zeros_like(variance)))
+
+
+def tolerable_share(array: Array) -> float:
+    """The most noise, as a share of a direction's variance, to accept when rows can be reread."""
+    return epsilon(array) ** (1 / 3)
 
 
 def noise_share(whitener: Array, noise: Array) -> Array:
@@ -40,15 +53,127 @@ def noise_share(whitener: Array, noise: Array) -> Array:
     return jnp.square(whitener * jnp.sqrt(noise)[..., None, :]).sum(-1)
 
 
-def is_definite(whitener: Float[Array, "d d"], noise: Float[Array, " d"]) -> Bool[Array, ""]:
-    """Whether the covariance behind ``whitener`` stands above its noise in every column."""
+def is_definite(whitener: Array, noise: Array) -> Bool[Array, "*batch"]:
+    """Whether each covariance, given its triangular whitener, stands above its noise."""
     return general_or_entrywise(
-        lambda *args: (noise_share(*args) < 1).all(), tiny.is_definite, whitener, noise
+        lambda *args: (noise_share(*args) < 1).all(-1), tiny.is_definite, whitener, noise
     )
 
 
+class Columns(NamedTuple):
+    """What sets each column's noise: its variance, and the size of its mean."""
+
+    variance: Float[Array, "*k d"]
+    size: Float[Array, "*k d"]
+
+    @property
+    def varies(self) -> Bool[Array, "*k d"]:
+        """Whether each column has more variance than the rounding of its values."""
+        return self.variance > rounding_noise(self.variance, self.size)
+
+    def noise(self, passes: int) -> Float[Array, "*k d"]:
+        """The noise after so many passes. A constant column's is 1, to keep matrices definite."""
+        return jnp.where(self.varies, rounding_noise(self.variance, self.size, passes), 1)
+
+    def own_units(self) -> Float[Array, " d"]:
+        """A scale for each column in which projections do not depend on units."""
+        return lax.stop_gradient(jnp.sqrt(jnp.where(self.varies, self.variance, 1)))
+
+    def common_units(self) -> Float[Array, " d"]:
+        """One scale for all varying columns, in which projections are orthogonal.
+
+        A column too small beside the others to survive such a projection keeps a smaller scale.
+        """
+        deviation = jnp.where(self.varies, self.own_units(), 0)
+        capped = jnp.minimum(deviation.max(), deviation / (8 * epsilon(deviation) ** 0.5))
+        return jnp.where(self.varies, capped, 1)
+
+
+def rough_whitener(covariance: Array, columns: Columns) -> Array:
+    """The whitener of covariance + noise, which exists unless the covariance is indefinite."""
+    pairs = columns.varies[..., :, None] & columns.varies[..., None, :]
+    padded = jnp.where(pairs, covariance, 0) + from_diagonal(columns.noise(passes=1))
+    return inverse_cholesky(lax.stop_gradient(padded))
+
+
+class Scatter(NamedTuple):
+    """Sums of products of rows x, as they are, or of basis @ x for a lower-triangular basis.
+
+    In a basis that roughly whitens the rows, small directions keep their digits.
+    """
+
+    matrix: Float[Array, "*k d d"]
+    basis: Float[Array, "*k d d"] | None = None
+
+    def coordinates(self, directions: Array) -> Array:
+        """Each row of ``directions``, as a combination of the rows of the basis."""
+        if self.basis is None:
+            return directions
+        return lapack.divide_by_triangle(*jnp.broadcast_arrays(directions, self.basis))
+
+    def along(self, directions: Array) -> Array:
+        """The sums of products of directions @ x."""
+        coordinates = self.coordinates(directions)
+        return matmul(matmul(coordinates, self.matrix), coordinates.mT)
+
+
+def diagonal_along(directions: Array, variances: Array) -> Array:
+    """The covariance of directions @ x, if x has independent entries with these ``variances``."""
+    return matmul(directions * variances[..., None, :], directions.mT)
+
+
+class Directions(NamedTuple):
+    """Uncorrelated combinations of the columns, the null ones first.
+
+    Attributes:
+        rows: The combinations, each scaled so that its variance and its noise sum to 1.
+        noise: The noise of each.
+    """
+
+    rows: Matrix
+    noise: Float[Array, " d"]
+
+    @property
+    def is_null(self) -> Bool[Array, " d"]:
+        """Whether each direction has less variance than noise."""
+        return self.noise > 0.5
+
+
+def principal_directions(
+    along_rough: Matrix, rough: Matrix, noise: Float[Array, " d"]
+) -> Directions:
+    """Diagonalise a covariance and its noise together, given the covariance along ``rough``."""
+    padded = lax.stop_gradient(along_rough) + diagonal_along(rough, noise)
+    whitener = matmul(inverse_cholesky(padded), rough)
+    shares, axes = lapack.eigh(diagonal_along(whitener, noise))
+    return Directions(matmul(axes.T[::-1], whitener), shares[::-1])
+
+
+def orthonormalise(
+    rows: Matrix, kept: Bool[Array, " d"], units: Float[Array, " d"]
+) -> tuple[Matrix, Float[Array, ""]]:
+    """The leading ``kept`` rows, made orthonormal in ``units``; and the log of their volume."""
+    q, r = lapack.qr((jnp.where(kept[:, None], rows, 0) * units[None]).T)
+    log_volume = jnp.log(jnp.where(kept, jnp.abs(diagonal(r)), 1)).sum()
+    return jnp.where(kept[:, None], q.T / units[None], 0), log_volume
+
+
+def without_null_parts(rows: Matrix, null: Matrix, units: Float[Array, " d"]) -> Matrix:
+    """``rows`` less their projections on ``null``, whose rows are orthonormal in ``units``."""
+    return rows - matmul(matmul(rows * units[None], (null * units[None]).T), null)
+
+
+def swamped_columns(
+    null: Matrix, columns: Columns, typical_step: Float[Array, " d"]
+) -> Bool[Array, " d"]:
+    """The columns of null directions in which a few huge values may hide the others' variation."""
+    involved = jnp.square(null * columns.own_units()[None]).sum(0) > 0.01
+    hidden = jnp.square(typical_step) < 1e3 * resolution(typical_step) ** 2 * columns.variance
+    return columns.varies & involved & hidden
+
+
 def precisions_on_axes(
-    whitener: Float[Array, "d d"], axes: Float[Array, "d d"], noise: Float[Array, " d"]
+    whitener: Matrix, axes: Matrix, noise: Float[Array, " d"]
 ) -> tuple[Float[Array, " d"], Bool[Array, ""]]:
     """Σ⁻¹'s diagonal in an orthonormal basis, and whether the rest of it is only noise."""
     turned = matmul(whitener, axes)
@@ -56,15 +181,3 @@ def precisions_on_axes(
     values = diagonal(precision)
     slack = noise_share(whitener, noise).max() * jnp.outer(jnp.sqrt(values), jnp.sqrt(values))
     return values, (jnp.abs(precision - from_diagonal(values)) <= slack).all()
-
-
-def independent_columns(
-    covariance: Float[Array, "d d"], noise: Float[Array, " d"] | Float[Array, "d d"]
-) -> tuple[Bool[Array, " d"], Float[Array, "d d"]]:
-    """Which columns are not redundant, and the whitener of covariance + noise that shows it."""
-    covariance, noise = lax.stop_gradient((covariance, noise))
-    if noise.ndim == 1:
-        probe = inverse_cholesky(covariance + from_diagonal(noise))
-        return noise_share(probe, noise) < 0.5, probe
-    probe = inverse_cholesky(covariance + noise)
-    return (matmul(probe, noise) * probe).sum(1) < 0.5, probe

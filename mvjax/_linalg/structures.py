@@ -36,12 +36,20 @@ class Covariances(Struct):
 
     @property
     def log_det(self) -> Float[Array, "#k"]:
-        """log|Σ|."""
+        """log|Σ|: if Σ is singular, the log of the product of its eigenvalues that are not 0."""
         raise NotImplementedError
 
     @property
     def rank(self) -> Int[Array, "#k"]:
         """How many directions have variance."""
+        raise NotImplementedError
+
+    def as_arrays(self) -> Array:
+        """The covariances as users see them: matrices, or variances if they are diagonal."""
+        raise NotImplementedError
+
+    def whitener_arrays(self) -> Array:
+        """The whiteners as users see them: lower triangles, or inverse deviations."""
         raise NotImplementedError
 
     def whiten(self, u: Rows) -> Float[Array, "n e"]:
@@ -81,6 +89,18 @@ class Full(Covariances):
 
     matrices: Float[Array, "#k d d"]
     whiteners: Float[Array, "#k d d"]
+    log_dets: Float[Array, "#k"]
+    ranks: Int[Array, "#k"]
+
+    @classmethod
+    def from_whiteners(cls, matrices: Array, whiteners: Array) -> Self:
+        """For whiteners that leave out whole columns, if anything, so that their diagonals tell."""
+        return cls(
+            matrices=matrices,
+            whiteners=whiteners,
+            log_dets=_sum_over_diagonal(_log_variance, whiteners),
+            ranks=_sum_over_diagonal(lambda scale: (scale != 0).astype(jnp.int32), whiteners),
+        )
 
     @property
     def variances(self) -> Float[Array, "#k d"]:
@@ -88,11 +108,17 @@ class Full(Covariances):
 
     @property
     def log_det(self) -> Float[Array, "#k"]:
-        return self._sum_over_diagonal(_log_variance)
+        return self.log_dets
 
     @property
     def rank(self) -> Int[Array, "#k"]:
-        return self._sum_over_diagonal(lambda scale: (scale != 0).astype(jnp.int32))
+        return self.ranks
+
+    def as_arrays(self) -> Array:
+        return self.matrices
+
+    def whitener_arrays(self) -> Array:
+        return self.whiteners
 
     def whiten(self, u: Rows) -> Rows:
         return matmul(u, self.whiteners.T)
@@ -102,13 +128,6 @@ class Full(Covariances):
 
     def precision(self) -> Float[Array, "d d"]:
         return matmul(self.whiteners.T, self.whiteners)
-
-    def _sum_over_diagonal(self, term: Callable[[Array], Array]) -> Array:
-        d = self.whiteners.shape[-1]
-        if d <= tiny.MAX_FEATURES and self.whiteners.shape[:-2] == (1,):  # entrywise, to fuse
-            return tiny.total(term(self.whiteners[0][j, j]) for j in range(d))[None]
-        terms = term(diagonal(self.whiteners))
-        return terms.sum(-1, dtype=terms.dtype)
 
 
 class Diagonal(Covariances):
@@ -129,6 +148,12 @@ class Diagonal(Covariances):
     def rank(self) -> Int[Array, "#k"]:
         return (self.scales != 0).sum(-1, dtype=jnp.int32)
 
+    def as_arrays(self) -> Array:
+        return self.values
+
+    def whitener_arrays(self) -> Array:
+        return self.scales
+
     def whiten(self, u: Rows) -> Rows:
         return u * self.scales[None]
 
@@ -139,6 +164,14 @@ class Diagonal(Covariances):
         """Each feature's term of :attr:`log_normaliser`."""
         terms = -(_log_variance(self.scales) + math.log(2 * math.pi)) / 2
         return jnp.where(self.scales != 0, terms, 0)
+
+
+def _sum_over_diagonal(term: Callable[[Array], Array], whiteners: Array) -> Array:
+    d = whiteners.shape[-1]
+    if d <= tiny.MAX_FEATURES and whiteners.shape[:-2] == (1,):  # entry by entry, to fuse
+        return tiny.total(term(whiteners[0][j, j]) for j in range(d))[None]
+    terms = term(diagonal(whiteners))
+    return terms.sum(-1, dtype=terms.dtype)
 
 
 def _log_variance(scale: Array) -> Array:

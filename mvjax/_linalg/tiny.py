@@ -21,7 +21,7 @@ MAX_FEATURES = 8
 _MANY = 1024  # fewer problems would not repay the longer compilation
 
 
-def when_many(
+def unrolled_if_many_problems(
     general: Callable[..., Result], entrywise: Callable[..., Result], count: int = 1
 ) -> Callable[..., Result]:
     """``general``, which gives way to ``entrywise`` once ``vmap`` makes ``count`` problems many."""
@@ -31,7 +31,7 @@ def when_many(
     def _(size: int, batched: Sequence[PyTree], *args: PyTree) -> tuple[Result, PyTree]:
         one, other = (vmap_where(f, batched, size) for f in (general, entrywise))
         problems = 1 if jax.export.is_symbolic_dim(size) else count * size
-        result = when_many(one, other, problems)(*args)
+        result = unrolled_if_many_problems(one, other, problems)(*args)
         return result, jax.tree.map(lambda _: True, result)
 
     return function

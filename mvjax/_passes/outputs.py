@@ -1,6 +1,6 @@
 """What a scoring pass can return. It reduces each block of scores, so only that is ever stored."""
 
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,22 @@ from mvjax._rows.config import SMALL, XlaConfig
 
 Scores = Float[Array, "n k"]
 
-Output = Literal["scores", "distances", "labels", "log_proba", "proba"]
-"""The scores; −2 times them; the best class; or their log-softmax or softmax.
+Output = Literal["scores", "distances", "labels", "log_proba", "proba", "nearest"]
+"""The scores; −2 times them; the best class; their log-softmax or softmax; or a :class:`Nearest`.
 
 A row with no finite best score gives NaN throughout, or the label −1.
 """
 
 
-def from_scores(scores: Scores, output: Output, config: XlaConfig = SMALL) -> Array:
+class Nearest(NamedTuple):
+    """Each point's nearest class, and its squared Mahalanobis distance to that class."""
+
+    label: Int[Array, "*n"]
+    distance_sq: Float[Array, "*n"]
+
+
+# Any: an array for every output but "nearest".
+def from_scores(scores: Scores, output: Output, config: XlaConfig = SMALL) -> Any:  # noqa: ANN401
     """The ``output`` of a block of scores."""
     match output:
         case "scores":
@@ -29,6 +37,10 @@ def from_scores(scores: Scores, output: Output, config: XlaConfig = SMALL) -> Ar
         case "labels":
             best, top = argmax_and_max(scores, config)
             return jnp.where(jnp.isfinite(top), best, -1)
+        case "nearest":
+            best, top = argmax_and_max(scores, config)
+            finite = jnp.isfinite(top)
+            return Nearest(jnp.where(finite, best, -1), jnp.where(finite, 0 - 2 * top, jnp.nan))
         case "log_proba":
             return jax.nn.log_softmax(scores, axis=1)
         case "proba":

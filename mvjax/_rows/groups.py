@@ -1,10 +1,12 @@
 """Sums over the rows of one block, whole or grouped by a small integer label."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Int, Shaped
 
 from mvjax._linalg.arithmetic import einsum
@@ -48,6 +50,7 @@ def panel_products(
     return config.barrier(einsum("pnd,pne->pde", *config.barrier((a, b))))
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def outer_sum(
     a: Shaped[Array, "n d"], b: Shaped[Array, "n e"], config: XlaConfig
 ) -> Shaped[Array, "d e"]:
@@ -59,6 +62,21 @@ def outer_sum(
     left, right = (x[:body].reshape(-1, size, x.shape[1]) for x in (a, b))
     total = panel_products(left, right, config).sum(0)
     return total if body == len(a) else total + outer_sum(a[body:], b[body:], config)
+
+
+@functools.partial(outer_sum.defjvp, symbolic_zeros=True)
+def _(
+    config: XlaConfig, primals: tuple[Array, Array], tangents: tuple[Array | SymbolicZero, ...]
+) -> tuple[Array, Array]:
+    # Whole products transpose into whole products. Panels would each get a copy of the cotangent,
+    # which is slower, and can crash XLA's CPU library in JAX 0.10.
+    (a, b), (da, db) = primals, tangents
+    terms = [
+        einsum("nd,ne->de", left, right)
+        for left, right in ((da, b), (a, db))
+        if not isinstance(left, SymbolicZero) and not isinstance(right, SymbolicZero)
+    ]
+    return outer_sum(a, b, config), functools.reduce(jnp.add, terms)
 
 
 def strips(d: int) -> list[slice]:

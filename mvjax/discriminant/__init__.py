@@ -9,12 +9,12 @@ from mvjax.discriminant._folds import CrossValidation, cross_validate
 from mvjax.discriminant._kinds import KINDS
 from mvjax.discriminant._leave_one_out import leave_one_out
 from mvjax.discriminant._model import (
-    Discriminant,
     fit,
     from_moments,
     from_parameters,
     n_parameters,
 )
+from mvjax.discriminant._record import Discriminant
 from mvjax.discriminant._scores import (
     Coefficients,
     coefficients,

@@ -11,7 +11,8 @@ from mvjax._core.checks import PerClass
 from mvjax._core.compiled import compiled
 from mvjax._estimation.priors import priors_of
 from mvjax._linalg.arithmetic import safe_divide, safe_sqrt
-from mvjax.discriminant._model import Discriminant, from_moments, from_parameters
+from mvjax.discriminant._model import from_moments, from_parameters
+from mvjax.discriminant._record import Discriminant
 from mvjax.moments import Moments, total
 
 

@@ -13,9 +13,9 @@ from jaxtyping import Array, Bool, Float, Int, Real
 
 from mvjax._core import status
 from mvjax._core.checks import Labels, PerClass, Rows, Weights
-from mvjax._core.compiled import compiled
+from mvjax._core.compiled import compiled, refine_if, staged
 from mvjax._core.dtypes import working_dtype
-from mvjax._core.records import Record
+from mvjax._core.records import Record, Struct, static
 from mvjax._core.status import Fault, Status
 from mvjax._core.transforms import differentiate_as, worst_case
 from mvjax._estimation.regularisation import Regularisation, blend_of
@@ -23,7 +23,8 @@ from mvjax._linalg import rank
 from mvjax._passes.held_out import CandidatesOnAxes, Tally, tally, tally_on_axes
 from mvjax._rows.batch import Batch
 from mvjax.discriminant._kinds import Kind, form_of
-from mvjax.discriminant._model import Discriminant, estimate
+from mvjax.discriminant._model import estimate, first_attempt
+from mvjax.discriminant._record import Discriminant
 from mvjax.discriminant._scores import log_priors, predict_log_proba
 from mvjax.moments import Moments, summarise
 
@@ -42,7 +43,7 @@ class CrossValidation(Record):
     log_loss: Float[Array, "folds *grid"]
 
 
-@compiled("n_classes", "kind")
+@staged("n_classes", "kind")
 def cross_validate(
     X: Rows,
     y: Labels,
@@ -79,10 +80,35 @@ def cross_validate(
             "folds must hold row numbers, one line for each of two folds or more; "
             f"got {folds.dtype} of shape {folds.shape}."
         )
-    (n, d), dtype = rows.X.shape, working_dtype(rows.X)
-    grid = _Candidate(
-        *jnp.broadcast_arrays(*(jnp.asarray(a, dtype) for a in (pooling, shrinkage, ridge)))
+    grid = Regularisation(ddof=ddof, pooling=pooling, shrinkage=shrinkage, ridge=ridge)
+    search = _Search(
+        rows=rows, folds=folds, priors=priors, grid=grid, kind=kind, n_classes=n_classes
     )
+    result, doubtful = _run(search, careful=False)
+    return result if form_of(kind).diagonal else refine_if(doubtful, _run_carefully, result, search)
+
+
+class _Search(Struct):
+    rows: Batch
+    folds: Int[Array, "folds m"]
+    priors: PerClass | None
+    grid: Regularisation
+    kind: Kind = static()
+    n_classes: int = static()
+
+
+def _run_carefully(_: CrossValidation, search: _Search) -> CrossValidation:
+    result, _doubtful = _run(search, careful=True)
+    return result
+
+
+@compiled("careful")
+def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array, ""]]:
+    """The scores, and whether some model was near singular. If ``careful``, such are refined."""
+    rows, folds, kind, pooling = search.rows, search.folds, search.kind, search.grid.pooling
+    (n, d), dtype = rows.X.shape, working_dtype(rows.X)
+    values = pooling, search.grid.shrinkage, search.grid.ridge
+    grid = _Candidate(*jnp.broadcast_arrays(*(jnp.asarray(a, dtype) for a in values)))
     shape = grid.pooling.shape
     if 0 in shape:
         raise ValueError("pooling, shrinkage and ridge must each hold one value or more.")
@@ -93,23 +119,31 @@ def cross_validate(
         return chosen._replace(weights=weights).zero_unweighted_extremes()
 
     form = form_of(kind)._asdict()
-    parts = lax.map(lambda fold: summarise(rows_of(fold), n_classes, **form), folds)
+    parts = lax.map(lambda fold: summarise(rows_of(fold), search.n_classes, **form), folds)
     everything, trainings = _merge_all_but_each(parts)
 
     # Candidates with the same pooling form a family.
     family = np.arange(np.size(pooling)).reshape(np.shape(pooling))
     order = np.argsort(np.broadcast_to(family, shape), None, stable=True)
     families = jax.tree.map(lambda a: a.ravel()[order].reshape(family.size, -1), grid)
-    score: Callable[..., Tally] = functools.partial(_tally_by_models, kind)
-    if kind == "quadratic" and len(order) > 2 * family.size and folds.shape[1] > 16 * d:
+    score: Callable[..., _Scores] = functools.partial(_tally_by_models, kind)
+    worth_axes = len(order) > 2 * family.size and folds.shape[1] > 16 * d
+    if kind == "quadratic" and worth_axes and not careful:
         score = differentiate_as(_tally_by_axes, lambda _, *args: _tally_by_models(kind, *args))
 
-    def score_fold(each: tuple[Array, Moments]) -> Tally:
-        numbers, training = each
-        fold = _Fold(training, rows_of(numbers), priors, ddof)
-        tallies = lax.map(functools.partial(score, fold), families)
-        return jax.tree.map(lambda a: a / fold.held_out.weights_or_ones(dtype).sum(), tallies)
+    def rows_outside(fold: Array) -> Batch:
+        trains = _is_listed(folds, n) & ~_is_listed(fold, n)
+        return rows._replace(weights=jnp.where(trains, rows.weights_or_ones(dtype), 0))
 
+    def score_fold(each: tuple[Array, Moments]) -> _Scores:
+        numbers, training = each
+        training_rows = rows_outside(numbers) if careful else None
+        fold = _Fold(training, training_rows, rows_of(numbers), search.priors, search.grid.ddof)
+        scores = lax.map(functools.partial(score, fold), families)
+        weight = fold.held_out.weights_or_ones(dtype).sum()
+        return scores._replace(tally=jax.tree.map(lambda a: a / weight, scores.tally))
+
+    scores = lax.map(score_fold, (folds, trainings))
     fault = status.first(
         _of_folds(folds, n),
         everything.fault,
@@ -119,9 +153,9 @@ def cross_validate(
         status.nan_if_faulty(
             fault, a.reshape(len(folds), -1)[:, np.argsort(order)].reshape(-1, *shape)
         )
-        for a in lax.map(score_fold, (folds, trainings))
+        for a in scores.tally
     )
-    return CrossValidation(accuracy=accuracy, log_loss=loss, fault=fault)
+    return CrossValidation(accuracy=accuracy, log_loss=loss, fault=fault), scores.doubtful.any()
 
 
 def _merge_all_but_each(parts: Moments) -> tuple[Moments, Moments]:
@@ -136,9 +170,14 @@ def _merge_all_but_each(parts: Moments) -> tuple[Moments, Moments]:
 
 def _of_folds(folds: Array, n: int) -> Fault:
     """Whether each row number is in range and in one fold alone, so that no test row trains."""
-    folds = folds.astype(jnp.int32)
-    tested = jnp.zeros(n, bool).at[jnp.where(folds < 0, n, folds)].set(True, mode="drop")
-    return status.flag(tested.sum() != (folds != -1).sum(), Status.BAD_FOLD)
+    return status.flag(
+        _is_listed(folds, n).sum() != (folds.astype(jnp.int32) != -1).sum(), Status.BAD_FOLD
+    )
+
+
+def _is_listed(numbers: Array, n: int) -> Bool[Array, " n"]:
+    numbers = numbers.astype(jnp.int32)
+    return jnp.zeros(n, bool).at[jnp.where(numbers < 0, n, numbers)].set(True, mode="drop")
 
 
 class _Candidate(NamedTuple):
@@ -149,17 +188,29 @@ class _Candidate(NamedTuple):
 
 class _Fold(NamedTuple):
     training: Moments
+    training_rows: Batch | None  # given if models may read them again
     held_out: Batch
     priors: PerClass | None
     ddof: ArrayLike
 
 
+class _Scores(NamedTuple):
+    tally: Tally
+    doubtful: Bool[Array, "*candidates"]
+
+
 def _each_model(
     use: Callable[[Discriminant], Result], kind: Kind, fold: _Fold, family: _Candidate
-) -> Result:
-    def one(candidate: _Candidate) -> Result:
+) -> tuple[Result, Bool[Array, " candidates"]]:
+    """``use`` of each candidate's model, and whether that is too near singular to be trusted."""
+
+    def one(candidate: _Candidate) -> tuple[Result, Array]:
         options = Regularisation(ddof=fold.ddof, **candidate._asdict())
-        return use(estimate(fold.training, None, kind, fold.priors, options))
+        if fold.training_rows is not None:
+            model = estimate(fold.training, fold.training_rows, kind, fold.priors, options)
+            return use(model), jnp.array(False)
+        attempt = first_attempt(fold.training, kind, fold.priors, options, True)
+        return use(attempt.model), attempt.doubtful
 
     return lax.map(jax.checkpoint(one), family)
 
@@ -169,8 +220,8 @@ def _tally_model(model: Discriminant, fold: _Fold) -> Tally:
     return jax.tree.map(functools.partial(status.nan_if_faulty, model.fault), result)
 
 
-def _tally_by_models(kind: Kind, fold: _Fold, family: _Candidate) -> Tally:
-    return _each_model(functools.partial(_tally_model, fold=fold), kind, fold, family)
+def _tally_by_models(kind: Kind, fold: _Fold, family: _Candidate) -> _Scores:
+    return _Scores(*_each_model(functools.partial(_tally_model, fold=fold), kind, fold, family))
 
 
 class _OnAxes(NamedTuple):
@@ -182,7 +233,7 @@ class _OnAxes(NamedTuple):
     own_tally: Tally
 
 
-def _tally_by_axes(fold: _Fold, family: _Candidate) -> Tally:
+def _tally_by_axes(fold: _Fold, family: _Candidate) -> _Scores:
     """:func:`_tally_by_models` for the quadratic kind, with the rows turned once for all.
 
     Shrinkage and a ridge leave the eigenvectors as they are. But eigenvectors, unlike Cholesky
@@ -191,7 +242,7 @@ def _tally_by_axes(fold: _Fold, family: _Candidate) -> Tally:
     """
     options = Regularisation(ddof=fold.ddof, pooling=family.pooling[0])
     blend, _ = blend_of(fold.training, options, shared=False)
-    axes = jnp.linalg.eigh(blend.covariances(fold.training)).eigenvectors
+    axes = jnp.linalg.eigh(blend.covariances(fold.training.scatter)).eigenvectors
 
     def on_axes(model: Discriminant) -> _OnAxes:
         noise = rank.rounding_noise(model.structure.variances, model.means)
@@ -205,9 +256,10 @@ def _tally_by_axes(fold: _Fold, family: _Candidate) -> Tally:
         )
         return _OnAxes(precisions, offsets, sound & aligned.all(), own_tally)
 
-    each = _each_model(on_axes, "quadratic", fold, family)
+    each, doubtful = _each_model(on_axes, "quadratic", fold, family)
     candidates = CandidatesOnAxes(
         means=fold.training.mean, axes=axes, precisions=each.precisions, offsets=each.offsets
     )
     together = tally_on_axes(candidates, fold.held_out)
-    return jax.tree.map(functools.partial(jnp.where, each.served), together, each.own_tally)
+    where_served = functools.partial(jnp.where, each.served)
+    return _Scores(jax.tree.map(where_served, together, each.own_tally), doubtful)

@@ -8,17 +8,19 @@ from jaxtyping import Array, Float
 
 from mvjax._core import checks
 from mvjax._core.checks import Labels, PerClass, Rows, Weights
-from mvjax._core.compiled import compiled
+from mvjax._core.compiled import compiled, staged
+from mvjax._estimation.layout import locate
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._linalg import rank
 from mvjax._passes.leave_one_out import FittedClasses, left_out_posteriors
 from mvjax._rows.batch import Batch
 from mvjax.discriminant._model import estimate
+from mvjax.discriminant._record import Discriminant
 from mvjax.discriminant._scores import classes_of
-from mvjax.moments import degrees_of_freedom, summarise
+from mvjax.moments import Moments, degrees_of_freedom, summarise
 
 
-@compiled("n_classes", "kind")
+@staged("n_classes", "kind")
 def leave_one_out(
     X: Rows,
     y: Labels,
@@ -48,15 +50,26 @@ def leave_one_out(
     rows = Batch.checked(X, y, weights)
     moments = summarise(rows, n_classes, pooled=shared)
     model = estimate(moments, rows, kind, priors, Regularisation(ddof=ddof))
+    return _score_left_out(model, moments, rows, ddof)
+
+
+@compiled()
+def _score_left_out(model: Discriminant, moments: Moments, rows: Batch, ddof: ArrayLike) -> Array:
     (ddof,) = checks.scalars(moments.mean, ddof=ddof)
-    size = jnp.abs(model.means).max(0, keepdims=True) if shared else model.means
-    noise = rank.rounding_noise(model.structure.variances, size)
+    columns = locate(moments.weight, model.means).class_columns(model.structure.variances)
+    one_pass, two_passes = (
+        rank.noise_share(model.whiteners, rank.rounding_noise(*columns, passes)).max(1)
+        for passes in (1, 2)
+    )
     classes = classes_of(model, "log_proba")
     fit = FittedClasses(
         classes=classes.replace(offsets=classes.offsets + model.structure.log_normaliser),
         weight=moments.weight,
         freedom=degrees_of_freedom(moments, ddof),
         ddof=ddof,
-        uncertainty=rank.noise_share(model.whiteners, noise).max(1),
+        # The fit took a second pass if the first left more noise than is tolerable.
+        uncertainty=jnp.clip(
+            jnp.sqrt(two_passes) / 8, jnp.minimum(one_pass, rank.tolerable_share(ddof))
+        ),
     )
     return left_out_posteriors(fit, rows)

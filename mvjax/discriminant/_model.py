@@ -1,59 +1,42 @@
-"""The record of a fitted classifier, and the three ways to make one."""
+"""The three ways to make a classifier: from rows, from moments and from parameters."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Real
+from jaxtyping import Array, Bool, Real
 
 from mvjax._core import checks, status
 from mvjax._core.checks import Labels, PerClass, Rows, Weights
-from mvjax._core.compiled import compiled
-from mvjax._core.records import Record, static
+from mvjax._core.compiled import compiled, refine_if, staged
 from mvjax._core.status import Fault, Status
-from mvjax._estimation import within
+from mvjax._estimation.factoring import Factored, factor_diagonal, factor_full
 from mvjax._estimation.intensity import with_intensity
+from mvjax._estimation.layout import Layout, locate
 from mvjax._estimation.priors import priors_of
-from mvjax._estimation.regularisation import Regularisation, blend_of
+from mvjax._estimation.refinement import Problem, factor_carefully
+from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
 from mvjax._linalg.arithmetic import diagonal
 from mvjax._linalg.cholesky import is_symmetric
-from mvjax._linalg.structures import Covariances, Diagonal, Full
+from mvjax._linalg.structures import Diagonal
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.discriminant._kinds import KINDS, MEANS_ONLY, Kind, form_of
+from mvjax.discriminant._record import Discriminant
 from mvjax.moments import Moments, check_form, diagonal_of, summarise
 
 
-class Discriminant(Record):
-    """One normal for each class, factored once.
+class Attempt(NamedTuple):
+    """A classifier from one factorisation, and what is needed to do better if that is doubtful."""
 
-    Attributes:
-        means: The class means. A class with no rows sits at ``centre``.
-        covariances: Matrices, or variances for the diagonal kinds. The class axis is 1 if shared.
-        whiteners: Their inverse Cholesky factors, zero in constant and redundant columns.
-        priors: The class probabilities.
-        centre: The mean of all rows.
-        slopes: S⁻¹(mₖ − centre) if the covariance is shared, and otherwise None.
-    """
-
-    kind: Kind = static()
-    means: Float[Array, "k d"]
-    covariances: Float[Array, "#k d d"] | Float[Array, "#k d"]
-    whiteners: Float[Array, "#k d d"] | Float[Array, "#k d"]
-    priors: Float[Array, " k"]
-    centre: Float[Array, " d"]
-    slopes: Float[Array, "k d"] | None
-
-    @property
-    def structure(self) -> Covariances:
-        """The covariances, as the passes take them."""
-        if form_of(self.kind).diagonal:
-            return Diagonal(values=self.covariances, scales=self.whiteners)
-        return Full(matrices=self.covariances, whiteners=self.whiteners)
+    model: Discriminant
+    doubtful: Bool[Array, ""]
+    layout: Layout
+    blend: Blend
 
 
-@compiled("n_classes", "kind")
+@staged("n_classes", "kind")
 def fit(
     X: Rows,
     y: Labels,
@@ -101,7 +84,7 @@ def fit(
     return estimate(moments, rows, kind, priors, options)
 
 
-@compiled("kind")
+@staged("kind")
 def from_moments(
     moments: Moments,
     *,
@@ -132,7 +115,7 @@ def from_moments(
     return estimate(moments, None, kind, priors, options)
 
 
-@compiled("kind")
+@staged("kind")
 def from_parameters(
     means: Real[ArrayLike, "k d"],
     covariances: Real[ArrayLike, "..."] | None = None,
@@ -156,6 +139,14 @@ def from_parameters(
     >>> mv.discriminant.predict_proba(model, [1.0, 5.0]).tolist()
     [0.5, 0.5]
     """
+    attempt = _from_parameters(means, covariances, priors, kind)
+    return _settle(attempt, attempt.model.covariances, None)
+
+
+@compiled("kind")
+def _from_parameters(
+    means: ArrayLike, covariances: ArrayLike | None, priors: PerClass | None, kind: Kind | None
+) -> Attempt:
     shape = None if covariances is None else jnp.shape(covariances)
     means, given = checks.floats(
         means=means, covariances=1.0 if covariances is None else covariances
@@ -173,9 +164,10 @@ def from_parameters(
     symmetric = jnp.isfinite(given) if form.diagonal else jax.vmap(is_symmetric)(given)
     variances = given if form.diagonal else diagonal(given)
     fault = status.first(
-        status.of_parameters(means, symmetric), status.flag_column(variances < 0, Status.SINGULAR)
+        status.of_parameters(means, symmetric), status.flag_column(variances < 0, Status.INDEFINITE)
     )
-    return _assemble(kind, jnp.ones_like(means[:, 0]), means, given, priors, fault)
+    weight, blend = jnp.ones_like(means[:, 0]), Blend.as_given(variances)
+    return _assemble(kind, weight, means, given, blend, priors, fault, can_reread=False)
 
 
 def n_parameters(model: Discriminant, *, means: bool = True, priors: bool = True) -> int:
@@ -210,19 +202,27 @@ def estimate(
     checks.whole_number("The number of classes", len(moments.weight), 2)
     if moments.pooled and not form.pooled:
         raise ValueError(f"kind={kind!r} needs each class's scatter: use pooled=False.")
-    moments = diagonal_of(moments) if form.diagonal else moments
-    return _from_options(moments, kind, priors, with_intensity(options, moments, rows))
+    options = with_intensity(options, moments, rows)
+    attempt = first_attempt(moments, kind, priors, options, rows is not None)
+    return _settle(attempt, moments.scatter, rows)
 
 
-@compiled("kind")
-def _from_options(
-    moments: Moments, kind: Kind, priors: PerClass | None, options: Regularisation
-) -> Discriminant:
-    blend, fault = blend_of(moments, options, shared=form_of(kind).pooled)
-    covariances = blend.covariances(moments)
+@compiled("kind", "can_reread")
+def first_attempt(
+    moments: Moments, kind: Kind, priors: PerClass | None, options: Regularisation, can_reread: bool
+) -> Attempt:
+    """The classifier for ``moments``, if its covariances are not near singular."""
+    form = form_of(kind)
+    blend, fault = blend_of(moments, options, shared=form.pooled)
+    if form.diagonal:
+        covariances = blend.variances(diagonal_of(moments).scatter)
+    else:
+        covariances = blend.covariances(moments.scatter)
     if kind == "spherical":
         covariances = jnp.broadcast_to(covariances.mean(1, keepdims=True), covariances.shape)
-    return _assemble(kind, moments.weight, moments.mean, covariances, priors, fault)
+    return _assemble(
+        kind, moments.weight, moments.mean, covariances, blend, priors, fault, can_reread
+    )
 
 
 def _assemble(
@@ -230,30 +230,56 @@ def _assemble(
     weight: Array,
     means: Array,
     covariances: Array,
+    blend: Blend,
     priors: PerClass | None,
     fault: Fault,
-) -> Discriminant:
+    can_reread: bool,
+) -> Attempt:
     if kind in MEANS_ONLY and priors is not None:
         raise ValueError(f"kind={kind!r} has equal priors; 'spherical' takes others.")
-    layout = within.locate(weight, means)
+    layout = locate(weight, means)
     priors, bad_priors = priors_of(weight, 1.0 if kind in MEANS_ONLY else priors)
-    structure: Covariances
     if kind in MEANS_ONLY:
-        covariances = whiteners = jnp.ones_like(means[:1])
-        structure, singular = Diagonal(values=covariances, scales=whiteners), fault
+        ones = jnp.ones_like(means[:1])
+        factored = Factored(Diagonal(values=ones, scales=ones), None, fault, jnp.array(False))
     elif form_of(kind).diagonal:
-        structure, singular = within.factor_diagonal(covariances, layout)
-        whiteners = structure.scales
+        factored = factor_diagonal(covariances, layout)
     else:
-        structure, singular = within.factor_full(covariances, layout)
-        whiteners = structure.whiteners
-    return Discriminant(
+        factored = factor_full(covariances, layout, can_reread=can_reread)
+    unfactored = Discriminant(
         kind=kind,
         means=layout.means,
-        covariances=covariances,
-        whiteners=whiteners,
         priors=priors,
         centre=layout.centre,
-        slopes=structure.first().solve(layout.offsets) if len(structure) == 1 else None,
-        fault=status.first(fault, bad_priors, singular),
+        slopes=None,
+        structure=factored.structure,
+        null_space=None,
+        fault=status.first(fault, bad_priors),
+    )
+    model = _with_factors(unfactored, factored)
+    return Attempt(model, factored.doubtful & (model.status == 0), layout, blend)
+
+
+def _settle(attempt: Attempt, scatter: Array, rows: Batch | HostBatch | None) -> Discriminant:
+    """The attempt's model or, if that is doubtful, one that is factored with care."""
+    if form_of(attempt.model.kind).diagonal:
+        return attempt.model
+    problem = Problem(layout=attempt.layout, blend=attempt.blend, scatter=scatter)
+    return refine_if(attempt.doubtful, _refactor, attempt.model, problem, rows)
+
+
+def _refactor(
+    model: Discriminant, problem: Problem, rows: Batch | HostBatch | None
+) -> Discriminant:
+    return _with_factors(model, factor_carefully(problem, rows))
+
+
+@compiled()
+def _with_factors(model: Discriminant, factored: Factored) -> Discriminant:
+    structure, offsets = factored.structure, model.means - model.centre[None]
+    return model.replace(
+        structure=structure,
+        null_space=factored.null_space,
+        slopes=structure.first().solve(offsets) if len(structure) == 1 else None,
+        fault=status.first(model.fault, factored.fault),
     )

@@ -17,7 +17,7 @@ from mvjax._passes.distances import Classes
 from mvjax._passes.linear import LinearClasses, linear_decisions
 from mvjax._passes.outputs import Output
 from mvjax.discriminant._kinds import MEANS_ONLY
-from mvjax.discriminant._model import Discriminant
+from mvjax.discriminant._record import Discriminant
 
 
 class Coefficients(NamedTuple):
@@ -140,7 +140,7 @@ def mahalanobis_sq(
     classes = Classes(
         means=model.means, covariances=model.structure, offsets=present, output="distances"
     )
-    return score_classes(classes, X, missing, normalised=False)
+    return score_classes(classes, X, missing, model.null_space, normalised=False)
 
 
 @compiled()
@@ -166,7 +166,7 @@ def coefficients(model: Discriminant) -> Coefficients:
     precisions = jnp.broadcast_to(precisions, (k, d, d))
     quadratic, linear = -precisions / 2, _times_precision(structure, model.means)
     constant = -(linear * model.means).sum(1) / 2
-    if model.slopes is None:
+    if not _shares_covariance(model):
         constant += structure.log_normaliser
     elif model.kind == "linear":
         quadratic = jnp.zeros_like(quadratic)
@@ -196,7 +196,9 @@ def _decide(model: Discriminant, X: Points, output: Output, missing: Policy) -> 
         slopes = 2 * model.slopes if model.kind == "nearest_mean" else model.slopes
         linear = LinearClasses(classes=classes, centre=model.centre, slopes=slopes)
         return linear_decisions.at_points(linear, X)
-    return score_classes(classes, X, missing, normalised=model.slopes is None)
+    return score_classes(
+        classes, X, missing, model.null_space, normalised=not _shares_covariance(model)
+    )
 
 
 def _scores_about(origin: Array, model: Discriminant, X: Points, missing: Policy) -> Array:
@@ -205,8 +207,10 @@ def _scores_about(origin: Array, model: Discriminant, X: Points, missing: Policy
     if model.kind == "inner_product":
         return _inner_products(model, X, "scores", missing)
     classes = classes_of(model, "scores")
-    if model.kind != "linear" or model.slopes is None:
-        return score_classes(classes, X, missing, normalised=model.slopes is None)
+    if model.kind != "linear" or not _shares_covariance(model):
+        return score_classes(
+            classes, X, missing, model.null_space, normalised=not _shares_covariance(model)
+        )
     if missing == "error":
         slopes = _times_precision(model.structure, model.means - origin[None])
         planes = LinearClasses(classes=classes, centre=origin, slopes=slopes).as_affine()
@@ -214,8 +218,12 @@ def _scores_about(origin: Array, model: Discriminant, X: Points, missing: Policy
     with_origin = classes.replace(
         means=jnp.concatenate([origin[None], model.means]), offsets=jnp.pad(classes.offsets, (1, 0))
     )
-    both = score_classes(with_origin, X, missing, normalised=False)
+    both = score_classes(with_origin, X, missing, model.null_space, normalised=False)
     return both[..., 1:] - both[..., :1]
+
+
+def _shares_covariance(model: Discriminant) -> bool:
+    return len(model.structure) == 1
 
 
 def _inner_products(model: Discriminant, X: Array, output: Output, missing: Policy) -> Array:

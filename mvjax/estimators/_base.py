@@ -22,6 +22,7 @@ from mvjax._core.compiled import as_jit_argument
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Record
 from mvjax._core.status import Status, check
+from mvjax._estimation.refinement import resolved_directions
 from mvjax._rows import staging
 from mvjax._rows.staging import HostBatch
 from mvjax.moments import Moments, summarise
@@ -237,6 +238,17 @@ def warn_of_small_weights(moments: Moments) -> None:
         warn(
             "A weight counts copies of its row, and these sum to less than two rows, so the "
             "shrinkage is too strong. Scale them to sum to the number of rows."
+        )
+
+
+def warn_if_unresolved(moments: Moments, whiteners: jax.Array, found: jax.Array) -> None:
+    """Warn if a fit from ``moments`` alone, of rank ``found``, may have lost a direction."""
+    resolved, possible = jax.device_get(resolved_directions(moments, whiteners, found))
+    if resolved < possible:
+        warn(
+            f"Only {resolved} of {possible} directions have a variance that moments resolve at "
+            "this precision. That is harmless if columns are redundant. If they may be only "
+            "nearly so, call fit on all the rows, use float64, or regularise."
         )
 
 

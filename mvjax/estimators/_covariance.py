@@ -3,13 +3,14 @@
 from typing import Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from mvjax import gaussian, moments, shrinkage
+from mvjax import gaussian, moments
 from mvjax._core import checks
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._estimation.intensity import ledoit_wolf_intensity
+from mvjax._core.status import Status
+from mvjax._estimation.intensity import ledoit_wolf_intensity, oas_intensity
+from mvjax._estimation.regularisation import Regularisation
 from mvjax._rows.staging import HostBatch
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
@@ -18,14 +19,14 @@ from mvjax.estimators._base import (
     attribute,
     not_finite,
     status_of,
+    warn_if_unresolved,
     warn_of_small_weights,
 )
 from mvjax.moments import about_origin
-from mvjax.shrinkage import shrunk_by
 
 
 class EmpiricalCovariance(Estimator):
-    """The maximum-likelihood covariance. Distances ignore constant and redundant features.
+    """The maximum-likelihood covariance. If it is singular, distances use its pseudo-inverse.
 
     Args:
         store_precision: Whether ``precision_`` is available.
@@ -87,17 +88,18 @@ class EmpiricalCovariance(Estimator):
         with self._precision_scope():
             self._merge_into("moments_", self._moments_of(rows))
             summary = about_origin(self.moments_) if self.assume_centered else self.moments_
-            estimate = self._estimate(summary, rows)
-            parameters = estimate.mean, estimate.covariance
-            model = gaussian.from_covariance(*parameters, allow_singular=True)
-            self._set_model(
-                model.replace(fault=estimate.fault) if status_of(estimate) else model, final=final
+            options = Regularisation(shrinkage=self._intensity(summary, rows))
+            model = gaussian.estimate(
+                summary, rows if final else None, options, allow_singular=True
             )
+            self._set_model(model, final=final)
+            if not final and status_of(model) == Status.OK:
+                warn_if_unresolved(summary, model.whitener, model.rank)
         return self
 
-    def _estimate(self, summary: moments.Moments, rows: HostBatch) -> shrinkage.Shrunk:
-        """The mean and covariance of ``summary``. ``rows`` are those of the latest call."""
-        return shrunk_by(summary, jnp.zeros((), summary.mean.dtype))
+    def _intensity(self, summary: moments.Moments, rows: HostBatch) -> float:
+        """How far to shrink the covariance of ``summary``. ``rows`` are the latest call's."""
+        return 0.0
 
     def _inverse_covariance(self) -> jax.Array:
         return gaussian.precision(self.model_)
@@ -120,11 +122,10 @@ class LedoitWolf(EmpiricalCovariance):
 
     partial_fit = property()  # type: ignore[assignment]  # the intensity needs a second pass
 
-    def _estimate(self, summary: moments.Moments, rows: HostBatch) -> shrinkage.Shrunk:
+    def _intensity(self, summary: moments.Moments, rows: HostBatch) -> float:
         warn_of_small_weights(summary)
-        intensity = ledoit_wolf_intensity(summary, rows)
-        self.shrinkage_ = float(intensity)
-        return shrunk_by(summary, intensity)
+        self.shrinkage_ = float(ledoit_wolf_intensity(summary, rows))
+        return self.shrinkage_
 
 
 class OAS(EmpiricalCovariance):
@@ -135,8 +136,7 @@ class OAS(EmpiricalCovariance):
         assume_centered: Whether to take the mean as zero.
     """
 
-    def _estimate(self, summary: moments.Moments, rows: HostBatch) -> shrinkage.Shrunk:
+    def _intensity(self, summary: moments.Moments, rows: HostBatch) -> float:
         warn_of_small_weights(summary)
-        estimate = shrinkage.oas_from_moments(summary)
-        self.shrinkage_ = float(estimate.shrinkage)
-        return estimate
+        self.shrinkage_ = float(oas_intensity(summary))
+        return self.shrinkage_

@@ -21,6 +21,7 @@ from mvjax.estimators._base import (
     raise_unsupported,
     status_of,
     warn,
+    warn_if_unresolved,
     warn_of_small_weights,
 )
 from mvjax.estimators._classifier import Classifier, NaiveBayes, fitted_priors
@@ -53,12 +54,15 @@ class GaussianClassifier(Classifier):
         if floor and status_of(model) == Status.ZERO_VARIANCE:
             warn(
                 "There is zero variance within classes in a direction where their means differ, as "
-                f"when features outnumber rows. Each column gains {floor:g} of its overall "
-                "variance, so probabilities will be overconfident: prefer to set shrinkage."
+                "when features outnumber rows, or partial_fit cannot resolve it. Each column gains "
+                f"{floor:g} of its overall variance, so probabilities will be overconfident: "
+                "prefer to set shrinkage."
             )
             floored = options.replace(smoothing=floor)
             model = discriminant.estimate(summary, rows, kind, priors, floored)
         self._set_model(model, final=final)
+        if rows is None and not form_of(kind).diagonal and status_of(model) == Status.OK:
+            warn_if_unresolved(summary, model.whiteners, model.rank)
 
 
 class _DiscriminantOfAnyKind(GaussianClassifier):
@@ -131,7 +135,7 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
     """:class:`GaussianDiscriminant`, with pooling and shrinkage chosen by cross-validation.
 
     Each fold's moments are computed once and merged, so the grid costs only its scoring. Ties go
-    to the first candidate, and singular ones are passed over.
+    to the first candidate, and singular ones are passed over with a warning.
 
     Args:
         kind: Which classifier to fit, as in :func:`mvjax.discriminant.fit`.
@@ -212,6 +216,9 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
                 "The log loss is infinite: a class has prior 0, or rows in one fold alone. Add "
                 "rows of that class, or use scoring='accuracy'."
             )
+        if len(failed := np.argwhere(np.isnan(means))):
+            pairs = [(float(poolings[i]), float(shrinkages[j])) for i, j in failed]
+            warn(f"These (pooling, shrinkage) are singular on some fold, and left out: {pairs}.")
         i, j = np.unravel_index(np.nanargmax(means), means.shape)
         self.pooling_, self.shrinkage_, self.best_score_ = poolings[i], shrinkages[j], means[i, j]
         options = Regularisation.given(

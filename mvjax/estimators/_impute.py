@@ -3,6 +3,7 @@
 from types import ModuleType
 from typing import Self
 
+import numpy as np
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
@@ -57,6 +58,18 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
             warn(
                 f"EM did not converge in {self.max_iter} steps: raise max_iter.", ConvergenceWarning
             )
+        if self.model_.covariance is not None:
+            with self._precision_scope():
+                found, varying = (
+                    int(self.model_.rank),
+                    np.count_nonzero(self.covariance_.diagonal()),
+                )
+            if found < min(varying, len(rows.X) - 1):
+                warn(
+                    f"Only {found} of {varying} directions have more variance than the floor that "
+                    "imputation puts under them. That is harmless if columns are redundant. If "
+                    "they are only nearly so, float64 fills their gaps more closely."
+                )
         return self
 
     def transform(self, X: RowsLike) -> NumpyOrJax:

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from mvjax import moments, regression
 from mvjax._core import checks
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._core.status import Status
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.estimators._base import (
@@ -23,6 +24,8 @@ from mvjax.estimators._base import (
     attribute,
     not_finite,
     raise_unsupported,
+    status_of,
+    warn_if_unresolved,
 )
 from mvjax.regression import Weighting
 
@@ -42,7 +45,7 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
 
     @atomic
     def fit(self, X: RowsLike, y: NumbersLike, sample_weight: NumbersLike | None = None) -> Self:
-        """Fit, reading the rows again to refine, or for QR, if their conditioning calls for it."""
+        """Fit, reading the rows again to refine if their conditioning calls for it."""
         rows = self._regression_batch(X, y, sample_weight)
         with self._precision_scope():
             if len(rows.X) >= rows.X.shape[1]:
@@ -68,6 +71,8 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
                 intercept=self.fit_intercept,
             )
             self._fit_targets(solve, rows, final=False)
+            if status_of(self.model_) == Status.OK and self.model_.whitener is not None:
+                warn_if_unresolved(self.moments_, self.model_.whitener, self.model_.rank)
         return self
 
     def predict(self, X: RowsLike) -> NumpyOrJax:
@@ -105,13 +110,10 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
             return regression.fit(
                 rows.X, Y, weights=rows.weights, ridge=ridge, intercept=self.fit_intercept
             )
-        model, self._passes_ = regression.from_passes(
-            self.moments_,
-            _with_target_matrix(rows),
-            n_targets=Y.shape[1],
-            ridge=ridge,
-            intercept=self.fit_intercept,
+        model, refined = regression.estimate(
+            self.moments_, _with_target_matrix(rows), Y.shape[1], ridge, self.fit_intercept
         )
+        self._passes_ += int(jax.device_get(refined))
         return model
 
     def _fit_targets(
@@ -315,7 +317,7 @@ class RidgeCV(_Penalised):
         self.loo_error_ = np.array(path.loo_error)
         each = self.alpha_per_target and Y.shape[1] > 1
         errors = self.loo_error_ if each else self.loo_error_.mean(1)
-        self.alpha_, self.best_score_ = alphas[np.nanargmin(errors, 0)], -np.nanmin(errors, 0)
+        self.alpha_, self.best_score_ = alphas[np.argmin(errors, 0)], -np.min(errors, 0)
         return self.alpha_
 
     def _grid_search(self, rows: HostBatch) -> float:

@@ -11,7 +11,6 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Labels, Points, Rows, Weights
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import working_dtype
-from mvjax._core.status import Status
 from mvjax._linalg import arithmetic
 from mvjax._linalg.arithmetic import Compensated, safe_divide, two_sum
 from mvjax._passes.class_sums import Frame
@@ -153,7 +152,7 @@ def _of_shard(frame: Frame | None, batch: Batch, k: int, diagonal: bool, pooled:
     squares = sums.second if diagonal else arithmetic.diagonal(sums.second)
     fault = status.first(
         batch.fault(k),
-        status.flag_column(~jnp.isfinite(squares), Status.NOT_FINITE),
+        status.of_sums(sums.first, squares),
     )
     totals = Totals(
         count=Compensated.exactly(sums.count),

@@ -1,6 +1,5 @@
 """Fewer rows than features: solve an n × n system, and express the slopes through the rows."""
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -94,14 +93,20 @@ def solve_dual(rows: Batch, ridge: ArrayLike, intercept: bool) -> Regression:
     def by_svd() -> tuple[Array, Array]:
         padding = from_diagonal(safe_sqrt(ridge + jnp.where(root == 0, size, 0)))
         wide = jnp.concatenate([A, jnp.sqrt(size) * ones[:, None], padding], 1)
-        inverse = jnp.linalg.pinv(wide, rtol=4 * math.sqrt(d) * eps)
-        return matmul(inverse[:d], B), jnp.round((wide * inverse.T).sum()).astype(jnp.int32)
+        inverse = jnp.linalg.pinv(wide, rtol=rank.resolution(scale) / 2)
+        solution = matmul(inverse, B)
+        for _ in range(2):  # an explicit inverse leaves a residual of eps times its own size
+            solution += matmul(inverse, B - matmul(wide, solution))
+        return solution[:d], jnp.round((wide * inverse.T).sum()).astype(jnp.int32)
 
     coef, gram_rank = lax.cond(worst_case(~(condition < eps**-0.5)), by_svd, by_cholesky)
     residuals, total_ss = B - matmul(A, coef), jnp.square(B).sum(0)
     # Whichever way it came, the solution must satisfy the normal equations.
     unmet = jnp.abs(matmul(A.T, residuals) - ridge * coef)
-    slack = eps ** (1 / 3) * jnp.outer(jnp.linalg.norm(A, axis=0), jnp.sqrt(total_ss))
+    cancelled = jnp.linalg.norm(matmul(jnp.abs(A), jnp.abs(coef)), axis=0)
+    slack = jnp.outer(
+        jnp.linalg.norm(A, axis=0), eps ** (1 / 3) * jnp.sqrt(total_ss) + 4 * eps * cancelled
+    )
     coef *= scale[:, None]
     return Regression(
         coef=coef,

@@ -4,22 +4,21 @@ from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool
 
-from mvjax._core import checks, status
+from mvjax._core import checks
 from mvjax._core.checks import Rows, Weights
-from mvjax._core.compiled import compiled
-from mvjax._core.status import Status
-from mvjax._core.transforms import worst_case
+from mvjax._core.compiled import compiled, refine_if, staged
+from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.moments import Moments, check_form, summarise
 from mvjax.regression._dual import solve_dual
 from mvjax.regression._model import Regression, Targets, checked_batch, finished
-from mvjax.regression._primal import Stage, first_stage, next_stage, residual_moments
+from mvjax.regression._primal import first_attempt, refine
 
 
-@compiled("intercept", "solver")
+@staged("intercept", "solver")
 def fit(
     X: Rows,
     y: Targets,
@@ -37,8 +36,8 @@ def fit(
         weights: Each row's w; by default 1.
         ridge: The penalty on the slopes.
         intercept: Whether to fit b, or hold it at 0.
-        solver: ``"normal"`` takes one pass over the rows, and more if the conditioning calls for
-            them. ``"qr"`` always takes three.
+        solver: ``"normal"`` takes one pass over the rows, and a second if the conditioning calls
+            for it. ``"qr"`` always takes three.
 
     Returns:
         The regression. If it cannot be fitted, its ``status`` says why and it predicts NaN.
@@ -51,17 +50,12 @@ def fit(
     vector = jnp.ndim(y) == 1
     if len(rows.X) < rows.X.shape[1]:
         return finished(solve_dual(rows, ridge, intercept), vector=vector)
-
-    def refine(stage: Stage) -> Stage:
-        return next_stage(stage, residual_moments(stage, rows))
-
-    first = first_stage(summarise(rows), np.size(y) // len(rows.X), ridge, intercept)
+    moments, t = summarise(rows), np.size(y) // len(rows.X)
     if solver == "qr":
-        return conclude(refine(refine(first)), vector=vector)
-    last = lax.cond(worst_case(first.doubtful), refine, lambda same: same, first)
-    # The second pass found columns that the first could not tell from redundant ones.
-    beyond = (last.model.rank > first.model.rank) & (last.model.ridge == 0)
-    return conclude(last._replace(unresolved=last.unresolved | beyond), vector=vector)
+        model = first_attempt(moments, t, ridge, intercept).model
+        return finished(refine(refine(model, moments, rows), moments, rows), vector=vector)
+    model, _ = estimate(moments, rows, t, ridge, intercept)
+    return finished(model, vector=vector)
 
 
 @compiled()
@@ -80,7 +74,7 @@ def joint_moments(X: Rows, y: Targets, *, weights: Weights = None) -> Moments:
     return summarise(checked_batch(X, y, weights))
 
 
-@compiled("n_targets", "intercept")
+@staged("n_targets", "intercept")
 def from_moments(
     moments: Moments,
     *,
@@ -105,28 +99,21 @@ def from_moments(
     check_form(moments, classes=False, full=True)
     t = 1 if n_targets is None else n_targets
     checks.whole_number("n_targets", t, 1, len(moments.mean) - 1)
-    return conclude(first_stage(moments, t, ridge, intercept), vector=n_targets is None)
+    model, _ = estimate(moments, None, t, ridge, intercept)
+    return finished(model, vector=n_targets is None)
 
 
-def from_passes(
+def estimate(
     moments: Moments,
-    rows: HostBatch,
-    *,
+    rows: Batch | HostBatch | None,
     n_targets: int,
     ridge: ArrayLike,
     intercept: bool,
-) -> tuple[Regression, int]:
-    """Outside ``jit``: refine as far as QR, if need be, and count the passes."""
-    stage, passes = first_stage(moments, n_targets, ridge, intercept), 1
-    again = bool(stage.doubtful)
-    while again and passes < 3:
-        last, stage, passes = stage, next_stage(stage, residual_moments(stage, rows)), passes + 1
-        again = bool(stage.unresolved) or int(stage.model.rank) > int(last.model.rank)
-    return conclude(stage, vector=False), passes
+) -> tuple[Regression, Bool[Array, ""]]:
+    """The regression for joint moments, and whether it needed refining.
 
-
-@compiled("vector")
-def conclude(stage: Stage, *, vector: bool) -> Regression:
-    """The stage's model, at fault if the stage is unresolved."""
-    fault = status.first(stage.model.fault, status.flag(stage.unresolved, Status.ILL_CONDITIONED))
-    return finished(stage.model.replace(fault=fault), vector=vector)
+    ``rows`` are those behind the moments, if they can be read again.
+    """
+    attempt = first_attempt(moments, n_targets, ridge, intercept)
+    needed = attempt.unreliable if rows is None else attempt.improvable
+    return refine_if(needed, refine, attempt.model, moments, rows), needed

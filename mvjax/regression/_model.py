@@ -27,7 +27,7 @@ class Regression(Record):
         centre: The mean row, about which predictions are made so that offsets cost no digits.
         level: The prediction at ``centre``.
         whitener: W, with WᵀW the inverse covariance of the rows; None after a dual fit.
-        rank: How many columns are neither constant nor redundant.
+        rank: How many directions have variance: the columns, less constant and redundant ones.
         condition: An estimate of the equilibrated normal equations' condition number.
         count: How many rows had a weight other than zero.
         weight: The sum of the weights.

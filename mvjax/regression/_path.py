@@ -1,19 +1,21 @@
 """Ridge regression for many penalties at once, with exact leave-one-out error."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, PyTree, Real
+from jaxtyping import Array, Bool, Float, PyTree, Real
 
 from mvjax._core import status
 from mvjax._core.checks import Rows, Weights
-from mvjax._core.compiled import compiled
-from mvjax._core.dtypes import working_dtype
-from mvjax._core.records import Record
-from mvjax._core.status import Status
+from mvjax._core.compiled import compiled, refine_if, staged
+from mvjax._core.dtypes import epsilon, working_dtype
+from mvjax._core.records import Record, Struct, static
+from mvjax._core.status import Fault, Status
 from mvjax._core.transforms import differentiate_as
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import diagonal, einsum, matmul, safe_divide
@@ -23,11 +25,11 @@ from mvjax._rows.batch import Batch
 from mvjax.moments import Moments, summarise
 from mvjax.regression._dual import filled_gram, unweighted
 from mvjax.regression._model import Targets, checked_batch
-from mvjax.regression._primal import second_moments
+from mvjax.regression._primal import read_again, second_moments, solve_carefully, with_no_slopes
 
 
 class RidgePath(Record):
-    """A solution for each ridge. One too small to resolve at this precision has NaNs.
+    """A solution for each ridge.
 
     Attributes:
         loo_error: The weighted mean squared error of predicting each row from the others. A weight
@@ -40,7 +42,7 @@ class RidgePath(Record):
     loo_error: Float[Array, "r *t"]
 
 
-@compiled("intercept")
+@staged("intercept")
 def ridge_path(
     X: Rows,
     y: Targets,
@@ -50,6 +52,8 @@ def ridge_path(
     intercept: bool = True,
 ) -> RidgePath:
     """Fit every one of the positive ``ridges``, from one factorisation and two passes.
+
+    Ridges too small for that, beside nearly dependent columns, take more of each.
 
     Args:
         X, y, weights, intercept: As in :func:`fit`.
@@ -63,24 +67,92 @@ def ridge_path(
     0
     """
     rows = checked_batch(X, y, weights)
-    dtype = working_dtype(rows.X, rows.targets)
-    ridges = jnp.asarray(ridges, dtype)
-    if ridges.ndim != 1 or ridges.size == 0:
-        raise ValueError(f"ridges must be a vector of one or more; got shape {ridges.shape}.")
-    n, d = rows.X.shape
-    moments, coef, errors = (_dual if n < d else _primal)(rows, ridges, intercept)
-    mean = moments.mean * float(intercept)
+    if np.ndim(ridges) != 1 or np.size(ridges) == 0:
+        raise ValueError(f"ridges must be a vector of one or more; got shape {np.shape(ridges)}.")
+    problem = _Problem(rows=rows, ridges=jnp.asarray(ridges), intercept=intercept)
+    solutions, doubtful = _solve(problem)
+    return _finish(refine_if(doubtful, _solve_again, solutions, problem), problem, np.ndim(y) == 1)
+
+
+class _Problem(Struct):
+    rows: Batch
+    ridges: Float[Array, " r"]
+    intercept: bool = static()
+
+    @property
+    def is_dual(self) -> bool:
+        n, d = self.rows.X.shape
+        return n < d
+
+    @property
+    def float_ridges(self) -> Float[Array, " r"]:
+        return self.ridges.astype(working_dtype(self.rows.X, self.rows.targets))
+
+
+class _Solutions(NamedTuple):
+    moments: Moments
+    coef: Float[Array, "r d t"]
+    errors: Float[Array, "r t"]
+    fault: Fault
+
+
+@compiled()
+def _solve(problem: _Problem) -> tuple[_Solutions, Bool[Array, ""]]:
+    """All solutions from one eigendecomposition, and whether any ridge is too small for it."""
+    ridges = problem.float_ridges
+    moments, coef, errors = (_dual if problem.is_dual else _primal)(
+        problem.rows, ridges, problem.intercept
+    )
     fault = status.first(
         moments.fault,
         status.flag(moments.count < 2, Status.TOO_FEW_ROWS),
         status.flag(~((ridges > 0) & (ridges < jnp.inf)), Status.BAD_PENALTY),
-        status.flag(jnp.isnan(errors).all(), Status.ILL_CONDITIONED),
     )
-    coef, offset, errors = (
-        status.nan_if_faulty(fault, a[..., 0] if jnp.ndim(y) == 1 else a)
-        for a in (coef, mean[None, d:] - einsum("d,rdt->rt", mean[:d], coef), errors)
+    return _Solutions(moments, coef, errors, fault), jnp.isnan(errors).any() & (fault[0] == 0)
+
+
+@compiled()
+def _solve_again(first: _Solutions, problem: _Problem) -> _Solutions:
+    """Each solution as :func:`fit` would find it, with no digit lost to squaring the rows."""
+    if problem.is_dual:
+        coef, errors = _dual_by_svd(problem.rows, problem.float_ridges, problem.intercept)
+        return first._replace(coef=coef, errors=errors)
+    start = with_no_slopes(first.moments, first.errors.shape[1], 0.0, problem.intercept)
+    second = read_again(start, first.moments, problem.rows)
+
+    def one(ridge: Array) -> tuple[Array, Array, Fault]:
+        model = solve_carefully(start.replace(ridge=ridge), first.moments, second)
+        assert model.whitener is not None
+        fits = RidgeFits(
+            basis=model.whitener,
+            gains=jnp.ones_like(model.centre)[None],
+            coef=model.coef[None],
+            centre=model.centre,
+            level=model.level,
+            intercept_leverage=jnp.full_like(model.weight, problem.intercept),
+            weight=model.weight,
+        )
+        return model.coef, left_out_errors(fits, problem.rows)[0], model.fault
+
+    coef, errors, faults = lax.map(jax.checkpoint(one), problem.float_ridges)
+    return _Solutions(
+        first.moments, coef, errors, status.first(first.fault, faults[faults[:, 0].argmax()])
     )
-    return RidgePath(ridges=ridges, coef=coef, intercept=offset, loo_error=errors, fault=fault)
+
+
+@compiled("vector")
+def _finish(solutions: _Solutions, problem: _Problem, vector: bool) -> RidgePath:
+    d, mean = solutions.coef.shape[1], solutions.moments.mean * float(problem.intercept)
+    lost = status.flag(jnp.isnan(solutions.errors), Status.ILL_CONDITIONED)
+    fault = status.first(solutions.fault, lost)
+    intercept = mean[None, d:] - einsum("d,rdt->rt", mean[:d], solutions.coef)
+    coef, intercept, errors = (
+        status.nan_if_faulty(fault, a[..., 0] if vector else a)
+        for a in (solutions.coef, intercept, solutions.errors)
+    )
+    return RidgePath(
+        ridges=problem.float_ridges, coef=coef, intercept=intercept, loo_error=errors, fault=fault
+    )
 
 
 def _primal(rows: Batch, ridges: Array, intercept: bool) -> tuple[Moments, Array, Array]:
@@ -125,13 +197,30 @@ def _dual(rows: Batch, ridges: Array, intercept: bool) -> tuple[Moments, Array, 
     return moments, coef, errors
 
 
+def _dual_by_svd(rows: Batch, ridges: Array, intercept: bool) -> tuple[Array, Array]:
+    """The coefficients and errors of :func:`_dual`, from the singular values of the rows."""
+    moments, _, root, A, B, ones = unweighted(rows, intercept)
+    left, values, right = jnp.linalg.svd(A, full_matrices=False)
+    values = jnp.where(values > rank.resolution(A) / 2 * values[0], values, 0)
+    gains, turned = 1 / (values[None] ** 2 + ridges[:, None]), matmul(left.T, B)
+    coef = einsum("ed,re,et->rdt", right, values[None] * gains, turned)
+    # Centring took a direction out of the rows, which is no part of their residuals.
+    left -= jnp.outer(ones, matmul(ones, left))
+    unfitted, copies = ridges[:, None] * gains, jnp.where(root > 1, root**2, 1)
+    residuals = einsum("ne,re,et->rnt", left, unfitted, matmul(left.T, B))
+    kept = (copies - 1)[None] + matmul(unfitted, jnp.square(left).T)
+    left_out = residuals * safe_divide(jnp.broadcast_to(copies[None], kept.shape), kept)[..., None]
+    return coef, jnp.square(jnp.where(root[None, :, None] > 0, left_out, 0)).sum(1) / moments.weight
+
+
 def _along(
     evaluate: Callable[..., PyTree], matrix: Array, penalties: Array, problem: PyTree
 ) -> PyTree:
     """``evaluate(basis, gains, ...)``, where (matrix + penalty·I)⁻¹ = basisᵀ diag(gains) basis."""
 
     def whitener(matrix: Array, penalty: Array) -> Array:
-        return inverse_cholesky(matrix + penalty * jnp.eye(len(matrix), dtype=matrix.dtype))
+        result = inverse_cholesky(matrix + penalty * jnp.eye(len(matrix), dtype=matrix.dtype))
+        return jnp.where(jnp.isfinite(result).all(), result, 0)
 
     def together(matrix: Array, penalties: Array, problem: PyTree) -> PyTree:
         # Whitening at a middle penalty first keeps the eigenvalues accurate whatever the units.
@@ -142,8 +231,13 @@ def _along(
         gains = 1 / (1 + (penalties - middle)[:, None] * values[None])
         variance = diagonal(matrix) + middle
         blur = gains * rank.noise_share(basis, rank.rounding_noise(variance, 0 * variance))[None]
-        usable = ((gains > 0) & (blur < 0.1)).all(1, keepdims=True)
-        return evaluate(basis, jnp.where(usable, gains, jnp.nan), penalties, problem)
+        # The eigenvalues are good to eps of the largest, which tells most far from the middle.
+        blur += gains * (epsilon(values) * (1 + jnp.abs(penalties - middle) * values[-1]))[:, None]
+        usable = ((gains > 0) & (values[-1] > 0) & (blur < rank.tolerable_share(blur))).all(
+            1, keepdims=True
+        )
+        coef, errors = evaluate(basis, jnp.where(usable, gains, 0), penalties, problem)
+        return coef, jnp.where(usable, errors, jnp.nan)
 
     def one_by_one(_: PyTree, matrix: Array, penalties: Array, problem: PyTree) -> PyTree:
         # Eigenvectors have no derivative where eigenvalues tie, but each solution does.

@@ -75,7 +75,7 @@ def squared_distances(
     if k == 1:
         return _to_one_mean(x, covariances.first(), means[0], config)[:, None]
     if len(covariances) < k:
-        x, means, covariances = _share_whitening(x, means, covariances)
+        x, means, covariances = config.barrier(_share_whitening(x, means, covariances))
     at_once = k if config.steps == "at once" else config.block_entries // _entries(x, config)
     to_each = functools.partial(_to_one_mean, x, config=config)
     return covariances.map_classes(to_each, means, at_once).T
@@ -113,7 +113,9 @@ def _triangular_distances(x: Array, mean: Array, whitener: Array, config: XlaCon
         return tiny.total(jnp.square(z).sum(1) for z in whitened)
 
     if len(mean) <= tiny.MAX_FEATURES:
-        return tiny.when_many(in_strips, tiny.squared_norms)(x - mean[None], whitener)
+        return tiny.unrolled_if_many_problems(in_strips, tiny.squared_norms)(
+            x - mean[None], whitener
+        )
     return in_strips(x - mean[None], whitener)
 
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from mvjax._core.dtypes import epsilon
 from mvjax._core.transforms import worst_case
 from mvjax._linalg.arithmetic import matmul
 from mvjax._rows.batch import Batch
@@ -62,8 +63,11 @@ def condition(precision: Float[Array, "d d"], gaps: Gaps) -> Conditional:
         rest = jnp.where(here[:, None] | here[None], 0, a)
         return rest - line[:, None] * (line / pivot[None])[None], pivot
 
-    a, pivots = lax.scan(sweep, a, jnp.arange(slots, dtype=jnp.int32))
-    return Conditional(-a, jnp.where(used, jnp.log(pivots / (2 * jnp.pi)), 0).sum(0))
+    swept, pivots = lax.scan(sweep, a, jnp.arange(slots, dtype=jnp.int32))
+    # Gaps in columns that all but repeat each other can cancel a pivot's every digit.
+    resolved = (pivots > 32 * epsilon(a) * jnp.diagonal(a).T).all(0)
+    log_det = jnp.where(used, jnp.log(pivots / (2 * jnp.pi)), 0).sum(0)
+    return Conditional(jnp.where(resolved[None, None], -swept, jnp.nan), log_det)
 
 
 def complete(x: Array, mean: Array, precision: Array, given: Conditional, gaps: Gaps) -> Array:

@@ -1,12 +1,14 @@
 """Score each row on the features that it has."""
 
 import functools
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mvjax._core.dtypes import promote
+from mvjax._core.dtypes import epsilon, promote
 from mvjax._core.records import Struct, static
 from mvjax._linalg.arithmetic import from_diagonal, matmul
 from mvjax._linalg.structures import Covariances, Diagonal, Full
@@ -24,9 +26,12 @@ class Marginals(Struct):
 
     Attributes:
         normalised: Whether to add −½ log|2πΣ| of those features, which differs from row to row.
+        null_space: The directions in which singular covariances have no variance, as rows. A gap
+            is filled so as to keep the row near zero along them: from its twin, for example.
     """
 
     classes: Classes
+    null_space: Float[Array, "d d"] | None = None
     normalised: bool = static()
 
 
@@ -54,10 +59,13 @@ def run_xla(marginals: Marginals, X: Array, config: XlaConfig) -> Array:
     if isinstance(covariances, Diagonal):
         score = functools.partial(_score_independent, config=config)
         return map_blocks(score, marginals, X, config.block_rows(entries))
-    precisions = covariances.map_classes(_definite_precision, covariances.rank, len(covariances))
+    precisions = covariances.map_classes(lambda one, _: one.precision(), None, len(covariances))
+    null_precision = jnp.zeros_like(precisions[0])
+    if (null := marginals.null_space) is not None:
+        null_precision = matmul(null.T, null) / _null_variance(null)
     return visit_by_gap_count(
         functools.partial(_score_correlated, config=config),
-        (marginals, precisions),
+        _Precisions(marginals, precisions + null_precision[None], null_precision),
         Batch(X),
         config,
         width=entries // len(covariances),
@@ -65,10 +73,17 @@ def run_xla(marginals: Marginals, X: Array, config: XlaConfig) -> Array:
     )
 
 
-def _definite_precision(covariance: Covariances, _: Array) -> Float[Array, "d d"]:
-    """Σ⁻¹. A dropped column has no precision of its own, and this one leaves its gaps free."""
-    precision = covariance.precision()
-    return jnp.where(jnp.eye(len(precision), dtype=bool) & (precision == 0), 2 * jnp.pi, precision)
+class _Precisions(NamedTuple):
+    """Each covariance's precision, and the part of it that stands in for null directions."""
+
+    marginals: Marginals
+    whole: Float[Array, "#k d d"]
+    null: Float[Array, "d d"]
+
+
+def _null_variance(like: Array) -> float:
+    """The variance lent to null directions, which balances its bias against rounding."""
+    return epsilon(like) ** 0.5
 
 
 def _score_independent(marginals: Marginals, x: Array, config: XlaConfig) -> Array:
@@ -82,10 +97,9 @@ def _score_independent(marginals: Marginals, x: Array, config: XlaConfig) -> Arr
     return from_scores(scores, classes.output, config)
 
 
-def _score_correlated(
-    operands: tuple[Marginals, Array], batch: Batch, gaps: Gaps, config: XlaConfig
-) -> Array:
-    (marginals, precisions), x = promote(operands, batch.X)
+def _score_correlated(operands: _Precisions, batch: Batch, gaps: Gaps, config: XlaConfig) -> Array:
+    null_variance = _null_variance(operands.null)
+    (marginals, precisions, null_precision), x = promote(operands, batch.X)
     classes = marginals.classes
 
     def under(covariance: Covariances, own: tuple[Array, Array]) -> Float[Array, "classes n"]:
@@ -95,7 +109,10 @@ def _score_correlated(
         whitened = jax.vmap(lambda m: covariance.whiten(complete(x, m, precision, given, gaps)))
         scores = -jnp.square(whitened(means)).sum(2) / 2
         if marginals.normalised:
-            scores += (covariance.log_normaliser - given.log_det / 2)[None]
+            # A null direction that a gap takes up is no part of the density: undo its term.
+            taken_up = jnp.round((given.covariance * gaps.block_of(null_precision)).sum((0, 1)))
+            log_det = given.log_det + taken_up * math.log(2 * math.pi * null_variance)
+            scores += (covariance.log_normaliser - log_det / 2)[None]
         return scores
 
     means = classes.means.reshape(len(precisions), -1, x.shape[1])

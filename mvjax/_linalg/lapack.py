@@ -1,0 +1,81 @@
+"""LAPACK's factorisations, as constants to derivatives and safe to batch."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+Result = TypeVar("Result")
+Matrices = Float[Array, "*batch d d"]
+
+
+def _of_each_matrix(function: Callable[..., Result]) -> Callable[..., Result]:
+    """``function`` of stacks of matrices that have the same leading axes, with no derivative."""
+
+    @jax.custom_batching.custom_vmap
+    def one_at_a_time(*stacks: Array) -> Result:
+        batch = stacks[0].shape[:-2]
+        if all(size == 1 for size in batch):
+            return function(*stacks)
+        result = lax.platform_dependent(
+            [lax.collapse(stack, 0, -2) for stack in stacks],
+            cpu=lambda flat: lax.map(lambda each: function(*each), flat),
+            default=lambda flat: function(*flat),
+        )
+        return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), result)
+
+    @one_at_a_time.def_vmap
+    def _(size: int, batched: list[bool], *stacks: Array) -> tuple[Result, PyTree]:
+        pairs = zip(stacks, batched, strict=True)
+        result = one_at_a_time(*(a if along else lax.broadcast(a, (size,)) for a, along in pairs))
+        return result, jax.tree.map(lambda _: True, result)
+
+    # In older releases, two batched calls that run at once can each wait for the other's thread.
+    chosen = function if jax.__version_info__ >= (0, 11, 2) else one_at_a_time
+    return functools.wraps(function)(lambda *stacks: chosen(*lax.stop_gradient(stacks)))
+
+
+@_of_each_matrix
+def inverse_cholesky(covariance: Matrices) -> Matrices:
+    """The inverse of the lower Cholesky factor."""
+    eye = jnp.broadcast_to(jnp.eye(covariance.shape[-1], dtype=covariance.dtype), covariance.shape)
+    lower = jnp.linalg.cholesky(covariance)
+    return lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True)
+
+
+@_of_each_matrix
+def divide_by_triangle(a: Matrices, lower: Matrices) -> Matrices:
+    """``a @ inv(lower)``."""
+    return lax.linalg.triangular_solve(lower, a, left_side=False, lower=True)
+
+
+@_of_each_matrix
+def eigh(symmetric: Matrices) -> tuple[Float[Array, "*batch d"], Matrices]:
+    """The eigenvalues, smallest first, and the eigenvectors as columns."""
+    values, vectors = jnp.linalg.eigh(symmetric)
+    return values, vectors
+
+
+@_of_each_matrix
+def qr(a: Matrices) -> tuple[Matrices, Matrices]:
+    """An orthogonal and an upper-triangular factor."""
+    q, r = jnp.linalg.qr(a)
+    return q, r
+
+
+@_of_each_matrix
+def as_lower_triangle(a: Matrices) -> Matrices:
+    """The lower-triangular L with LᵀL = aᵀa and no negative diagonal. Leading zero rows stay."""
+    upper = jnp.linalg.qr(a[..., ::-1, ::-1], mode="r")
+    signs = jnp.where(jnp.diagonal(upper, axis1=-2, axis2=-1) < 0, -1, 1).astype(a.dtype)
+    return (signs[..., None] * upper)[..., ::-1, ::-1]
+
+
+@_of_each_matrix
+def log_abs_det(a: Matrices) -> Float[Array, "*batch"]:
+    """log|det a|. It is exact for a lower triangle, since the transpose needs no elimination."""
+    return jnp.linalg.slogdet(a.mT).logabsdet

@@ -1,0 +1,61 @@
+"""The record of a fitted classifier."""
+
+from typing import Any
+
+from jaxtyping import Array, Float, Int
+
+from mvjax._core.records import Record, internal, static
+from mvjax._linalg.arithmetic import diagonal, from_diagonal
+from mvjax._linalg.structures import Covariances, Diagonal, Full
+from mvjax.discriminant._kinds import Kind, form_of
+
+
+class Discriminant(Record):
+    """One normal for each class, factored once.
+
+    Attributes:
+        means: The class means. A class with no rows sits at ``centre``.
+        covariances: Matrices, or variances for the diagonal kinds. The class axis is 1 if shared.
+        whiteners: Lower triangles W, or inverse deviations, such that W(x − m) has unit variance.
+            There is a row of zeros for each direction that is left out.
+        rank: How many directions have variance within the classes.
+        priors: The class probabilities.
+        centre: The mean of all rows.
+        slopes: S⁻¹(mₖ − centre) if the covariance is shared, and otherwise None.
+    """
+
+    kind: Kind = static()
+    means: Float[Array, "k d"]
+    priors: Float[Array, " k"]
+    centre: Float[Array, " d"]
+    slopes: Float[Array, "k d"] | None
+    # How mvjax holds the covariances, and the directions that it leaves out of them.
+    structure: Covariances = internal()
+    null_space: Float[Array, "d d"] | None = internal()
+
+    @property
+    def covariances(self) -> Float[Array, "#k d d"] | Float[Array, "#k d"]:
+        return self.structure.as_arrays()
+
+    @property
+    def whiteners(self) -> Float[Array, "#k d d"] | Float[Array, "#k d"]:
+        return self.structure.whitener_arrays()
+
+    @property
+    def rank(self) -> Int[Array, ""]:
+        return self.structure.rank.max(-1)
+
+    @classmethod
+    def _from_released_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Hold ``covariances`` and ``whiteners``, if they are among ``fields``, as a structure."""
+        if not fields.keys() & {"covariances", "whiteners"}:
+            return fields
+        if not fields.keys() >= {"covariances", "whiteners"}:
+            raise ValueError("covariances and whiteners must agree: use from_parameters.")
+        covariances, whiteners = fields.pop("covariances"), fields.pop("whiteners")
+        if form_of(fields["kind"]).diagonal:
+            structure = Diagonal(values=covariances, scales=whiteners)
+            return fields | {"structure": structure, "null_space": None}
+        dropped = (diagonal(whiteners)[..., 0, :] == 0).astype(whiteners.dtype)
+        full = Full.from_whiteners(covariances, whiteners)
+        return fields | {"structure": full, "null_space": from_diagonal(dropped)}

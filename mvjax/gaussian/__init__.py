@@ -1,0 +1,31 @@
+"""The multivariate normal distribution.
+
+>>> g = mv.gaussian.fit(X)
+>>> mv.gaussian.logpdf(g, X).shape
+(150,)
+"""
+
+from mvjax.gaussian._derived import condition, marginal, project
+from mvjax.gaussian._model import fit, from_covariance, from_moments
+from mvjax.gaussian._record import Gaussian
+from mvjax.gaussian._scores import ellipse, logpdf, mahalanobis_sq, sample, whiten
+
+__all__ = [
+    "Gaussian",
+    "condition",
+    "ellipse",
+    "fit",
+    "from_covariance",
+    "from_moments",
+    "logpdf",
+    "mahalanobis_sq",
+    "marginal",
+    "project",
+    "sample",
+    "whiten",
+]
+
+# isort: split
+# For the rest of mvjax, and not for users.
+from mvjax.gaussian._model import estimate as estimate
+from mvjax.gaussian._scores import precision as precision

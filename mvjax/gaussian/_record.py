@@ -1,0 +1,69 @@
+"""The record of a normal distribution."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from mvjax._core import status
+from mvjax._core.records import Record, internal
+from mvjax._core.status import Fault
+from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul
+from mvjax._linalg.structures import Covariances, Full
+
+
+class Gaussian(Record):
+    """A normal distribution, factored once.
+
+    A singular one lives on the subspace that its covariance spans. Σ⁻¹ is then the pseudo-inverse,
+    and |Σ| the product of the eigenvalues that are not zero, as in SciPy.
+
+    Attributes:
+        mean: μ.
+        covariance: Σ.
+        whitener: A lower triangle W with WᵀW = Σ⁻¹: the inverse of Σ's Cholesky factor. If Σ is
+            singular, there is a row of zeros for each direction with no variance.
+        rank: How many directions have variance.
+    """
+
+    mean: Float[Array, " d"]
+    # How mvjax holds the covariance, as a stack of one, and the directions left out of it.
+    structure: Covariances = internal()
+    null_space: Float[Array, "d d"] | None = internal()
+
+    @property
+    def covariance(self) -> Float[Array, "d d"]:
+        return self.structure.as_arrays()[..., 0, :, :]
+
+    @property
+    def whitener(self) -> Float[Array, "d d"]:
+        return self.structure.whitener_arrays()[..., 0, :, :]
+
+    @property
+    def rank(self) -> Int[Array, ""]:
+        return self.structure.rank[..., 0]
+
+    @classmethod
+    def _from_released_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Hold ``covariance`` and ``whitener``, if they are among ``fields``, as a structure."""
+        if not fields.keys() & {"covariance", "whitener"}:
+            return fields
+        if not fields.keys() >= {"covariance", "whitener"}:
+            raise ValueError("covariance and whitener must agree: use from_covariance.")
+        covariance, whitener = fields.pop("covariance"), fields.pop("whitener")
+        full = Full.from_whiteners(covariance[..., None, :, :], whitener[..., None, :, :])
+        # A dropped column, less its regression on the others, is a null direction.
+        variance = diagonal(covariance)
+        residuals = from_diagonal(jnp.ones_like(variance)) - matmul(
+            matmul(covariance, whitener.mT), whitener
+        )
+        null = residuals / jnp.sqrt(jnp.where(variance > 0, variance, 1))[..., None]
+        return fields | {
+            "structure": with_nan_if_faulty(full, fields["fault"]),
+            "null_space": jnp.where((diagonal(whitener) == 0)[..., None], null, 0),
+        }
+
+
+def with_nan_if_faulty(structure: Covariances, fault: Fault) -> Covariances:
+    """``structure``, with a determinant of NaN after a fault. That is what makes scores NaN."""
+    return structure.replace(log_dets=status.nan_if_faulty(fault, structure.log_det))

@@ -1,0 +1,142 @@
+"""Densities, distances and draws."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mvjax._core import checks, status
+from mvjax._core.checks import Points, Policy
+from mvjax._core.compiled import compiled
+from mvjax._estimation.scoring import score_classes
+from mvjax._passes.affine import Affine, affine
+from mvjax._passes.distances import Classes
+from mvjax._passes.outputs import Output
+from mvjax.gaussian._record import Gaussian
+
+
+@compiled("missing")
+def logpdf(g: Gaussian, X: Points, *, missing: Policy = "error") -> Float[Array, "*n"]:
+    """The log-density −½ (d log 2π + log|Σ| + (x−μ)ᵀΣ⁻¹(x−μ)).
+
+    Args:
+        g: The normal.
+        X: Points of d features, with any leading axes.
+        missing: With ``"marginalize"``, a row with NaNs is scored on its other features.
+
+    Returns:
+        A value for each point; NaN for one that is not finite.
+
+    >>> g = mv.gaussian.fit(X)
+    >>> round(float(mv.gaussian.logpdf(g, X).sum()), 1)
+    -379.9
+    """
+    return _score(g, X, "scores", missing)
+
+
+@compiled("missing")
+def mahalanobis_sq(g: Gaussian, X: Points, *, missing: Policy = "error") -> Float[Array, "*n"]:
+    """The squared Mahalanobis distance (x−μ)ᵀΣ⁻¹(x−μ), which is never negative.
+
+    Args:
+        g: The normal.
+        X: Points of d features, with any leading axes.
+        missing: With ``"marginalize"``, a row with NaNs is scored on its other features.
+
+    Returns:
+        A value for each point; NaN for one that is not finite.
+
+    >>> g = mv.gaussian.fit(X)
+    >>> round(float(mv.gaussian.mahalanobis_sq(g, X).mean()), 3)
+    4.0
+    """
+    return _score(g, X, "distances", missing)
+
+
+@compiled()
+def whiten(g: Gaussian, X: Points) -> Float[Array, "*n d"]:
+    """W(x − μ), which has zero mean and identity covariance under ``g``.
+
+    Args:
+        g: The normal.
+        X: Points of d features, with any leading axes.
+
+    Returns:
+        An array of the shape of ``X``.
+
+    >>> round(float(mv.gaussian.whiten(mv.gaussian.fit(X), X).var()), 3)
+    1.0
+    """
+    X = checks.points(X, g, g.mean.shape[-1])
+    matrix = status.nan_if_faulty(g.fault, g.whitener.T)
+    return affine.at_points(Affine(centre=g.mean, matrix=matrix), X)
+
+
+@compiled("n")
+def sample(key: PRNGKeyArray, g: Gaussian, n: int) -> Float[Array, "n d"]:
+    """Random draws μ + Lz, with LLᵀ = Σ; differentiable in μ and Σ.
+
+    Args:
+        key: A JAX random key.
+        g: The normal.
+        n: How many rows to draw.
+
+    Returns:
+        n × d rows.
+
+    >>> mv.gaussian.sample(jax.random.key(0), mv.gaussian.fit(X), 10).shape
+    (10, 4)
+    """
+    checks.not_a_stack(g)
+    checks.whole_number("n", n, 0)
+    z = jax.random.normal(key, (n, len(g.mean)), g.mean.dtype)
+    return _unwhiten(g, z)
+
+
+@compiled("n_points")
+def ellipse(g: Gaussian, level: ArrayLike = 0.95, *, n_points: int = 128) -> Float[Array, "n 2"]:
+    """The outline of the smallest region that holds a share of a two-feature normal's mass.
+
+    Args:
+        g: A normal of two features.
+        level: The share, between 0 and 1.
+        n_points: How many points to give. The last repeats the first.
+
+    Returns:
+        n_points × 2 coordinates.
+
+    >>> mv.gaussian.ellipse(mv.gaussian.marginal(mv.gaussian.fit(X), [0, 1])).shape
+    (128, 2)
+    """
+    if g.mean.shape != (2,):
+        raise ValueError(
+            f"An ellipse needs two features; got a mean of shape {g.mean.shape}. "
+            "Choose them with marginal or project."
+        )
+    (level,) = checks.scalars(g.mean, level=level)
+    angle = jnp.linspace(0, 2 * math.pi, n_points, dtype=g.mean.dtype)
+    circle = jnp.sqrt(-2 * jnp.log1p(-level)) * jnp.stack([jnp.cos(angle), jnp.sin(angle)], 1)
+    return _unwhiten(g, circle)
+
+
+@compiled()
+def precision(g: Gaussian) -> Float[Array, "d d"]:
+    """Σ⁻¹, or its pseudo-inverse."""
+    return g.structure.first().precision()
+
+
+def _unwhiten(g: Gaussian, z: Array) -> Array:
+    """The points that :func:`whiten` takes to ``z``. They are zero along every null direction."""
+    whitener = g.whitener
+    root = jnp.linalg.inv((whitener if g.null_space is None else whitener + g.null_space).T)
+    root = status.nan_if_faulty(g.fault, jnp.where((whitener != 0).any(1, keepdims=True), root, 0))
+    return affine(Affine(centre=jnp.zeros_like(g.mean), matrix=root, offsets=g.mean), z)
+
+
+def _score(g: Gaussian, X: Points, output: Output, missing: Policy) -> Array:
+    X = checks.points(X, g, g.mean.shape[-1])
+    offsets = 0 * g.structure.log_det  # NaN if the normal has a fault
+    one_class = Classes(means=g.mean[None], covariances=g.structure, offsets=offsets, output=output)
+    return score_classes(one_class, X, missing, g.null_space, normalised=output == "scores")[..., 0]
