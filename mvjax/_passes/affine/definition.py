@@ -1,18 +1,13 @@
-"""Multiply centred rows by a matrix: projections, predictions and linear scores."""
+"""What the affine pass takes, and what it computes."""
 
-import functools
 from typing import Literal
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mvjax._core.dtypes import promote
 from mvjax._core.records import Struct, static
-from mvjax._linalg import tiny
 from mvjax._linalg.arithmetic import matmul
-from mvjax._passes.dispatch import Pass
 from mvjax._passes.outputs import Output, from_scores
-from mvjax._rows.blocks import map_blocks
 from mvjax._rows.config import SMALL, XlaConfig
 
 
@@ -33,29 +28,17 @@ class Affine(Struct):
 
 def reference(affine: Affine, X: Float[Array, "n d"]) -> Array:
     """The ``affine.output`` of every row."""
-    return _finish(affine, matmul(_centred(affine, X), affine.matrix), SMALL)
+    return finish(affine, matmul(centred(affine, X), affine.matrix), SMALL)
 
 
-def run_xla(affine: Affine, X: Array, config: XlaConfig) -> Array:
-    """Map ``X`` a block at a time."""
-    size = config.block_rows(max(affine.matrix.shape))
-    return map_blocks(functools.partial(map_block, config=config), affine, X, size)
-
-
-def map_block(affine: Affine, x: Array, config: XlaConfig) -> Array:
-    """Map one block."""
-    affine, x = promote(affine, x)
-    is_tiny = max(affine.matrix.shape) <= tiny.MAX_FEATURES
-    product = tiny.product if is_tiny else config.scoring_product
-    return _finish(affine, product(_centred(affine, x), affine.matrix), config)
-
-
-def _centred(affine: Affine, x: Array) -> Array:
+def centred(affine: Affine, x: Array) -> Array:
+    """The rows less the centre."""
     u = x - affine.centre[None]
     return jnp.where(jnp.isnan(x), 0, u) if affine.skip_missing else u
 
 
-def _finish(affine: Affine, values: Array, config: XlaConfig) -> Array:
+def finish(affine: Affine, values: Array, config: XlaConfig) -> Array:
+    """The ``affine.output``, given the centred rows times the matrix."""
     if affine.offsets is not None:
         values += affine.offsets[None]
     if affine.output == "values":
@@ -63,6 +46,3 @@ def _finish(affine: Affine, values: Array, config: XlaConfig) -> Array:
     if affine.output == "squared_norms":
         return jnp.square(values).sum(1)
     return from_scores(values, affine.output, config)
-
-
-affine = Pass("affine", reference, run_xla)

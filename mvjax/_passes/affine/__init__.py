@@ -1,0 +1,10 @@
+"""Multiply centred rows by a matrix: projections, predictions and linear scores."""
+
+from mvjax._passes.affine.definition import Affine, reference
+from mvjax._passes.affine.xla import map_block
+from mvjax._passes.affine.xla import run as run_xla
+from mvjax._passes.dispatch import Pass
+
+__all__ = ["Affine", "affine", "map_block"]
+
+affine = Pass("affine", reference, run_xla)

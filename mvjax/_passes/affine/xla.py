@@ -1,0 +1,25 @@
+"""The affine pass in plain JAX, for every device."""
+
+import functools
+
+from jaxtyping import Array
+
+from mvjax._core.dtypes import promote
+from mvjax._linalg import tiny
+from mvjax._passes.affine.definition import Affine, centred, finish
+from mvjax._rows.blocks import map_blocks
+from mvjax._rows.config import XlaConfig
+
+
+def run(affine: Affine, X: Array, config: XlaConfig) -> Array:
+    """Map ``X`` a block at a time."""
+    size = config.block_rows(max(affine.matrix.shape))
+    return map_blocks(functools.partial(map_block, config=config), affine, X, size)
+
+
+def map_block(affine: Affine, x: Array, config: XlaConfig) -> Array:
+    """Map one block."""
+    affine, x = promote(affine, x)
+    is_tiny = max(affine.matrix.shape) <= tiny.MAX_FEATURES
+    product = tiny.product if is_tiny else config.scoring_product
+    return finish(affine, product(centred(affine, x), affine.matrix), config)

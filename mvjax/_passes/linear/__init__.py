@@ -1,0 +1,13 @@
+"""Decide among classes that share a covariance, by one product with their slopes.
+
+Under a shared covariance, the quadratic term of a distance is the same for every class, and so
+changes no label or posterior. What is left is linear in the row.
+"""
+
+from mvjax._passes.dispatch import Pass
+from mvjax._passes.linear import xla
+from mvjax._passes.linear.definition import LinearClasses, reference
+
+__all__ = ["LinearClasses", "linear_decisions"]
+
+linear_decisions = Pass("linear_decisions", reference, xla.run)
