@@ -46,7 +46,7 @@ MARKED = {
     "rounding": [
         "test_passes.py::test_xla_form*far*",
         "test_passes.py::test_xla_form?distances-diagonal-*",
-        "test_fused_kernel.py::TestSplit::*",
+        "test_scoring_kernel.py::TestTruncation::*",
         "test_hard_inputs.py::*float32*",
         "test_hard_inputs.py::test_a_column_that_is_constant_*",
         "test_hard_inputs.py::test_close_classes_*",

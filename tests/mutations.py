@@ -33,9 +33,9 @@ def xla_form(case):
 FAULTS = [
     Fault(
         "the kernel's result is negated",
-        "_passes/distances/hopper.py",
-        "- squared / 2",
-        "+ squared / 2",
+        "_passes/mosaic/scoring_models.py",
+        "-jnp.square(scales) / 2",
+        "jnp.square(scales) / 2",
         "tests/test_passes.py::test_kernel_in_the_interpreter[distances-full-mosaic-0]",
     ),
     Fault(
