@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,18 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 
 import mvjax as mv
-from benchmarks import harness, plain
-from benchmarks.jobs import JOBS, Case, data
-from mvjax._core.options import Choice, pinned
-from mvjax._passes import mosaic
+from benchmarks import harness, jobs, plain
+from benchmarks.jobs import JOBS, Case
+from mvjax._core.options import Choice, logged, pinned
 from mvjax._passes.dispatch import target_chip
-from mvjax._passes.distances import hopper
-from mvjax._rows.config import GPU
+from mvjax.tune.jobs import PASSES
+from mvjax.tune.timing import time_calls
 
-FUSED = "quadratic_scores", "log_density"
-SCORING = *FUSED, "linear_predict", "naive_bayes_predict"
+SCORING = {
+    "quadratic_scores": "distances",
+    "linear_predict": "linear_decisions",
+    "log_density": "distances",
+    "naive_bayes_predict": "distances",
+}
 FITTING = "covariance", "quadratic_fit", "linear_fit", "naive_bayes_fit", "least_squares"
-SWEPT_PASSES = "distances", "linear_decisions", "class_sums"
+PASS_OF = SCORING | dict.fromkeys(FITTING, "class_sums")
+MANY_CLASSES = 100  # from this many, the classes share one covariance
 ENDS = 2048  # rows checked at each end of the input
 
 
@@ -35,58 +40,95 @@ class Variant(NamedTuple):
     args: tuple[Any, ...] = ()
 
 
+class Problem(NamedTuple):
+    """A job at one size, and its name in the report."""
+
+    label: str
+    job: str
+    case: Case
+
+
 def variants(small: bool) -> Iterator[Variant]:
     """Every variant. The rehearsal keeps one or two of each sort."""
-    case = Case(3000, 8, 3) if small else Case(4_194_304, 64, 16)
-    huge = case._replace(n=3001 if small else 2**33 // 1000 + 3)  # an odd count, past 2 GiB
-    jobs, tuned = (
-        (SCORING + FITTING),
-        ("linear_predict",) if small else (*SCORING[:3], "covariance"),
-    )
-
-    def ours(job: str, by: str, case: Case = case, **options: Any) -> Variant:
-        label = job if case is not huge else f"{job}, {case.n * case.d * 4 / 2**30:.2f} GiB"
-        return Variant(label, f"mvjax, {by}", functools.partial(by_mvjax, **options), (job, case))
+    case = Case(1000, 8, 3) if small else Case(4_194_304, 64, 16)
+    standard = [Problem(job, job, case) for job in PASS_OF]
+    wide_case = Case(300, 24, 2) if small else Case(524_288, 512, 16)
+    many_case = Case(300, 24, MANY_CLASSES) if small else Case(524_288, 768, 1000)
+    wide = [
+        Problem(f"{job}, {size}", job, size)
+        for job, size in [
+            ("linear_predict", many_case),
+            ("quadratic_scores", wide_case),
+            ("covariance", wide_case),
+        ][: 1 if small else None]
+    ]
+    huge_case = case._replace(n=1001 if small else 2**33 // 1000 + 3)  # an odd count, past 2 GiB
+    huge = [
+        Problem(f"{job}, {huge_case.n * case.d * 4 / 2**30:.2f} GiB", job, huge_case)
+        for job in ("log_density", "quadratic_scores", "covariance")[: 1 if small else None]
+    ]
 
     yield Variant("device", "", device, (small,))
-    for job in jobs:
-        yield ours(job, "XLA")
-    for job in FUSED:
-        yield ours(job, "fused", fused=True)
-    for job in jobs:
-        yield Variant(job, "plain JAX", by_array_library, (job, case, "jax.numpy"))
-    for job in FUSED[: 1 if small else 2]:
-        yield ours(job, "XLA", huge)
-        yield ours(job, "fused", huge, fused=True)
+    for problem in standard + wide:
+        yield from _forms(problem, defaults=True)
+        yield _peer(problem, "jax.numpy", "plain JAX")
+    for problem in huge:
+        yield from _forms(problem, defaults=True)
     for name, dtype, precision in (
         ("float32", "float32", "highest"),
         ("tf32", "float32", "high"),
         ("bf16", "bfloat16", None),
-    ):
+    )[: 1 if small else None]:
         yield Variant("ceilings", name, ceilings, (64 if small else 8192, dtype, precision))
     for library in "jax.numpy", "torch", "cupy":
-        formula = "quadratic_scores_at_once"
-        yield Variant(
-            FUSED[0],
-            f"{library}, one product",
-            by_array_library,
-            (FUSED[0], case, library, formula),
-        )
+        yield _peer(standard[0], library, f"{library}, one product", "quadratic_scores_at_once")
     for library in "torch", "cupy":
-        yield from (Variant(job, library, by_array_library, (job, case, library)) for job in jobs)
+        yield from (_peer(problem, library, library) for problem in standard + wide)
     for job in "covariance", "least_squares", "naive_bayes_fit":
         yield Variant(job, "cuML", by_cuml, (job, case))
-    if jax.__version_info__ >= mosaic.MIN_JAX:
-        from mvjax._passes.mosaic.scoring import TILINGS
+    for label, job, size in standard[1:2] if small else standard + wide:
+        yield Variant(label, "mvjax, auto", by_mvjax, (job, size))
+        for products in ("tf32", "bf16x6") if job in SCORING else ():
+            by_products = functools.partial(by_mvjax, kernels="xla", products=products)
+            yield Variant(label, f"mvjax, xla, {products}", by_products, (job, size))
+    for problem in standard[1:2] if small else standard + wide:
+        yield from _forms(problem, defaults=False)
 
-        for tiling in TILINGS[1 : 2 if small else None]:
-            yield from (ours(job, f"fused, {tiling}", fused=True, tiling=tiling) for job in FUSED)
-    for job in tuned:
-        if job != "covariance":
-            yield ours(job, "XLA, tf32", products="tf32")
-            yield ours(job, "XLA, bf16x6", products="bf16x6")
-        for power in 22, 24, 28:
-            yield ours(job, f"XLA, blocks of 2^{power}", entries=2**power)
+
+def _forms(problem: Problem, *, defaults: bool) -> Iterator[Variant]:
+    """Each form of the problem's pass: with its default config, or with each of its others."""
+    choices = PASSES[PASS_OF[problem.job]].choices()
+    for form in dict.fromkeys(choice.form for choice in choices):
+        for index, choice in enumerate(each for each in choices if each.form == form):
+            if defaults == (index == 0):
+                by = f"mvjax, {form}" + f" config {index}" * (index > 0)
+                yield Variant(problem.label, by, by_mvjax, (problem.job, problem.case, choice))
+
+
+def _peer(problem: Problem, library: str, by: str, formula: str | None = None) -> Variant:
+    arguments = problem.job, problem.case, library, formula
+    return Variant(problem.label, by, by_array_library, arguments)
+
+
+@functools.cache
+def parameters(case: Case) -> plain.Parameters:
+    """The classes of a case, in float64."""
+    if case.k < MANY_CLASSES:
+        return plain.parameters(case.d, case.k)
+    one = plain.parameters(case.d, 1)
+    means = np.random.default_rng(0).standard_normal((case.k, case.d)) * 2 / np.sqrt(case.d)
+    return one._replace(means=means, slopes=means @ np.linalg.inv(one.covariances[0]))
+
+
+@functools.lru_cache(maxsize=1)
+def data(case: Case) -> tuple[jax.Array, jax.Array, plain.Parameters]:
+    """Rows, labels and the parameters of their classes, on the device."""
+    if case.k < MANY_CLASSES:
+        return jobs.data(case)
+    X, _, one = jobs.data(case._replace(k=1))
+    p = jax.tree.map(jnp.float32, parameters(case))
+    y = jnp.asarray(np.random.default_rng(0).integers(case.k, size=case.n), "int32")
+    return X - one.means + p.means[y], y, p
 
 
 def device(small: bool) -> dict[str, Any]:
@@ -101,20 +143,23 @@ def ceilings(size: int, dtype: str, precision: str | None) -> dict[str, Any]:
     return rates | {"note": note}
 
 
-def by_mvjax(
-    job: str, case: Case, *, tiling: Any = None, entries: int | None = None, **options: Any
-) -> dict[str, Any]:
-    if options.get("fused") and not mosaic.runs_on(target_chip()):
-        return {"skipped": f"needs a Hopper GPU and JAX {mosaic.MIN_JAX}"}
-    choices = []
-    if tiling:
-        choices = [Choice("distances", "mosaic", hopper.Config(tiling))]
-    elif entries:
-        choices = [
-            Choice(name, "xla", GPU._replace(block_entries=entries)) for name in SWEPT_PASSES
-        ]
-    with pinned(*choices), mv.options(**options):
-        return _timed(job, case, JOBS[job].bind(case), JOBS[job].answer)
+def by_mvjax(job: str, case: Case, choice: Choice | None = None, **options: Any) -> dict[str, Any]:
+    kernel = PASSES[choice.pass_name].kernel(choice.form) if choice else None
+    if kernel and not kernel.runs_on(target_chip()):
+        return {"skipped": f"needs {kernel.needs}"}
+    X, y, p = data(case)
+    model = JOBS[job].model(p)
+    run = jax.jit(lambda model, X, y: JOBS[job].run(model, X, y, case.k))
+    with pinned(*[choice] if choice else []), mv.options(**options), logged() as plans:
+        start = time.perf_counter()
+        traced = run.trace(model, X, y)
+        plan = next(plan for plan in plans if plan.pass_name == PASS_OF[job])
+        if kernel and plan.form != kernel.name:
+            return {"skipped": f"needs {kernel.needs}"}
+        program = traced.lower().compile()
+        compile_seconds = time.perf_counter() - start
+        line = _timed(job, case, lambda: program(model, X, y), JOBS[job].answer)
+    return line | {"compile": compile_seconds, "form": plan.form, "config": repr(plan.config)}
 
 
 def by_array_library(
@@ -129,14 +174,13 @@ def by_array_library(
             return _timed(job, case, functools.partial(jax.jit(function), *data(case)))
     args = jax.tree.map(xp.from_dlpack, data(case))
 
-    def run() -> Any:
-        result = function(*args)
-        result[(0,) * result.ndim].item()  # waits for the device
-        return result
+    def wait(results: list[Any]) -> None:
+        results[-1][(0,) * results[-1].ndim].item()  # one stream runs its calls in order
 
-    line = _timed(
-        job, case, run, lambda result: result.cpu().numpy() if library == "torch" else result.get()
-    )
+    def to_host(result: Any) -> np.ndarray:
+        return result.cpu().numpy() if library == "torch" else result.get()
+
+    line = _timed(job, case, lambda: function(*args), to_host, wait)
     (xp.cuda.empty_cache if library == "torch" else xp.get_default_memory_pool().free_all_blocks)()
     return line
 
@@ -166,18 +210,25 @@ def _expected(job: str, case: Case) -> np.ndarray:
     """The answer in float64: on the host for the rows at each end, on the device for a fit."""
     X, y, p = data(case)
     if job in SCORING:
-        return getattr(plain, job)(
-            np, _ends(X).astype(float), None, plain.parameters(case.d, case.k)
-        )
+        return getattr(plain, job)(np, _ends(X).astype(float), None, parameters(case))
     with jax.enable_x64(True):
         return np.asarray(getattr(plain, job)(jnp, X.astype(float), y, p))
 
 
 def _timed(
-    job: str, case: Case, run: Callable[[], Any], answer: Callable[[Any], Any] = lambda a: a
+    job: str,
+    case: Case,
+    run: Callable[[], Any],
+    answer: Callable[[Any], Any] = lambda a: a,
+    wait: Callable[[list[Any]], object] = jax.block_until_ready,
 ) -> dict[str, Any]:
-    timing = harness.measure(run, budget=min(0.3, case.n / 1e6), pick=np.median)
-    result, expected = answer(timing.result), _expected(job, case)
+    start = time.perf_counter()
+    first = [run()]
+    wait(first)
+    cold = time.perf_counter() - start
+    times = time_calls(run, min(0.3, case.n / 1e6), wait)
+    result, expected = answer(first[0]), _expected(job, case)
     error = harness.difference(_ends(result) if job in SCORING else result, expected)
     accurate = error < (1e-5 if expected.dtype.kind == "f" else 1e-3)  # labels flip at near ties
-    return {"seconds": timing.warm, "compile": timing.compile, "error": error, "accurate": accurate}
+    compiling = max(cold - times.alone, 0)
+    return times._asdict() | {"compile": compiling, "error": error, "accurate": accurate}

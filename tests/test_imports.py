@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 MODELS = {"gaussian", "discriminant", "fisher", "regression", "shrinkage", "impute", "discrete"}
-HOST = {"stream", "_save", "plot", "estimators"}
+HOST = {"stream", "_save", "plot", "estimators", "tune"}
 LAYERS = [
     {"_core"},
     {"_linalg"},

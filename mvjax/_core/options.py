@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypedDict, Unpack, get_args
 import jax
 
 Products = Literal["float32", "bf16x6", "tf32"]
-Kernels = Literal["auto", "xla", "mosaic"]
+Kernels = Literal["auto", "xla", "mosaic", "split"]
 
 
 class Choice(NamedTuple):
@@ -19,12 +19,16 @@ class Choice(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """How one pass over the rows will run, and why. ``print`` gives it as a line."""
+    """How one pass over the rows will run, and why. ``print`` gives it as a line.
+
+    ``problem`` is the kind of problem under which a tuning record would cover the call.
+    """
 
     pass_name: str
     form: str
     config: Hashable
     reason: str
+    problem: str | None = None
 
     def __str__(self) -> str:
         return f"{self.pass_name}: the {self.form} form, since {self.reason}"
@@ -69,13 +73,15 @@ def options(**changes: Unpack[_Changes]) -> Iterator[None]:
     """Set options for the calls made, or traced, inside a ``with`` block on this thread.
 
     Args:
-        kernels: Which code visits the rows. ``"auto"`` (the default) lets mvjax choose. ``"xla"``
-            is the form that runs everywhere. ``"mosaic"`` demands the Hopper kernels: a call that
-            has one, and that it cannot serve, raises a ``ValueError`` with the reason.
+        kernels: Which code visits the rows. ``"auto"`` (the default) is the XLA form, except where
+            ``python -m mvjax.tune`` has found another right and faster on this GPU. ``"xla"`` is
+            the default XLA form, always. ``"mosaic"`` demands the Hopper kernels, and ``"split"``
+            the float16 split product: a call that has such a form, and that it cannot serve,
+            raises a ``ValueError`` with the reason.
         products: How a GPU multiplies float32 rows when scoring in the XLA form. ``"float32"``
             (the default) is exact to float32. ``"bf16x6"`` reaches about the same accuracy on the
             matrix units of Ampere and later. ``"tf32"`` keeps three digits. Fits use float32.
-        fused: Score with a Hopper kernel where it can serve, and in the XLA form elsewhere.
+        fused: Score with a Hopper kernel wherever it can serve, tuned or not. Fits are unaffected.
         max_entries: The largest table or feature expansion that mvjax agrees to allocate.
 
     Returns:
@@ -101,9 +107,20 @@ def options(**changes: Unpack[_Changes]) -> Iterator[None]:
 
 @contextmanager
 def pinned(*choices: Choice) -> Iterator[None]:
-    """Run some passes in a given form and config, on any device. It serves tuning and tests."""
+    """Run some passes in a given form and config, on any device. It serves tuning and tests.
+
+    A kernel gives way to the XLA form on operands that it does not support.
+    """
     with _current(current()._replace(pinned=choices + current().pinned)):
         yield
+
+
+@contextmanager
+def logged() -> Iterator[list[Plan]]:
+    """Collect the plan of every pass that is traced inside a ``with`` block."""
+    log = PlanLog()
+    with _current(current()._replace(log=log)):
+        yield log.plans
 
 
 def explain(function: Callable[..., object], *args: object, **kwargs: object) -> list[Plan]:
@@ -115,12 +132,12 @@ def explain(function: Callable[..., object], *args: object, **kwargs: object) ->
 
     Returns:
         A plan for each distinct pass over the rows, in the order of tracing. Each has a
-        ``pass_name``, a ``form``, a ``config`` and a ``reason``.
+        ``pass_name``, a ``form``, a ``config`` and a ``reason``. Under ``vmap``, and for
+        derivatives, the XLA form takes a kernel's place whatever its plan says.
 
     >>> print(*mv.explain(mv.discriminant.predict, mv.discriminant.fit(X, y, 3), X))
     distances: the xla form, since few rows need no tuning
     """
-    log = PlanLog()
-    with _current(current()._replace(log=log)):
+    with logged() as plans:
         jax.eval_shape(lambda: function(*args, **kwargs))
-    return list(dict.fromkeys(log.plans))
+    return list(dict.fromkeys(plans))

@@ -9,8 +9,10 @@ import jax
 from jax import lax
 
 from mvjax._core import options
-from mvjax._core.options import Plan
+from mvjax._core.options import Choice, Plan
 from mvjax._core.transforms import batch_as, differentiate_as
+from mvjax._passes import evidence
+from mvjax._passes.problems import is_second_pass, kind_of_problem
 from mvjax._rows import config as xla_configs
 from mvjax._rows.blocks import add, count_rows
 from mvjax._rows.config import XlaConfig
@@ -41,6 +43,11 @@ class Kernel(Generic[Operands, Rows, Result]):
     configs: tuple[Hashable, ...]
     run: Callable[..., Result]
 
+    @property
+    def needs_cuda(self) -> bool:
+        """Whether it is Pallas code for CUDA. The configs of such code have ``interpret``."""
+        return hasattr(self.configs[0], "interpret")
+
 
 @dataclasses.dataclass(frozen=True)
 class Pass(Generic[Operands, Rows, Result]):
@@ -70,47 +77,104 @@ class Pass(Generic[Operands, Rows, Result]):
         result = self(operands, X.reshape(-1, X.shape[-1]))  # type: ignore[arg-type]
         return jax.tree.map(lambda a: a.reshape(X.shape[:-1] + a.shape[1:]), result)
 
+    def choices(self, chip: str | None = None) -> list[Choice]:
+        """Every form and config for a GPU, the default first; or those that ``chip`` can run."""
+        forms: dict[str, tuple[Hashable, ...]] = {"xla": xla_configs.GPU_CANDIDATES}
+        forms |= {k.name: k.configs for k in self.kernels if chip is None or k.runs_on(chip)}
+        return [Choice(self.name, form, config) for form in forms for config in forms[form]]
+
+    def kernel(self, name: str) -> Kernel[Operands, Rows, Result] | None:
+        """The kernel of this name, if the pass has one."""
+        return next((kernel for kernel in self.kernels if kernel.name == name), None)
+
     def _on_one_device(self, operands: Operands, rows: Rows) -> Result:
         on_cpu, on_gpu = self._plans(operands, rows)
         if (log := options.current().log) is not None:
-            log.plans.append(on_cpu if target_chip() == "cpu" else on_gpu)
+            plan = on_cpu if target_chip() == "cpu" else on_gpu
+            log.plans.append(plan._replace(problem=kind_of_problem(self.name, operands, rows)))
         if on_cpu == on_gpu:
             return self._form(on_cpu.form, on_cpu.config)(operands, rows)
         # The platform is known only when the program is lowered.
         cpu, gpu = (self._form(plan.form, plan.config) for plan in (on_cpu, on_gpu))
+        if (kernel := self.kernel(on_gpu.form)) and kernel.needs_cuda:
+            elsewhere = self._form("xla", xla_configs.GPU)
+            return lax.platform_dependent(operands, rows, cpu=cpu, cuda=gpu, default=elsewhere)
         return lax.platform_dependent(operands, rows, cpu=cpu, default=gpu)
 
     def _plans(self, operands: Operands, rows: Rows) -> tuple[Plan, Plan]:
         """How the pass runs on a CPU, and how on a GPU."""
         wanted, n = options.current(), count_rows(rows)
+        on_cpu = Plan(self.name, "xla", xla_configs.CPU, "it is the one tuned for a CPU")
         for choice in wanted.pinned:
             if choice.pass_name == self.name:
-                return (Plan(*choice, "it is pinned"),) * 2
+                kernel = self.kernel(choice.form)
+                if kernel is None or kernel.supports(operands, rows):
+                    return (Plan(*choice, "it is pinned"),) * 2
+                reason = f"the pinned {kernel.name} kernel needs {kernel.needs}"
+                return on_cpu._replace(reason=reason), self._default(reason)
         on_gpu = self._plan_for_gpu(operands, rows)
         few = not jax.export.is_symbolic_dim(n) and n <= xla_configs.FEW_ROWS
         if few and on_gpu.form == "xla" and wanted.products == "float32":
             return (Plan(self.name, "xla", xla_configs.SMALL, "few rows need no tuning"),) * 2
-        return Plan(self.name, "xla", xla_configs.CPU, "it is the one tuned for a CPU"), on_gpu
+        return on_cpu, on_gpu
 
     def _plan_for_gpu(self, operands: Operands, rows: Rows) -> Plan:
+        """The form that the options ask for, or else the one that the evidence supports."""
         wanted, chip = options.current(), target_chip()
-        xla = functools.partial(
-            Plan, self.name, "xla", xla_configs.GPU._replace(products=wanted.products)
-        )
-        if wanted.kernels == "xla" or not self.kernels:
-            return xla("it was asked for" if self.kernels else "the pass has no kernel")
-        reason = "kernels are off unless they are asked for"
-        for kernel in self.kernels:
-            named = kernel.name == wanted.kernels
-            if not named and not wanted.fused:
-                continue
-            if kernel.runs_on(chip) and kernel.supports(operands, rows):
-                return Plan(self.name, kernel.name, kernel.configs[0], "it was asked for")
-            reason = f"the {kernel.name} kernel of {self.name} needs {kernel.needs}"
-            if named:
-                shapes = [f"{a.dtype}{list(a.shape)}" for a in jax.tree.leaves(rows)]
-                raise ValueError(f"kernels={kernel.name!r}, but {reason}; got {shapes} on {chip}.")
-        return xla(reason)
+        if wanted.kernels == "xla":
+            return self._default("it was asked for")
+        by_name = wanted.kernels != "auto"
+        kernel = self.kernel(wanted.kernels if by_name else "mosaic")
+        if kernel is None and by_name:
+            return self._default(f"the pass has no {wanted.kernels} kernel")
+        if kernel is None or not (by_name or (wanted.fused and not self.sums)):
+            return self._plan_by_evidence(operands, rows, chip)
+        if kernel.runs_on(chip) and kernel.supports(operands, rows):
+            return Plan(self.name, kernel.name, kernel.configs[0], "it was asked for")
+        reason = f"the {kernel.name} kernel of {self.name} needs {kernel.needs}"
+        if not by_name:
+            plan = self._plan_by_evidence(operands, rows, chip)
+            return plan._replace(reason=f"{reason}; and {plan.reason}")
+        if is_second_pass(operands):
+            return self._default(f"the {kernel.name} kernel does not serve a fit's second pass")
+        shapes = [f"{a.dtype}{list(a.shape)}" for a in jax.tree.leaves(rows)]
+        raise ValueError(f"kernels={kernel.name!r}, but {reason}; got {shapes} on {chip}.")
+
+    def _plan_by_evidence(self, operands: Operands, rows: Rows, chip: str) -> Plan:
+        """The winner in a tuning record that covers this call, or else the default."""
+        products, n = options.current().products, count_rows(rows)
+        if chip == "cpu":
+            return self._default("no GPU was in view while tracing")
+        if products != "float32" and not self.sums:
+            return self._default(f"products={products!r} was asked for")
+        if (problem := kind_of_problem(self.name, operands, rows)) is None:
+            return self._default("the pass has no other form")
+        if is_second_pass(operands):
+            return self._default("a fit's rare second pass is not tuned")
+        if jax.export.is_symbolic_dim(n) or n < evidence.MIN_ROWS:
+            return self._default(
+                f"tuning covers only batches of {evidence.MIN_ROWS:,} rows or more"
+            )
+        if not (winners := evidence.winners(chip)):
+            setting = f"{chip} with JAX {jax.__version__}"
+            return self._default(f"no tuning record covers {setting}: run `python -m mvjax.tune`")
+        if (winner := winners.get(problem)) is None:
+            return self._default(f"the tuning record does not cover {problem}")
+        known = {(choice.form, repr(choice.config)): choice for choice in self.choices(chip)}
+        if (choice := known.get((winner.form, winner.config))) is None:
+            evidence.warn_ignored(f"the tuned form of {problem}", f"{chip} has no such form")
+            return self._default("the tuning record names a form that this chip does not have")
+        if (kernel := self.kernel(choice.form)) and not kernel.supports(operands, rows):
+            return self._default(f"the tuned {kernel.name} kernel needs {kernel.needs}")
+        if choice == self.choices()[0]:
+            return self._default(f"tuning on {chip} has found nothing both right and faster")
+        gain = winner.default_seconds / winner.seconds
+        return Plan(*choice, f"tuning on {chip} found it right, and {gain:.1f} times as fast")
+
+    def _default(self, reason: str) -> Plan:
+        """The XLA form for a GPU that has not been tuned."""
+        config = xla_configs.GPU._replace(products=options.current().products)
+        return Plan(self.name, "xla", config, reason)
 
     def _form(self, name: str, config: Hashable) -> Callable[[Operands, Rows], Result]:
         if name == "xla":
@@ -123,4 +187,7 @@ class Pass(Generic[Operands, Rows, Result]):
 
 def target_chip() -> str:
     """The name of the chip that code is being traced for, such as "NVIDIA H100 80GB HBM3"."""
-    return (jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]).device_kind
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
+    if device is None or isinstance(device, str):  # the default device may be a platform's name
+        device = jax.devices(device)[0]
+    return device.device_kind

@@ -1,0 +1,86 @@
+"""Check mvjax's GPU forms against float64 on this card, time them, and record the winners.
+
+`kernels="auto"` then uses the winners, in processes that start afterwards. A run needs no network
+and stops itself within 3 minutes. The next run goes on from where it stopped.
+"""
+
+import argparse
+import os
+import sys
+
+from mvjax._core.options import Choice
+from mvjax._passes import evidence
+from mvjax.tune import search, trials
+from mvjax.tune.jobs import JOBS, in_miniature
+from mvjax.tune.worker import CallFailedError, OutOfTimeError, Worker
+
+SECONDS = 165
+REHEARSED_CHIP = "NVIDIA H100"
+
+
+def parse_arguments() -> argparse.Namespace:
+    """The command line."""
+    parser = argparse.ArgumentParser("python -m mvjax.tune", description=__doc__)
+    add = parser.add_argument
+    add("jobs", nargs="*", help=f"the jobs to tune; all by default: {', '.join(JOBS)}")
+    add("--seconds", type=float, default=SECONDS, help="when to stop (default: %(default)s)")
+    add("--fresh", action="store_true", help="discard what earlier runs found")
+    add("--rehearse", action="store_true", help="check tiny sizes on the CPU, and record nothing")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.jobs if name not in JOBS]:
+        parser.error(f"there is no job {unknown[0]!r}; the jobs are {', '.join(JOBS)}")
+    return arguments
+
+
+def tune(worker: Worker, names: list[str], fresh: bool, rehearsal: bool) -> bool:
+    """Make the trials, printing and saving each. Returns whether none was wrong or failed."""
+    jobs = {name: in_miniature(JOBS[name]) if rehearsal else JOBS[name] for name in names}
+    platform, chip = worker.call(trials.device)
+    if platform != "gpu" and not rehearsal:
+        sys.exit("JAX sees no GPU. Install mvjax[cuda13], or try the command with --rehearse.")
+    path = evidence.user_path(chip)
+    record = (None if fresh or rehearsal else evidence.load(path, chip)) or evidence.new_record(
+        chip
+    )
+
+    def run(name: str, choice: Choice, seconds_to_beat: float | None) -> trials.Outcome:
+        try:
+            return worker.call(trials.trial, jobs[name], choice, seconds_to_beat, rehearsal)
+        except CallFailedError as failure:
+            return trials.Outcome(f"FAILED: {failure}")
+
+    print("A rehearsal on the CPU: it records nothing." if rehearsal else f"Tuning {chip}: {path}")
+    planned = search.schedule(jobs, REHEARSED_CHIP if rehearsal else chip, not rehearsal)
+    try:
+        for line in search.search(record, planned, run):
+            print(line, flush=True)
+            if not rehearsal:
+                evidence.save(record)
+        print("No trial is left.")
+    except OutOfTimeError:
+        print("Out of time." + " Run the command again to go on from here." * (not rehearsal))
+    if not rehearsal:
+        for problem, winner in record.winners.items():
+            gain = winner.default_seconds / winner.seconds
+            print(f"{problem}: {winner.form}, {gain:.1f} times as fast as the default")
+    return not any(note.startswith(("WRONG", "FAILED")) for note in record.tried.values())
+
+
+def main() -> None:
+    """Run the command. Its status is 1 if any form was wrong or failed; no such form is used."""
+    arguments = parse_arguments()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if arguments.rehearse:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    try:
+        with Worker(arguments.seconds) as worker:
+            clean = tune(worker, arguments.jobs or [*JOBS], arguments.fresh, arguments.rehearse)
+    except (CallFailedError, OutOfTimeError) as error:
+        sys.exit(f"JAX did not find its devices: {str(error) or 'out of time'}")
+    except OSError as error:
+        sys.exit(f"The record cannot be written: {error}. MVJAX_CACHE_DIR names another folder.")
+    sys.exit(0 if clean else 1)
+
+
+if __name__ == "__main__":
+    main()

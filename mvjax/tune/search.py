@@ -1,0 +1,61 @@
+"""The order in which forms are tried, and the rule by which one becomes the winner."""
+
+from collections.abc import Callable, Iterator
+
+from mvjax._core.options import Choice
+from mvjax._passes.evidence import TuningRecord, Winner
+from mvjax.tune.jobs import PASSES, Job
+from mvjax.tune.trials import Outcome
+
+MARGIN = 0.97
+"""A challenger may take at most this share of the winner's time, so that noise decides nothing."""
+
+
+def schedule(jobs: dict[str, Job], chip: str, every_config: bool) -> list[tuple[str, Choice]]:
+    """Each job's name with each choice to try on it.
+
+    A better form gains far more than a better config. So each form's default comes first, on every
+    job; then each form's second config, and so on.
+    """
+    ranked = []
+    for name, job in jobs.items():
+        choices = PASSES[job.pass_name].choices(chip)
+        for index, choice in enumerate(choices):
+            rank = sum(earlier.form == choice.form for earlier in choices[:index])
+            # A job that has no kernel needs its default's time only when its configs are tried.
+            if index == 0 and all(other.form == choice.form for other in choices):
+                rank = 1
+            if every_config or rank <= (choice.form == "xla"):
+                ranked.append((rank, name, choice))
+    return [(name, choice) for _, name, choice in sorted(ranked, key=lambda entry: entry[0])]
+
+
+def search(
+    record: TuningRecord,
+    trials: list[tuple[str, Choice]],
+    run: Callable[[str, Choice, float | None], Outcome],
+) -> Iterator[str]:
+    """Make the trials that ``record`` lacks, updating it in place. Yields a line for each.
+
+    Args:
+        record: What is known so far.
+        trials: As :func:`schedule` gives them.
+        run: ``run(job's name, choice, seconds to beat)``; the seconds are None for the default.
+    """
+    for name, choice in trials:
+        choices = PASSES[choice.pass_name].choices()
+        own = [other for other in choices if other.form == choice.form]
+        label = f"{name}, {choice.form} config {own.index(choice)}"
+        winner = next((each for each in record.winners.values() if each.job == name), None)
+        is_default = choice == choices[0]
+        # Without the default's time, nothing can be shown to be faster.
+        if (winner is not None) if is_default else (winner is None or label in record.tried):
+            continue
+        outcome = run(name, choice, MARGIN * winner.seconds if winner else None)
+        record.tried[label] = outcome.note
+        if outcome.seconds is not None:
+            default_seconds = winner.default_seconds if winner else outcome.seconds
+            record.winners[outcome.problem] = Winner(
+                name, choice.form, repr(choice.config), outcome.seconds, default_seconds
+            )
+        yield f"{label}: {outcome.note}"

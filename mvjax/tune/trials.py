@@ -1,0 +1,104 @@
+"""What the worker does: check one form and config against float64, and time it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from mvjax._core import options
+from mvjax._core.options import Choice
+from mvjax.tune.jobs import PASSES, Job
+from mvjax.tune.samples import Hardship, Shape
+from mvjax.tune.timing import time_calls
+
+
+class Outcome(NamedTuple):
+    """A trial's result. It has ``seconds`` only if it passed every check, and was fast enough."""
+
+    note: str
+    problem: str = ""
+    seconds: float | None = None
+
+
+class Device(NamedTuple):
+    """The default device's platform, such as "gpu", and the name of its chip."""
+
+    platform: str
+    chip: str
+
+
+def device() -> Device:
+    """The device that trials will run on."""
+    return Device(jax.devices()[0].platform, jax.devices()[0].device_kind)
+
+
+def trial(job: Job, choice: Choice, seconds_to_beat: float | None, rehearsal: bool) -> Outcome:
+    """Check and time ``choice`` on the job; and if it is fast enough, check it on hard inputs.
+
+    Args:
+        job: The call to make.
+        choice: The form and config to make it with.
+        seconds_to_beat: None for the default form, which is the yardstick and is only timed.
+        rehearsal: Whether to run Pallas kernels in the interpreter, and make every check.
+    """
+    with options.pinned(_interpreted(choice) if rehearsal else choice), jax.enable_x64(False):
+        arguments = _timed_arguments(job)
+        run, problem = _compile(job, job.shape, choice, arguments)
+        if run is None:
+            return Outcome("does not serve this job")
+        error = job.error(run(*arguments), job.shape, "none")
+        # A rehearsal's times mean nothing, so it takes none, and every form counts as faster.
+        if rehearsal:
+            seconds, speed = seconds_to_beat or 1.0, "not timed"
+        else:
+            seconds = time_calls(lambda: run(*arguments)).queued
+            speed = f"{seconds * 1e3:.3g} ms"
+        if seconds_to_beat is None:
+            return Outcome(f"the default: {speed}, error {error:.0e}", problem, seconds)
+        if error <= job.tolerance:
+            if seconds > seconds_to_beat:
+                return Outcome(f"no faster: {speed}, error {error:.0e}")
+            if (hard_error := _error_on_hard_inputs(job, choice, problem)) is None:
+                return Outcome("not checked: it does not serve odd sizes")
+            error = max(error, hard_error)
+    if error > job.tolerance:
+        return Outcome(f"WRONG: error {error:.0e}, where {job.tolerance:.0e} is allowed")
+    return Outcome(f"right: {speed}, error {error:.0e}", problem, seconds)
+
+
+def _error_on_hard_inputs(job: Job, choice: Choice, problem: str) -> float | None:
+    """The worst error at odd sizes; None if those are not this form's, or not this problem's."""
+    shape, hardships = job.shape.odd(), list[Hardship](["offset", "far class"])
+    arguments = {hardship: job.arguments(shape, hardship) for hardship in hardships}
+    run, odd_problem = _compile(job, shape, choice, arguments["offset"])
+    if run is None or odd_problem != problem:
+        return None
+    return max(job.error(run(*arguments[each]), shape, each) for each in hardships)
+
+
+def _compile(
+    job: Job, shape: Shape, choice: Choice, arguments: tuple[Any, ...]
+) -> tuple[Callable[..., Any] | None, str]:
+    """The job's program, or None if another form took the chosen one's place; and its problem."""
+    with options.logged() as plans:
+        traced = jax.jit(job.function(shape)).trace(*arguments)
+    ours = [plan for plan in plans if plan.pass_name == choice.pass_name]
+    (problem,) = {str(plan.problem) for plan in ours}
+    served = all(plan.form == choice.form for plan in ours)
+    return traced.lower().compile() if served else None, problem
+
+
+@functools.lru_cache(maxsize=1)
+def _timed_arguments(job: Job) -> tuple[Any, ...]:
+    return job.arguments(job.shape, "none")
+
+
+def _interpreted(choice: Choice) -> Choice:
+    kernel = PASSES[choice.pass_name].kernel(choice.form)
+    if kernel is None or not kernel.needs_cuda:
+        return choice
+    from jax.experimental.pallas import mosaic_gpu
+
+    interpret = mosaic_gpu.InterpretGPUParams()  # type: ignore[attr-defined, unused-ignore]
+    return choice._replace(config=choice.config._replace(interpret=interpret))  # type: ignore[attr-defined]
