@@ -5,6 +5,8 @@ from support import IRIS, SPECIES, WEIGHTS, blobs, close
 
 import mvjax as mv
 from mvjax import moments
+from mvjax._core.options import Choice, pinned
+from mvjax._rows.config import GPU
 
 
 def test_covariance_and_correlation_match_numpy():
@@ -91,3 +93,15 @@ def test_a_fault_survives_merging_and_spoils_the_covariance():
     merged = moments.compute(IRIS).merge(moments.compute(IRIS, weights=WEIGHTS - 1))
     assert int(merged.status) == mv.Status.BAD_WEIGHT
     assert np.isnan(merged.covariance()).all()
+
+
+@pytest.mark.rounding
+def test_the_drift_of_a_gpus_long_panels_leaves_one_hot_columns_usable():
+    rng = np.random.default_rng(0)
+    y, codes = rng.integers(2, size=20_000), rng.integers(3, size=(20_000, 12))
+    X = np.c_[np.eye(3)[codes].reshape(-1, 36), y + rng.standard_normal(20_000)]
+    with pinned(Choice("class_sums", "xla", GPU)):
+        model = mv.discriminant.fit(X.astype(np.float32), y, 2, kind="linear")
+    expected = mv.discriminant.fit(X, y, 2, kind="linear")
+    assert (model.status, model.rank) == (0, 25)
+    close(model.slopes, expected.slopes, 1e-4)

@@ -83,7 +83,7 @@ def _rough_frame(problem: Problem) -> Frame:
     layout, matrices = problem.layout, problem.blend.covariances(problem.scatter)
     if problem.blend.own is None:
         matrices = layout.pool(matrices)[None]
-    bases = rank.rough_whitener(matrices, layout.class_columns(diagonal(matrices)))
+    bases, _ = rank.rough_whitener(matrices, layout.class_columns(diagonal(matrices)))
     return Frame(origins=layout.means, bases=bases)
 
 
@@ -92,7 +92,8 @@ def _resolve(problem: Problem, second: _SecondPass | None) -> Factored:
     blend, matrices = problem.blend, problem.blend.covariances(problem.scatter)
     layout, fixed = lax.stop_gradient((problem.layout, matrices))
     passes, columns = 1 if second is None else 2, layout.columns(diagonal(fixed))
-    varies, rough = columns.varies[None], rank.rough_whitener(layout.pool(fixed), columns)
+    rough, columns = rank.rough_whitener(layout.pool(fixed), columns)
+    varies = columns.varies[None]
     own = Scatter(problem.scatter) if second is None else second.scatter
     pooled = Scatter(
         own.along((rough * varies.astype(rough.dtype))[None]).sum(0)[None], rough[None]

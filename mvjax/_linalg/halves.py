@@ -45,3 +45,16 @@ def equilibrate(matrices: Float[Array, "k r d"]) -> Equilibrated:
     weights = matrices * shrink[None, None]
     grow, class_scales = power_of_two_below(14, jnp.abs(weights).max((1, 2)))
     return Equilibrated(weights * grow[:, None, None], feature_scales, class_scales)
+
+
+def product(a: Float[Array, "n d"], b: Float[Array, "d r"]) -> Float[Array, "n r"]:
+    """``a @ b`` in float32, from one float16 product of the halves side by side."""
+    weights, feature_scales, column_scales = equilibrate(b.T[:, None])
+    a = a * feature_scales[None]
+    grow, shrink = power_of_two_below(14, jnp.abs(a).max(1, keepdims=True))
+    (a_high, a_low), (b_high, b_low) = split_in_halves(a * grow), split_in_halves(weights[:, 0])
+    # Small terms first: a matrix unit truncates each sum to the precision of the total.
+    left = jnp.concatenate([a_low, a_high, a_high], 1)
+    right = jnp.concatenate([b_high, b_low, b_high], 1)
+    result = jnp.matmul(left, right.T, preferred_element_type=jnp.float32)
+    return result * shrink * column_scales[None]

@@ -89,11 +89,20 @@ class Columns(NamedTuple):
         return jnp.where(self.varies, capped, 1)
 
 
-def rough_whitener(covariance: Array, columns: Columns) -> Array:
-    """The whitener of covariance + noise, which exists unless the covariance is indefinite."""
+def rough_whitener(covariance: Array, columns: Columns) -> tuple[Array, Columns]:
+    """The whitener of covariance + noise, and the columns whose noise that is.
+
+    Long sums of repeated values can drift by more than the usual noise, and so leave a singular
+    covariance slightly indefinite. Then 32 times as much is assumed. Past that, the result is NaN.
+    """
     pairs = columns.varies[..., :, None] & columns.varies[..., None, :]
-    padded = jnp.where(pairs, covariance, 0) + from_diagonal(columns.noise(passes=1))
-    return inverse_cholesky(lax.stop_gradient(padded))
+    covariance = jnp.where(pairs, lax.stop_gradient(covariance), 0)
+    noisier = columns._replace(variance=jnp.where(columns.varies, 32 * columns.variance, 0))
+    padding = from_diagonal(jnp.stack([columns.noise(passes=1), noisier.noise(passes=1)]))
+    usual, otherwise = lapack.inverse_cholesky(covariance[None] + padding)
+    served = jnp.isfinite(usual).all((-2, -1))[..., None]
+    variance = jnp.where(served, columns.variance, noisier.variance)
+    return jnp.where(served[..., None], usual, otherwise), columns._replace(variance=variance)
 
 
 class Scatter(NamedTuple):

@@ -56,6 +56,8 @@ def argmax_and_max(
         return tiny.argmax_and_max(scores)
     if config.argmax == "native" or k <= 16:
         best = lax.argmax(scores, 1, jnp.int32)  # a NaN wins
+        if config.steps == "at once":  # reductions share one read of the scores
+            return best, jnp.where(jnp.isnan(scores).any(1), jnp.nan, scores.max(1))
         return best, jnp.take_along_axis(scores, best[:, None], 1, mode="promise_in_bounds")[:, 0]
     scores = lax.optimization_barrier(scores)  # both reductions must read the same stored bits
     top, column = scores.max(1), jnp.arange(k, dtype=jnp.int32)[None]

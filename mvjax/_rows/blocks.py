@@ -57,12 +57,25 @@ def map_blocks_either(
     operands: Operands,
     rows: Rows,
     size: int,
+    *,
+    quick_first: bool = False,
 ) -> Result:
-    """:func:`map_blocks` of ``careful`` if ``needs_care``, and of ``quick`` otherwise."""
+    """:func:`map_blocks` of ``careful`` if ``needs_care``, and of ``quick`` otherwise.
+
+    With ``quick_first``, ``quick`` runs in any case. Inside a branch, a GPU would not fuse the
+    centring of rows into their product.
+    """
 
     # Outside the loop, the branch lets slicing fuse with the arithmetic. Inside, it leaves
     # reverse mode no copy of the rows to keep for the arm not taken.
     def branch_outside(needs_care: Array, operands: Operands, rows: Rows) -> Result:
+        if quick_first:
+            result = map_blocks(quick, operands, rows, size)
+            return lax.cond(
+                needs_care,
+                lambda: map_blocks(careful, operands, rows, max(size // 4, 1)),
+                lambda: result,
+            )
         arms = (functools.partial(map_blocks, arm, size=size) for arm in (careful, quick))
         return lax.cond(needs_care, *arms, operands, rows)
 

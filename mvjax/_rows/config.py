@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array
 
 from mvjax._core.options import Products
+from mvjax._linalg import halves
 from mvjax._linalg.arithmetic import matmul
 
 Tree = TypeVar("Tree")
@@ -22,6 +23,7 @@ class XlaConfig(NamedTuple):
 
     Attributes:
         block_entries: How many entries a block's largest temporary should have.
+        panel_rows: How many rows make one product of a Gram matrix. Longer ones drift.
         gap_run_rows: How many rows with missing values share one size of factorisation.
         steps: Whether a block works through its classes, or its features, a few at a time so as
             to stay in cache, or takes them all at once so as to launch few kernels.
@@ -29,17 +31,18 @@ class XlaConfig(NamedTuple):
         ranking: How rows are grouped by label. XLA makes counting one native loop on a CPU.
         argmax: How the best class is found. A CPU vectorises a maximum, but not an argmax.
         barriers: Whether to keep XLA from fusing into products, which halves a CPU's speed.
-        products: The precision of float32 products when scoring.
+        products: How float32 is multiplied when scoring: as the option says, or from halves.
     """
 
     block_entries: int
+    panel_rows: int
     gap_run_rows: int
     steps: Literal["in turn", "at once"]
     few_bins: Literal["scatter", "product"]
     ranking: Literal["counting", "sorting"]
     argmax: Literal["matching", "native"]
     barriers: bool
-    products: Products = "float32"
+    products: Products | Literal["split"] = "float32"
 
     def block_rows(self, in_turn: int, at_once: int | None = None) -> int:
         """Rows a block, given the entries a row in the largest temporary of each of ``steps``."""
@@ -57,11 +60,14 @@ class XlaConfig(NamedTuple):
         """``a @ b`` for rows being scored: the one place where users may trade away accuracy."""
         if self.products == "float32" or a.dtype != jnp.float32:
             return matmul(a, b)
+        if self.products == "split":
+            return halves.product(a, b)
         return jnp.matmul(a, b, precision=_PRECISIONS[self.products])
 
 
 CPU = XlaConfig(
     block_entries=2**19,  # stays in cache, yet is worth splitting between cores
+    panel_rows=512,
     gap_run_rows=512,
     steps="in turn",
     few_bins="scatter",
@@ -71,7 +77,8 @@ CPU = XlaConfig(
 )
 
 GPU = XlaConfig(
-    block_entries=2**26,  # keeps launches few, and temporaries under 1 GB
+    block_entries=2**28,  # keeps launches few, for a temporary of 1 GB in float32
+    panel_rows=4096,
     gap_run_rows=16384,
     steps="at once",
     few_bins="product",
@@ -79,6 +86,14 @@ GPU = XlaConfig(
     argmax="native",
     barriers=False,
 )
+
+GPU_CANDIDATES = (
+    GPU,
+    GPU._replace(block_entries=2**26),
+    GPU._replace(block_entries=2**23),  # a block's temporaries stay in a 50 MB cache
+    GPU._replace(panel_rows=1024),
+)
+"""The configs that ``python -m mvjax.tune`` times, the default first."""
 
 FEW_ROWS = 256
 """Up to this many rows, tracing a second config would cost more than any device gains by it."""

@@ -29,6 +29,8 @@ def sum_by_label(
         return values.sum(0, keepdims=True)
     if k < FEW_BINS and (config.few_bins == "product" or (n <= PANEL and k <= 16)):
         members = jax.nn.one_hot(labels, k, dtype=values.dtype)
+        if values.ndim == 1:  # it fuses, and is one product fewer for XLA to tune
+            return jnp.where(members != 0, values[:, None], 0).sum(0)
         return outer_sum(members, values.reshape(n, -1), config).reshape(k, *values.shape[1:])
     panels = max(1, n // max(PANEL, 8 * k))
     bins = jnp.arange(n, dtype=labels.dtype) // -(-n // panels) * k + labels
@@ -36,9 +38,10 @@ def sum_by_label(
     return sums.reshape(panels, k, *values.shape[1:]).sum(0)
 
 
-def panel_rows(d: int) -> int:
+def panel_rows(d: int, config: XlaConfig) -> int:
     """Rows to a product with d × d results. Under d, the results would outweigh the rows."""
-    return max(PANEL if d <= 32 else 2 * PANEL, 1 << (d - 1).bit_length())
+    narrow = d <= 32 and config.steps == "in turn"
+    return max(PANEL if narrow else config.panel_rows, 1 << (d - 1).bit_length())
 
 
 def panel_products(
@@ -55,10 +58,12 @@ def outer_sum(
     a: Shaped[Array, "n d"], b: Shaped[Array, "n e"], config: XlaConfig
 ) -> Shaped[Array, "d e"]:
     """``aᵀb``, as a batch of short products: one long one would drift, and idle most of a GPU."""
-    size = panel_rows(min(a.shape[1], b.shape[1]))
-    body = len(a) // size * size
+    size = panel_rows(min(a.shape[1], b.shape[1]), config)
     if len(a) <= size:
         return einsum("nd,ne->de", a, b)
+    if config.steps == "at once":  # padding fuses, and leaves one shape of product to tune
+        a, b = (jnp.pad(x, ((0, -len(x) % size), (0, 0))) for x in (a, b))
+    body = len(a) // size * size
     left, right = (x[:body].reshape(-1, size, x.shape[1]) for x in (a, b))
     total = panel_products(left, right, config).sum(0)
     return total if body == len(a) else total + outer_sum(a[body:], b[body:], config)
@@ -121,7 +126,7 @@ def tile_by_label(labels: Int[Array, " n"], k: int, d: int, config: XlaConfig) -
     """Tiles of a size that suits products of rows with ``d`` features."""
     n = len(labels)
     # Small tiles waste less on padding; below d rows, their products outweigh the rows.
-    size = max(min(n // (8 * k), panel_rows(d)), min(n // k, d), 8)
+    size = max(min(n // (8 * k), panel_rows(d, config)), min(n // k, d), 8)
     tiles = (n + k * (size - 1)) // size
     counts, rank = rank_in_label(labels, k, config)
     taken = (counts + size - 1) // size

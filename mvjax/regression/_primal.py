@@ -132,8 +132,8 @@ def _rough_frame(model: Regression, moments: Moments) -> Frame:
     gram, _, columns = _gram_for_rank(model, moments)
     # The refined solution does not depend on this one, so derivatives may hold it fixed.
     coef, level = lax.stop_gradient((model.coef, model.level))
-    bases = rank.rough_whitener(gram, columns)[None]
-    return Frame(origins=model.centre[None], bases=bases, coef=coef, level=level)
+    basis, _ = rank.rough_whitener(gram, columns)
+    return Frame(origins=model.centre[None], bases=basis[None], coef=coef, level=level)
 
 
 @compiled()
@@ -149,7 +149,7 @@ def solve_carefully(model: Regression, moments: Moments, second: SecondPass | No
     gram, counted_ridge, columns = _gram_for_rank(start, moments)
     varies, penalty = columns.varies[None], jnp.full_like(start.centre, _penalty(start))
 
-    rough = rank.rough_whitener(gram, columns)
+    rough, columns = rank.rough_whitener(gram, columns)
     masked = jnp.where(varies, rough, 0)
     along_rough = equations.gram.along(masked) + rank.diagonal_along(masked, counted_ridge)
     directions = rank.principal_directions(along_rough, rough, columns.noise(passes))
@@ -164,7 +164,7 @@ def solve_carefully(model: Regression, moments: Moments, second: SecondPass | No
     )
     constraint = jnp.where(varies, constraint, 0)
     penalised = gram + from_diagonal(penalty - counted_ridge) + matmul(constraint.T, constraint)
-    basis = rank.rough_whitener(penalised, columns._replace(variance=diagonal(penalised)))
+    basis, _ = rank.rough_whitener(penalised, columns._replace(variance=diagonal(penalised)))
     basis = jnp.where(varies, basis, 0)
     constrained = matmul(basis, constraint.T)
     along_basis = equations.gram.along(basis) + rank.diagonal_along(basis, penalty)

@@ -23,6 +23,11 @@ Labels = Int[Array, " n"]
 
 def run(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     """Sum ``batch`` a block at a time."""
+    if (
+        about.frame is not None
+    ):  # long panels would drift, and a rare pass should claim little memory
+        short, small = min(config.panel_rows, 2 * groups.PANEL), min(config.block_entries, 2**26)
+        config = config._replace(panel_rows=short, block_entries=small)
     sum_block = functools.partial(_sum_block, config=config)
     return sum_blocks(sum_block, about, batch, _block_rows(about, config))
 
@@ -30,7 +35,7 @@ def run(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
 def columns(batch: Batch, labels: Labels, frame: Frame | None, config: XlaConfig) -> list[Array]:
     """A block's features, then its targets if it has any, as floats in ``frame``.
 
-    They stay apart, since joining a target to 64 features would slow the product by half.
+    They stay apart, since joining a target to 64 features would slow a CPU's product by half.
     """
     batch, dtype = batch.zero_unweighted_extremes(), working_dtype(batch.X, batch.targets, frame)
     x = batch.X.astype(dtype)
@@ -59,7 +64,9 @@ def _sum_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     w = None if batch.weights is None else batch.weights.astype(dtype)
 
     parts = columns(batch, labels, about.frame, config)
-    if _has_one_matrix(about):
+    if config.steps == "at once":  # one product in all
+        parts = [jnp.concatenate(parts, 1)]
+    elif _has_one_matrix(about):
         parts = [x[:, strip] for x in parts for strip in groups.strips(x.shape[1])]
     centres = jnp.split(about.centres, np.cumsum([x.shape[1] for x in parts[:-1]], dtype=int), 1)
     centred = config.barrier(
@@ -125,5 +132,5 @@ def _block_rows(about: SumsAbout, config: XlaConfig) -> int:
         two_tiles_a_class = 2 * k * max(d, 64)
         return max(2 * config.block_rows(in_turn=d, at_once=4 * d), two_tiles_a_class)
     masked = not (about.diagonal or about.pooled)
-    at_once = max(k * d if masked else 2 * d, min(k, groups.FEW_BINS))
+    at_once = max(k * d if masked else d, min(k, groups.FEW_BINS))
     return max(config.block_rows(k * d if masked else d, at_once), 8 * k)

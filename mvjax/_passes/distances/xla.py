@@ -26,10 +26,22 @@ def run(classes: Classes, X: Array, config: XlaConfig) -> Array:
     subtracting = functools.partial(score_by_subtraction, config=config)
     size = block_rows(classes.means, classes.covariances, config)
     small = _entries(X, config) * len(classes.means) <= 2**19
+    each_full = isinstance(classes.covariances, Full) and len(classes.covariances) > 1
+    if each_full and config.steps == "at once":
+        in_one_product = functools.partial(_score_in_one_product, config=config)
+        too_far = too_far_for_one_centre(classes)
+        return map_blocks_either(
+            too_far,
+            functools.partial(score_class_by_class, config=config),
+            in_one_product,
+            classes,
+            X,
+            size,
+        )
     if small or not isinstance(classes.covariances, Diagonal):
         return map_blocks(subtracting, classes, X, size)
-    whitened_means = (classes.means - classes.means.mean(0)[None]) * classes.covariances.scales
-    too_far = too_far_to_expand(jnp.square(whitened_means).sum(1), X.shape[1])
+    offsets = (classes.means - classes.means.mean(0)[None]) * classes.covariances.scales
+    too_far = too_far_to_expand(jnp.square(offsets).sum(1), X.shape[1])
     expanding = functools.partial(_score_by_expansion, config=config)
     return map_blocks_either(too_far, subtracting, expanding, classes, X, size)
 
@@ -41,17 +53,49 @@ def score_by_subtraction(classes: Classes, x: Array, config: XlaConfig) -> Array
     return from_scores(classes.offsets[None] - squared / 2, classes.output, config)
 
 
+def score_class_by_class(classes: Classes, x: Array, config: XlaConfig) -> Array:
+    """:func:`score_by_subtraction` as a rare fallback, which must not claim much memory."""
+    return score_by_subtraction(classes, x, config._replace(steps="in turn", block_entries=1))
+
+
+def _score_in_one_product(classes: Classes, x: Array, config: XlaConfig) -> Array:
+    """Score one block, centred once and whitened for all classes by one product."""
+    classes, x = promote(classes, x)
+    assert isinstance(classes.covariances, Full)
+    (k, d), centre = classes.means.shape, lax.stop_gradient(classes.means.mean(0))
+    u, means = x - centre[None], whitened_means(classes, centre)
+    squared = jnp.zeros_like(x[:, :1])
+    for s in strips(d):
+        side_by_side = classes.covariances.whiteners[:, s, : s.stop].reshape(-1, s.stop).T
+        whitened = config.scoring_product(u[:, : s.stop], side_by_side)
+        whitened = whitened.reshape(x.shape[0], k, s.stop - s.start)
+        squared = squared + jnp.square(whitened - means[None, :, s]).sum(2)
+    return from_scores(classes.offsets[None] - squared / 2, classes.output, config)
+
+
+def whitened_means(classes: Classes, centre: Float[Array, " d"]) -> Float[Array, "k d"]:
+    """Wₖ(mₖ − centre) for each class, under full covariances."""
+    assert isinstance(classes.covariances, Full)
+    return (classes.covariances.whiteners * (classes.means - centre[None])[:, None]).sum(2)
+
+
+def too_far_for_one_centre(classes: Classes) -> Array:
+    """Whether whitening before subtracting the means would cost distances more than a digit."""
+    assert isinstance(classes.covariances, Full)
+    offsets = jnp.abs(classes.means - classes.means.mean(0)[None])
+    terms = (jnp.abs(classes.covariances.whiteners) * offsets[:, None]).sum(2)
+    return (jnp.square(terms).sum(1) > 500**2).any()
+
+
 def _score_by_expansion(classes: Classes, x: Array, config: XlaConfig) -> Array:
     """Score one block under diagonal covariances, by two products in place of k subtractions."""
     classes, x = promote(classes, x)
     assert isinstance(classes.covariances, Diagonal)
     scales, centre = classes.covariances.scales, lax.stop_gradient(classes.means.mean(0))[None]
-    u, whitened_means = x - centre, (classes.means - centre) * scales
+    u, offsets = x - centre, (classes.means - centre) * scales
     squares = config.scoring_product(u * u, jnp.square(scales).T)
-    cross = config.scoring_product(u, -2 * (whitened_means * scales).T)
-    squared = config.barrier(
-        jnp.maximum(squares + cross + jnp.square(whitened_means).sum(1)[None], 0)
-    )
+    cross = config.scoring_product(u, -2 * (offsets * scales).T)
+    squared = config.barrier(jnp.maximum(squares + cross + jnp.square(offsets).sum(1)[None], 0))
     return from_scores(classes.offsets[None] - squared / 2, classes.output, config)
 
 
@@ -64,7 +108,7 @@ def block_rows(means: Float[Array, "k d"], covariances: Covariances, config: Xla
     """Rows a block for :func:`squared_distances`."""
     k, d = means.shape
     whitened = d if isinstance(covariances, Diagonal) else d * len(covariances)
-    return config.block_rows(in_turn=max(d, k), at_once=2 * max(k, whitened))
+    return config.block_rows(in_turn=max(d, k), at_once=max(k, whitened))
 
 
 def squared_distances(

@@ -21,6 +21,7 @@ def run(linear: LinearClasses, X: Array, config: XlaConfig) -> Array:
         (linear.classes, linear.as_affine()),
         X,
         config.block_rows(max(linear.slopes.shape)),
+        quick_first=config.steps == "at once",
     )
 
 
