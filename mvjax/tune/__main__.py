@@ -15,6 +15,7 @@ from mvjax.tune.jobs import JOBS, in_miniature
 from mvjax.tune.worker import CallFailedError, OutOfTimeError, Worker
 
 SECONDS = 165
+SECONDS_A_TRIAL = 75
 REHEARSED_CHIP = "NVIDIA H100"
 
 
@@ -72,8 +73,9 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if arguments.rehearse:
         os.environ["JAX_PLATFORMS"] = "cpu"
+    patience = arguments.seconds if arguments.rehearse else SECONDS_A_TRIAL
     try:
-        with Worker(arguments.seconds) as worker:
+        with Worker(arguments.seconds, patience) as worker:
             clean = tune(worker, arguments.jobs or [*JOBS], arguments.fresh, arguments.rehearse)
     except (CallFailedError, OutOfTimeError) as error:
         sys.exit(f"JAX did not find its devices: {str(error) or 'out of time'}")

@@ -161,4 +161,4 @@ JOBS: dict[str, Job] = {
 def in_miniature(job: Job) -> Job:
     """The job at a size that an interpreter can run."""
     d, k = job.shape.d, job.shape.k
-    return dataclasses.replace(job, shape=Shape(min(d, 256), min(k, 3), repeats=1, period=131))
+    return dataclasses.replace(job, shape=Shape(min(d, 256), min(k, 3), repeats=1, period=61))

@@ -100,5 +100,8 @@ def _interpreted(choice: Choice) -> Choice:
         return choice
     from jax.experimental.pallas import mosaic_gpu
 
+    config: Any = choice.config
+    # The interpreter simulates every thread block, and a card has hundreds.
+    grid = {field: 2 for field in ("blocks", "workers") if field in config._fields}
     interpret = mosaic_gpu.InterpretGPUParams()  # type: ignore[attr-defined, unused-ignore]
-    return choice._replace(config=choice.config._replace(interpret=interpret))  # type: ignore[attr-defined]
+    return choice._replace(config=config._replace(interpret=interpret, **grid))

@@ -30,7 +30,7 @@ class Worker:
         patience: The time for any one call.
     """
 
-    def __init__(self, seconds: float, patience: float = 60) -> None:
+    def __init__(self, seconds: float, patience: float) -> None:
         self._deadline, self._patience = time.monotonic() + seconds, patience
         self._running: tuple[BaseProcess, Connection] | None = None
 
