@@ -5,9 +5,12 @@ EXTRAS ?=
 PYTEST ?= --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 BIN := $(VENV)/bin
+# kernel-check pins its JAX and needs 4 GB, so it has its own environment unless VENV is given.
+H100_VENV := $(if $(filter file,$(origin VENV)),.venv-h100,$(VENV))
+H100_PYTHON ?= python3.12
 installed = $(VENV)/installed-$(1)-$(EXTRAS)
 
-.PHONY: demo test test-quick test-rounding mutations lint bench gpu-report reference
+.PHONY: demo test test-quick test-rounding mutations lint bench kernel-check gpu-report reference
 
 demo: $(call installed,progress)
 	$(BIN)/python examples/demo.py
@@ -36,6 +39,10 @@ bench: $(call installed,bench)
 	$(BIN)/python -m benchmarks.speed --publish
 	$(BIN)/python -m benchmarks.accuracy --publish
 
+# Compiles every kernel for an H100, and needs no GPU. ONLY=class_sums narrows it to one pass.
+kernel-check: $(H100_VENV)/h100-compiler
+	$(H100_VENV)/bin/python -m benchmarks.h100_kernels $(ONLY)
+
 gpu-report: $(call installed,progress)
 	$(BIN)/python -m benchmarks.gpu
 
@@ -44,6 +51,11 @@ reference: $(call installed,dev)
 
 $(call installed,%): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --upgrade --editable ".[$*$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+	touch $@
+
+$(H100_VENV)/h100-compiler: pyproject.toml
+	test -x $(@D)/bin/python || $(H100_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[cuda13]" "jax[cuda13]==0.11.2"
 	touch $@
 
 $(BIN)/python:

@@ -3,7 +3,8 @@
 from mvjax._passes.class_sums import xla
 from mvjax._passes.class_sums.definition import Frame, Sums, SumsAbout, reference
 from mvjax._passes.dispatch import Pass
+from mvjax._passes.mosaic import fitting
 
 __all__ = ["Frame", "Sums", "SumsAbout", "class_sums"]
 
-class_sums = Pass("class_sums", reference, xla.run, sums=True)
+class_sums = Pass("class_sums", reference, xla.run, kernels=(fitting.KERNEL,), sums=True)

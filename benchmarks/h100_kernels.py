@@ -1,0 +1,180 @@
+"""Compile every config of every kernel for an H100, on a machine that has no GPU.
+
+    make kernel-check
+    python -m benchmarks.h100_kernels [words that a line's name must contain]
+
+It fails if the assembler spills a register or serialises the matrix unit's instructions, or if a
+compilation takes 10 s of processor time. It needs Python 3.12 and ``jax[cuda13]==0.11.2``. It runs
+nothing, so it says nothing about speed or rounding.
+"""
+
+import argparse
+import contextlib
+import functools
+import gc
+import importlib
+import os
+import pkgutil
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any, cast
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+import mvjax._passes
+from benchmarks.h100 import CASE, compile_for_h100
+from mvjax._linalg.structures import Full
+from mvjax._passes.affine import Affine
+from mvjax._passes.class_sums import SumsAbout
+from mvjax._passes.dispatch import Kernel, Pass
+from mvjax._passes.distances import Classes
+from mvjax._passes.linear import LinearClasses
+from mvjax._passes.outputs import Output
+from mvjax._rows.batch import Batch
+
+WIDTHS = CASE.d, 128
+MAX_SECONDS = 10.0
+
+Problem = tuple[PyTree, PyTree]
+
+
+def problems(d: int) -> dict[str, dict[str, Problem]]:
+    """For each pass, operands and rows with ``d`` features that take a kernel down each branch."""
+    n, k = CASE.n, CASE.k
+    X, labels, weights = jnp.zeros((n, d)), jnp.zeros(n, jnp.int32), jnp.ones(n)
+
+    def classes(output: Output, k: int = k, shared: bool = False) -> Classes:
+        matrices = jnp.zeros((1 if shared else k, d, d))
+        covariances = Full.from_whiteners(matrices, matrices)
+        return Classes(means=X[:k], covariances=covariances, offsets=weights[:k], output=output)
+
+    def linear(output: Output) -> LinearClasses:
+        return LinearClasses(classes=classes(output, shared=True), centre=X[0], slopes=X[:k])
+
+    def sums(k: int, t: int = 0, pooled: bool = False) -> Problem:
+        about = SumsAbout(centres=jnp.zeros((k, d + t)), pooled=pooled)
+        return about, Batch(X, labels if k > 1 else None, None, X[:, :t] if t else None)
+
+    fits = {
+        "covariance": sums(1),
+        "one target": sums(1, t=1),
+        "four targets": sums(1, t=4),
+        "pooled": sums(k, pooled=True),
+        "by class": sums(k),
+    }
+    weighted = {
+        f"{name}, weighted": (about, batch._replace(weights=weights))
+        for name, (about, batch) in fits.items()
+    }
+    outputs: tuple[Output, ...] = "scores", "labels", "log_proba"
+    planes = Affine(centre=X[0], matrix=X[:k].T, offsets=weights[:k], output="scores")
+    return {
+        "class_sums": fits | weighted,
+        "distances": {output: (classes(output), X) for output in outputs}
+        | {"one normal": (classes("scores", k=1), X)},
+        "linear_decisions": {output: (linear(output), X) for output in outputs[1:]},
+        "affine": {"scores": (planes, X)},
+    }
+
+
+def every_kernel() -> list[tuple[str, Kernel]]:
+    """Each kernel in the package, with the name of its pass."""
+    passes = {
+        value.name: value
+        for module in pkgutil.walk_packages(mvjax._passes.__path__, "mvjax._passes.")
+        for value in vars(importlib.import_module(module.name)).values()
+        if isinstance(value, Pass)
+    }
+    return [(name, kernel) for name in sorted(passes) for kernel in passes[name].kernels]
+
+
+def serves(kernel: Kernel, problem: Problem) -> bool:
+    """Whether the kernel supports the problem. It is asked while tracing, as the dispatcher asks."""
+    answers = []
+    jax.eval_shape(lambda *args: answers.append(kernel.supports(*args)), *problem)
+    return answers[0]
+
+
+def faults(report: str, seconds: float, *, is_assembled: bool) -> list[str]:
+    """What is wrong with a compilation, given its time and what the assembler printed."""
+    checks = {
+        "spills registers": re.search(r"\b[1-9]\d* bytes spill", report),
+        "serialises wgmma": re.search(r"wgmma.*serialized", report),
+        "has no report from the assembler": is_assembled and "bytes spill" not in report,
+        f"takes {MAX_SECONDS:.0f} s or more": seconds >= MAX_SECONDS,
+    }
+    return [fault for fault, found in checks.items() if found]
+
+
+@contextlib.contextmanager
+def _output_to(file: IO[str]) -> Iterator[None]:
+    """Redirect the process's own streams, since the assembler's report bypasses Python's."""
+    saved = {stream: os.dup(stream) for stream in (1, 2)}
+    try:
+        for stream in saved:
+            os.dup2(file.fileno(), stream)
+        yield
+    finally:
+        sys.stdout.flush()
+        for stream, copy in saved.items():
+            os.dup2(copy, stream)
+            os.close(copy)
+
+
+def _processor_seconds() -> float:
+    """The time used by this process and its children, which a busy machine does not inflate."""
+    return sum(os.times()[:4])
+
+
+def check(name: str, kernel: Kernel, config: Any, problem: Problem) -> bool:
+    """Compile one config for one problem, print a line about it, and say whether it passed."""
+    jax.clear_caches()  # a kernel that is still loaded would not be assembled again
+    gc.collect()
+    with tempfile.TemporaryFile("w+") as file:
+        start = _processor_seconds()
+        with _output_to(file):
+            compile_for_h100(lambda *args: kernel.run(*args, config), *problem)
+        seconds = _processor_seconds() - start
+        file.seek(0)
+        report = file.read()
+    registers = max(map(int, re.findall(r"Used (\d+) registers", report)), default="-")
+    found = faults(report, seconds, is_assembled=kernel.needs_cuda)
+    verdict = "FAILS: it " + " and ".join(found) if found else "ok"
+    print(f"{name:<72}{seconds:5.1f} s {registers:>4} registers  {verdict}", flush=True)
+    return not found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--x64", action="store_true", help="compile with JAX's 64-bit mode on")
+    arguments = parser.parse_args()
+    os.environ.update(JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1", MOSAIC_GPU_DUMP_PTXAS="1")
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)
+    jax.devices()  # registers the CUDA plugin
+    shapes = {d: jax.eval_shape(functools.partial(problems, d)) for d in WIDTHS}
+    jax.config.update("jax_enable_x64", arguments.x64)
+
+    passed = []
+    for pass_name, kernel in every_kernel():
+        for d in WIDTHS:
+            served = {job: p for job, p in shapes[d][pass_name].items() if serves(kernel, p)}
+            if not served:
+                sys.exit(f"No problem with d={d} suits the {kernel.name} kernel of {pass_name}.")
+            for job, problem in served.items():
+                for config in kernel.configs:
+                    tiling = [value for value in cast(tuple, config) if value is not None]
+                    name = f"{pass_name} {kernel.name} {tiling} d={d} {job}"
+                    if all(word in name for word in arguments.words):
+                        passed.append(check(name, kernel, config, problem))
+    print(f"{sum(passed)} of {len(passed)} compilations pass, with JAX {jax.__version__}.")
+    sys.exit(not (passed and all(passed)))
+
+
+if __name__ == "__main__":
+    main()
