@@ -158,7 +158,7 @@ def launch(
                 out[rows(step)] = value
 
     swizzled = (plgpu.SwizzleTransform(128),)
-    scratch = [
+    scratch: list[Any] = [
         plgpu.SMEM((warpgroups * stages, copies, TILE, COPY), jnp.float32, transforms=swizzled),
         plgpu.SMEM(weights.frame.shape, jnp.float32),
         plgpu.SMEM(weights.patches.shape, jnp.float16, transforms=operand),
@@ -223,7 +223,8 @@ def quadratic_scores(tile: Tile, *, depth: int, group: int) -> Array:
 def row_type(written: Written, columns: int) -> PyTree:
     """The shapes and types that :func:`reduce_scores` gives for one row."""
     label, number = jax.ShapeDtypeStruct((), jnp.int32), jax.ShapeDtypeStruct((), jnp.float32)
-    best = {"labels": label, "nearest": Nearest(label, number), "raw_best": (label, number)}
+    pair = label, number
+    best = {"labels": label, "nearest": Nearest._make(pair), "raw_best": pair}
     return best.get(written, jax.ShapeDtypeStruct((columns,), jnp.float32))
 
 

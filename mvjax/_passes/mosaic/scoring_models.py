@@ -46,7 +46,7 @@ def distances(classes: Classes, X: Array, config: Config) -> PyTree:
 
     def by_kernel() -> PyTree:
         frame = _pad(jnp.stack([centre, feature_scales]), 1, COPY)
-        arrays = _pad(matrices, 1, COPY, COPY), _pad(shifts, 1, COPY), class_scales
+        arrays = _pad(matrices, 1, _STRIP, _STRIP), _pad(shifts, 1, _STRIP), class_scales
         pack = functools.partial(_pack_quadratic, frame)
 
         def fits(group: int) -> bool:
@@ -55,7 +55,7 @@ def distances(classes: Classes, X: Array, config: Config) -> PyTree:
 
         group = next((g for g in (16, 8) if g <= config.group and g < 2 * k and fits(g)), 4)
         weights = jax.vmap(pack)(*_in_groups(group, *arrays, offsets=classes.offsets))
-        depth = frame.shape[1] // _STRIP
+        depth = arrays[0].shape[2] // _STRIP
         scores = functools.partial(kernel.quadratic_scores, depth=depth, group=group)
         return _score_groups(X, weights, scores, k, group, classes.output, config)
 
