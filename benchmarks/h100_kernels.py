@@ -93,7 +93,7 @@ def every_kernel() -> list[tuple[str, Kernel]]:
 
 
 def serves(kernel: Kernel, problem: Problem) -> bool:
-    """Whether the kernel supports the problem. It is asked while tracing, as the dispatcher asks."""
+    """Whether the kernel supports the problem. It is asked while tracing, as in a call."""
     answers = []
     jax.eval_shape(lambda *args: answers.append(kernel.supports(*args)), *problem)
     return answers[0]

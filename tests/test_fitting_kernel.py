@@ -252,7 +252,7 @@ def hard_columns(kind, n):
 
 @pytest.mark.rounding
 class TestEmulatedRounding:
-    """The interpreter rounds as a CPU does. These repeat the kernel's arithmetic as a card would."""
+    """The interpreter rounds as a CPU does. These tests round as a matrix unit does."""
 
     @pytest.mark.parametrize("kind", ["normal", "one-hot", "periodic"])
     def test_the_longest_run_stays_well_inside_the_resolution(self, kind):

@@ -74,7 +74,7 @@ def run_sums(
     per_row = jnp.pad(jnp.stack(vectors), ((0, 0), (0, -n % TILE))) if vectors else centres
 
     def kernel(x_gmem: Ref, c_gmem: Ref, v_gmem: Ref, b_gmem: Ref, *outs: Ref, **smem: Ref) -> None:
-        worker, strip = lax.axis_index("worker"), lax.axis_index("strip") if strips > 1 else 0
+        worker, strip = lax.axis_index("worker"), lax.axis_index("strip")
         start, stop = b_gmem[worker], b_gmem[worker + 1]
         origin = start & np.int32(-TILE)  # copies of vectors must be aligned
         steps = lax.div(stop - origin + (TILE - 1), np.int32(TILE))
