@@ -101,7 +101,8 @@ def _interpreted(choice: Choice) -> Choice:
     from jax.experimental.pallas import mosaic_gpu
 
     config: Any = choice.config
-    # The interpreter simulates every thread block, and a card has hundreds.
-    grid = {field: 2 for field in ("blocks", "workers") if field in config._fields}
+    # The interpreter simulates every thread block, and gives each warpgroup a thread of its own.
+    smallest = {"blocks": 1, "workers": 2, "warpgroups": 1}
+    grid = {field: size for field, size in smallest.items() if field in config._fields}
     interpret = mosaic_gpu.InterpretGPUParams()  # type: ignore[attr-defined, unused-ignore]
     return choice._replace(config=config._replace(interpret=interpret, **grid))

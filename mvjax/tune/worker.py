@@ -1,6 +1,8 @@
 """Run calls that may crash or hang in another process, one at a time, against a deadline."""
 
 import multiprocessing
+import os
+import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -80,7 +82,15 @@ class Worker:
             self._deadline = 0
 
 
+def _exit_with_parent() -> None:
+    """Free the device if the parent is killed while a call hangs."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
 def _serve(connection: Connection) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     while True:
         try:
             function, args = connection.recv()
