@@ -271,6 +271,8 @@ CASES = [
     case(distances, "full", scoring, structure=full, gradients=True),
     case(distances, "tiny", scoring, structure=full, d=2, output="labels", bad_rows=True),
     case(distances, "strips", scoring, structure=full, k=1, d=260, n=21, output="distances"),
+    case(distances, "full_far", scoring, structure=full, far=1e4, output="proba"),
+    case(distances, "class_strips", scoring, structure=full, k=2, d=260, n=21),
     case(distances, "shared", scoring, structure=full, shared=True, output="proba"),
     case(distances, "diagonal", scoring, structure=diagonal, k=20, output="labels", bad_rows=True),
     case(distances, "expanded", scoring, **EXPANDED),
@@ -278,6 +280,7 @@ CASES = [
     case(linear_decisions, "near", deciding, structure=full, output="log_proba", gradients=True),
     case(linear_decisions, "far", deciding, structure=diagonal, output="proba", far=1e4),
     case(affine, "far_origin", mapping, d=10, r=3, origin=1e4, gradients=True),
+    case(affine, "many_classes", mapping, d=10, r=70, output="log_proba"),
     case(affine, "tiny", mapping, d=3, r=2, output="squared_norms", skip_missing=True),
     case(class_sums, "masked", summing, k=3, d=4, gradients=True),
     case(class_sums, "sorted", summing, k=3, d=12, **LONG_BLOCKS),
@@ -387,6 +390,9 @@ KERNEL_RUNS = [
 
 @pytest.mark.parametrize(("case", "kernel", "config"), KERNEL_RUNS)
 def test_kernel_in_the_interpreter(case, kernel, config):
+    if not hasattr(config, "interpret"):  # plain JAX, which runs anywhere
+        check(case, kernel.name, config)
+        return
     if jax.__version_info__ < mosaic.MIN_JAX:
         pytest.skip(f"needs JAX {mosaic.MIN_JAX} or later")
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams

@@ -102,6 +102,9 @@ def test_the_fused_kernel_is_used_only_where_it_serves():
     assert "mosaic" not in for_gpu(discriminant.scores, model, X)
     with mv.options(fused=True):
         assert "mosaic" in for_gpu(discriminant.scores, model, X)
+        assert "mosaic" in for_gpu(discriminant.scores, fitted("linear"), X)
+        assert "mosaic" in for_gpu(discriminant.predict, fitted("linear"), X)
+        assert "mosaic" not in for_gpu(discriminant.predict, fitted("naive_bayes"), X)
         assert "mosaic" in for_gpu(mv.gaussian.logpdf, jax.eval_shape(mv.gaussian.fit, X), X)
         assert "mosaic" in for_gpu(
             jax.value_and_grad(lambda m, X: discriminant.scores(m, X).sum(), 1), model, X
@@ -113,3 +116,14 @@ def test_the_fused_kernel_is_used_only_where_it_serves():
             jax.ShapeDtypeStruct((N, 200), np.float32),
         ):
             assert "mosaic" not in for_gpu(discriminant.scores, fitted(X=rows), rows)
+
+
+@pytest.mark.parametrize("job", ["covariance", "density", "quadratic"])
+def test_a_gpu_gets_few_distinct_products_to_tune(job):
+    program = {
+        "covariance": lambda: for_gpu(mv.covariance, X),
+        "density": lambda: for_gpu(mv.gaussian.logpdf, jax.eval_shape(mv.gaussian.fit, X), X),
+        "quadratic": lambda: for_gpu(discriminant.scores, fitted(), X),
+    }[job]()
+    shapes = {line.rpartition(" : ")[2] for line in program.splitlines() if "dot_general" in line}
+    assert 1 <= len(shapes) <= (2 if job == "quadratic" else 1)  # the second is for far classes
