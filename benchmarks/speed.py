@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import methods, peers, plain, scale
+from benchmarks import methods, peers, plain, scale, shapes
 from benchmarks.harness import (
     DOCS,
     TURNS,
@@ -171,6 +171,8 @@ def main() -> None:
     sections = {
         "standard": lambda: standard(chart=arguments.publish, quick=arguments.quick),
         "grid": grid,
+        "shapes": shapes.shapes,
+        "tenfold": functools.partial(shapes.shapes, 10),
         "small": methods.small_problems,
         "latency": methods.latency,
         "methods": methods.methods,

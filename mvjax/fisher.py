@@ -18,16 +18,18 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Labels, PerClass, Points, Rows, Weights
 from mvjax._core.compiled import compiled, staged
 from mvjax._core.records import Record
+from mvjax._estimation.intensity import moments_of
 from mvjax._estimation.layout import locate
 from mvjax._estimation.regularisation import Regularisation
+from mvjax._estimation.wide import WideScatter
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import matmul, safe_divide, safe_sqrt
 from mvjax._linalg.cholesky import inverse_cholesky
 from mvjax._linalg.eigen import principal_axes
 from mvjax._passes.affine import Affine, affine
 from mvjax._rows.batch import Batch
-from mvjax.discriminant import Discriminant, estimate
-from mvjax.moments import Moments, degrees_of_freedom, summarise
+from mvjax.discriminant import Discriminant, estimate, scatters_for
+from mvjax.moments import Moments, degrees_of_freedom
 
 __all__ = ["Fisher", "criterion", "fit", "from_moments", "scatter_matrices", "transform"]
 
@@ -99,7 +101,9 @@ def fit(
     checks.whole_number("n_classes", n_classes, 2)
     rows = Batch.checked(X, y, weights)
     options = Regularisation(ddof=ddof, shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
-    return _estimate(summarise(rows, n_classes, pooled=True), rows, n_components, priors, options)
+    return _estimate(
+        scatters_for(rows, n_classes, "linear", options), rows, n_components, priors, options
+    )
 
 
 @staged("n_components")
@@ -131,15 +135,16 @@ def from_moments(
 
 
 def _estimate(
-    moments: Moments,
+    scatters: Moments | WideScatter,
     rows: Batch | None,
     n_components: int | None,
     priors: PerClass | None,
     options: Regularisation,
 ) -> Fisher:
+    moments = moments_of(scatters)
     numbers = {"ridge": options.ridge, "shrinkage": options.shrinkage}
     checks.scalars(moments.mean, **{n: v for n, v in numbers.items() if not isinstance(v, str)})
-    classifier = estimate(moments, rows, "linear", priors, options)
+    classifier = estimate(scatters, rows, "linear", priors, options)
     return of_classifier(classifier, n_components, _unbiasing(moments, options.ddof))
 
 

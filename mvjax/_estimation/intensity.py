@@ -1,5 +1,8 @@
 """How far to shrink a covariance, as estimated from the data."""
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -7,39 +10,52 @@ from jaxtyping import Array, Float
 from mvjax._core import checks
 from mvjax._core.compiled import compiled
 from mvjax._estimation.regularisation import Regularisation, shrink_to_sphere
-from mvjax._linalg.arithmetic import diagonal, from_diagonal, safe_divide, safe_sqrt
+from mvjax._estimation.wide import WideScatter
+from mvjax._linalg.arithmetic import (
+    diagonal,
+    from_diagonal,
+    matmul,
+    row_gram,
+    safe_divide,
+    safe_sqrt,
+)
 from mvjax._passes.fourth_powers import ScaledMeans, fourth_powers
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch, reduce_rows
 from mvjax.moments import Moments
 
+Scatters = Moments | WideScatter
+
 
 def with_intensity(
-    options: Regularisation, moments: Moments, rows: Batch | HostBatch | None
+    options: Regularisation, scatters: Scatters, rows: Batch | HostBatch | None
 ) -> Regularisation:
     """``options``, with a shrinkage that is named replaced by the intensity that it estimates."""
     if not isinstance(options.shrinkage, str):
         return options
     checks.choice("A named shrinkage", options.shrinkage, ["auto"])
-    options = options.replace(shrinkage=ledoit_wolf_intensity(moments, rows))
-    return _pool_single_rows(options, moments) if moments.weight.ndim else options
+    options = options.replace(shrinkage=ledoit_wolf_intensity(scatters, rows))
+    moments = moments_of(scatters)
+    return (
+        _serve_tiny_classes(options, moments)
+        if moments.weight.ndim and len(moments.weight) > 1
+        else options
+    )
 
 
-@compiled()
-def _pool_single_rows(options: Regularisation, moments: Moments) -> Regularisation:
-    """A class of one row has no variance to shrink toward, so it takes the pooled covariance."""
-    pooling = checks.per_class("pooling", options.pooling, len(moments.count), moments.mean.dtype)
-    return options.replace(pooling=jnp.where(moments.count == 1, 1, pooling))
+def moments_of(scatters: Scatters) -> Moments:
+    """The moments themselves, or the diagonal ones that go with wide rows."""
+    return scatters.moments if isinstance(scatters, WideScatter) else scatters
 
 
 def ledoit_wolf_intensity(
-    moments: Moments, rows: Batch | HostBatch | None, *, standardise: bool = False
+    scatters: Scatters, rows: Batch | HostBatch | None, *, standardise: bool = False
 ) -> Array:
-    """Ledoit and Wolf's intensity: one for pooled or classless moments, and else one a class.
+    """Ledoit and Wolf's intensity: one for a single scatter, and otherwise one for each class.
 
     It takes a second pass over ``rows``. With ``standardise``, it is that of standardised columns.
     """
-    if moments.diagonal:
+    if isinstance(scatters, Moments) and scatters.diagonal:
         raise ValueError(
             "shrinkage='auto' is not supported: it needs kind 'quadratic' or 'linear'."
         )
@@ -48,23 +64,56 @@ def ledoit_wolf_intensity(
             "shrinkage='auto' is not supported: it reads the rows again, which from_moments and "
             "partial_fit cannot."
         )
+    moments = moments_of(scatters)
     scales = _unit_scales(moments, standardise)
-    fourth = reduce_rows(_fourth_powers, rows, moments.mean, scales)
-    return _ledoit_wolf(moments, scales, fourth, standardise)
-
-
-def shrink_standardised(moments: Moments, rows: Batch | HostBatch | None) -> Moments:
-    """Each class's scatter, shrunk as Ledoit and Wolf would shrink its standardised rows'."""
-    return _shrink_standardised(moments, ledoit_wolf_intensity(moments, rows, standardise=True))
+    return _ledoit_wolf(scatters, scales, reduce_rows(_fourth_powers, rows, moments.mean, scales))
 
 
 @compiled()
-def oas_intensity(moments: Moments) -> Array:
+def oas_intensity(scatters: Scatters) -> Array:
     """The oracle approximating intensity, without the paper's 2/d terms, as in scikit-learn."""
-    covariance = moments.covariance()
-    unit = safe_divide(covariance, jnp.trace(covariance))
-    ratio = safe_divide(jnp.square(unit).sum() + 1, (moments.weight + 1) * _off_sphere(unit))
-    return jnp.clip(ratio, 0, 1)
+    norms = _norms(scatters, _unit_scales(moments_of(scatters), False))
+    error = (norms.squared + jnp.square(norms.trace)) / (norms.weight + 1)
+    return _as_intensity(error, norms)
+
+
+def shrink_standardised(scatters: Scatters, rows: Batch | HostBatch | None) -> Scatters:
+    """Each class's scatter, shrunk as Ledoit and Wolf would shrink its standardised rows'."""
+    return _shrink_standardised(scatters, ledoit_wolf_intensity(scatters, rows, standardise=True))
+
+
+class _Norms(NamedTuple):
+    """Of each scaled covariance S: its weight, tr S, ‖S‖², and ‖S − (tr S / d)·I‖²."""
+
+    weight: Float[Array, "#k"]
+    trace: Float[Array, "#k"]
+    squared: Float[Array, "#k"]
+    off_target: Float[Array, "#k"]
+
+
+def _norms(scatters: Scatters, scales: Float[Array, "#k d"]) -> _Norms:
+    moments, d = moments_of(scatters), scales.shape[1]
+    weight = moments.weight.sum(keepdims=True) if moments.pooled else jnp.atleast_1d(moments.weight)
+    if isinstance(scatters, WideScatter):  # a scatter has the norms of its rows' Gram matrix
+        owners = scatters.labels % len(weight)
+        gram = row_gram(scatters.centred * scales[owners])
+        members = safe_divide(jax.nn.one_hot(owners, len(weight), dtype=gram.dtype, axis=0), weight)
+        trace, squared = (
+            matmul(members, diagonal(gram)),
+            (matmul(members, gram**2) * members).sum(1),
+        )
+        return _Norms(weight, trace, squared, squared - trace**2 / d)
+    covariance = safe_divide(moments.scatter.reshape(-1, d, d), weight)
+    covariance *= scales[:, :, None] * scales[:, None]
+    trace = diagonal(covariance).sum(1)
+    off_target = covariance - from_diagonal(jnp.ones_like(scales) * trace[:, None] / d)
+    return _Norms(weight, trace, *(jnp.square(a).sum((1, 2)) for a in (covariance, off_target)))
+
+
+def _as_intensity(error: Float[Array, "#k"], norms: _Norms) -> Array:
+    """A covariance's expected squared error, over its squared distance from the target."""
+    intensity = jnp.clip(safe_divide(error, norms.off_target), 0, 1)
+    return intensity[0] if len(intensity) == 1 else intensity
 
 
 @compiled("standardise")
@@ -85,33 +134,41 @@ def _fourth_powers(batch: Batch, mean: Array, scales: Array) -> Float[Array, " k
     )
 
 
-@compiled("standardise")
-def _ledoit_wolf(
-    moments: Moments, scales: Array, fourth: Float[Array, " k"], standardise: bool
-) -> Array:
-    weight = jnp.atleast_1d(moments.weight)
-    if moments.pooled:
-        weight, fourth = weight.sum(keepdims=True), fourth.sum(keepdims=True)
-    scatter = moments.scatter.reshape(len(weight), *moments.scatter.shape[-2:])
-    covariance = safe_divide(scatter, weight) * scales[:, :, None] * scales[:, None]
-    error = safe_divide(safe_divide(fourth, weight) - jnp.square(covariance).sum((1, 2)), weight)
-    chosen = jnp.clip(safe_divide(error, _off_sphere(covariance)), 0, 1)
-    # Two rows always lie equally far from their mean, so the formula sees no error in them.
-    # scikit-learn's standardised form is left as scikit-learn has it.
-    count = moments.count.sum(keepdims=True) if moments.pooled else jnp.atleast_1d(moments.count)
-    chosen = jnp.where((count <= 2) & (moments.weight.ndim == 1) & (not standardise), 1, chosen)
-    return chosen[0] if moments.pooled or moments.weight.ndim == 0 else chosen
+@compiled()
+def _ledoit_wolf(scatters: Scatters, scales: Array, fourth: Float[Array, " k"]) -> Array:
+    norms = _norms(scatters, scales)
+    fourth = fourth.sum(keepdims=True) if len(norms.weight) == 1 else fourth
+    return _as_intensity(
+        safe_divide(safe_divide(fourth, norms.weight) - norms.squared, norms.weight), norms
+    )
 
 
 @compiled()
-def _shrink_standardised(moments: Moments, intensity: Float[Array, " k"]) -> Moments:
-    scales = _unit_scales(moments, True)
-    pairs = scales[:, :, None] * scales[:, None]
-    return moments.replace(scatter=shrink_to_sphere(moments.scatter * pairs, intensity) / pairs)
+def _serve_tiny_classes(options: Regularisation, moments: Moments) -> Regularisation:
+    """Shrink in full what the formulas see no error in: two rows lie equally far from their mean.
+
+    A class of one row has no variance to shrink toward, so it first takes the pooled covariance.
+    """
+    pooling = checks.per_class("pooling", options.pooling, len(moments.count), moments.mean.dtype)
+    count = moments.count.sum() if moments.pooled else moments.count
+    return options.replace(
+        pooling=jnp.where(moments.count == 1, 1, pooling),
+        shrinkage=jnp.where(count <= 2, 1, jnp.asarray(options.shrinkage)),
+    )
 
 
-def _off_sphere(covariance: Array) -> Array:
-    """‖S − (tr S / d)·I‖²."""
-    variance = diagonal(covariance)
-    target = jnp.ones_like(variance) * variance.mean(-1, keepdims=True)
-    return jnp.square(covariance - from_diagonal(target)).sum((-2, -1))
+@compiled()
+def _shrink_standardised(scatters: Scatters, intensity: Float[Array, " k"]) -> Scatters:
+    scales = _unit_scales(moments_of(scatters), True)
+    if isinstance(scatters, Moments):
+        pairs = scales[:, :, None] * scales[:, None]
+        return scatters.replace(
+            scatter=shrink_to_sphere(scatters.scatter * pairs, intensity) / pairs
+        )
+    squares = scatters.moments.scatter
+    extra = (intensity * (squares * scales**2).mean(1))[:, None] / scales**2
+    return scatters.replace(
+        moments=scatters.moments.replace(scatter=(1 - intensity)[:, None] * squares + extra),
+        centred=scatters.centred * safe_sqrt(1 - intensity)[scatters.labels][:, None],
+        extra=extra,
+    )

@@ -37,6 +37,14 @@ class Regularisation(Struct):
         """Options as a user gave them, lists and strings included, in a form that ``jit`` takes."""
         return cls(**{name: as_jit_argument(value) for name, value in options.items()})
 
+    @property
+    def may_add_variance(self) -> bool:
+        """Whether an option that makes singular covariances definite is not a plain zero."""
+        padding = self.shrinkage, self.ridge, self.smoothing
+        return not all(
+            value is None or (isinstance(value, int | float) and value == 0) for value in padding
+        )
+
 
 class Blend(NamedTuple):
     """Covariance k is own[k]·scatterₖ + pooled[k]·Σⱼ scatterⱼ + diag(added[k]).

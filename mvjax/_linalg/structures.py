@@ -1,7 +1,7 @@
 """Factored covariances, a type for each structure.
 
 Each holds a stack: one covariance for each class, or a stack of one that all classes share.
-``whiten``, ``solve`` and ``precision`` act on a single covariance, which ``first`` or
+``whiten``, ``solve``, ``times`` and ``precision`` act on a single covariance, which ``first`` or
 ``map_classes`` takes from the stack. ``log_det`` and ``rank`` have an entry for each.
 """
 
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from mvjax._core import checks
 from mvjax._core.records import Struct
 from mvjax._linalg import tiny
 from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul
@@ -60,8 +61,15 @@ class Covariances(Struct):
         """Σ⁻¹u for each row u."""
         raise NotImplementedError
 
+    def times(self, u: Rows) -> Rows:
+        """Σu for each row u."""
+        raise NotImplementedError
+
     def precision(self) -> Float[Array, "d d"]:
         """Σ⁻¹, as a matrix."""
+        checks.size_limit(
+            "The precision", self.variances.shape * 2, self.variances.dtype, "Use fewer features"
+        )
         return self.solve(from_diagonal(jnp.ones_like(self.variances)))
 
     @property
@@ -72,7 +80,11 @@ class Covariances(Struct):
 
     def first(self) -> Self:
         """The first covariance of the stack: the shared one, if the classes share."""
-        return jax.tree.map(lambda a: a[0], self)
+        return self.of_class(0)
+
+    def of_class(self, k: int | Array) -> Self:
+        """The covariance at place ``k`` in the stack."""
+        return jax.tree.map(lambda a: a[k], self)
 
     def map_classes(
         self, function: Callable[[Self, Each], Result], each: Each, at_once: int = 1
@@ -126,6 +138,9 @@ class Full(Covariances):
     def solve(self, u: Rows) -> Rows:
         return matmul(self.whiten(u), self.whiteners)
 
+    def times(self, u: Rows) -> Rows:
+        return matmul(u, self.matrices)
+
     def precision(self) -> Float[Array, "d d"]:
         return matmul(self.whiteners.T, self.whiteners)
 
@@ -159,6 +174,9 @@ class Diagonal(Covariances):
 
     def solve(self, u: Rows) -> Rows:
         return self.whiten(self.whiten(u))
+
+    def times(self, u: Rows) -> Rows:
+        return u * self.values[None]
 
     def log_normaliser_by_column(self) -> Float[Array, "#k d"]:
         """Each feature's term of :attr:`log_normaliser`."""

@@ -27,7 +27,7 @@ class Nearest(NamedTuple):
 
 
 # Any: an array for every output but "nearest".
-def from_scores(scores: Scores, output: Output, config: XlaConfig = SMALL) -> Any:  # noqa: ANN401
+def from_scores(scores: Scores, output: Output, config: XlaConfig = SMALL) -> Any:
     """The ``output`` of a block of scores."""
     match output:
         case "scores":

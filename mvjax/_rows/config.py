@@ -1,5 +1,6 @@
 """Everything about the XLA forms that differs from one kind of device to another."""
 
+import os
 from typing import Literal, NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -65,16 +66,21 @@ class XlaConfig(NamedTuple):
         return jnp.matmul(a, b, precision=_PRECISIONS[self.products])
 
 
-CPU = XlaConfig(
-    block_entries=2**19,  # stays in cache, yet is worth splitting between cores
-    panel_rows=512,
-    gap_run_rows=512,
-    steps="in turn",
-    few_bins="scatter",
-    ranking="counting",
-    argmax="matching",
-    barriers=True,
-)
+def for_cores(cores: int) -> XlaConfig:
+    """The config for a CPU. XLA splits each step of a block among the cores, so blocks grow."""
+    return XlaConfig(
+        block_entries=2**18 * max(cores, 2),  # each core's share stays in its own cache
+        panel_rows=512,
+        gap_run_rows=256 * max(cores, 2),
+        steps="in turn",
+        few_bins="scatter" if cores < 8 else "product",  # a scatter-add runs on one core
+        ranking="counting",
+        argmax="matching",
+        barriers=True,
+    )
+
+
+CPU = for_cores(getattr(os, "process_cpu_count", os.cpu_count)() or 1)
 
 GPU = XlaConfig(
     block_entries=2**28,  # keeps launches few, for a temporary of 1 GB in float32
@@ -98,5 +104,7 @@ GPU_CANDIDATES = (
 FEW_ROWS = 256
 """Up to this many rows, tracing a second config would cost more than any device gains by it."""
 
-SMALL = CPU._replace(block_entries=2**21, few_bins="product", ranking="sorting", argmax="native")
+SMALL = for_cores(2)._replace(
+    block_entries=2**21, few_bins="product", ranking="sorting", argmax="native"
+)
 """The config for :data:`FEW_ROWS` or fewer, on every device."""

@@ -19,6 +19,7 @@ from mvjax.discriminant._scores import (
     Coefficients,
     coefficients,
     mahalanobis_sq,
+    nearest,
     predict,
     predict_log_proba,
     predict_proba,
@@ -38,6 +39,7 @@ __all__ = [
     "leave_one_out",
     "mahalanobis_sq",
     "n_parameters",
+    "nearest",
     "predict",
     "predict_log_proba",
     "predict_proba",
@@ -50,5 +52,7 @@ from mvjax.discriminant._centroids import shrunken_centroids as shrunken_centroi
 from mvjax.discriminant._kinds import Kind as Kind
 from mvjax.discriminant._kinds import form_of as form_of
 from mvjax.discriminant._model import estimate as estimate
+from mvjax.discriminant._model import scatters_for as scatters_for
+from mvjax.discriminant._model import separates_off_span as separates_off_span
 from mvjax.discriminant._scores import centred_plane as centred_plane
 from mvjax.discriminant._scores import centred_scores as centred_scores

@@ -17,8 +17,10 @@ from mvjax._estimation.layout import Layout, locate
 from mvjax._estimation.priors import priors_of
 from mvjax._estimation.refinement import Problem, factor_carefully
 from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
+from mvjax._estimation.wide import WideScatter, factor_wide, is_wide, wide_scatter
 from mvjax._linalg.arithmetic import diagonal
 from mvjax._linalg.cholesky import is_symmetric
+from mvjax._linalg.low_rank import LowRank
 from mvjax._linalg.structures import Diagonal
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
@@ -53,6 +55,9 @@ def fit(
 ) -> Discriminant:
     """Fit a classifier that models each class as a normal.
 
+    With at most half as many rows as features, and a ridge, shrinkage or smoothing, the quadratic
+    and linear kinds take O(n²d) time and O(nd) memory, and form nothing d × d until it is read.
+
     Args:
         X: n × d rows.
         y: Each row's class, from 0.
@@ -80,8 +85,7 @@ def fit(
     options = Regularisation(
         ddof=ddof, pooling=pooling, shrinkage=shrinkage, ridge=ridge, smoothing=smoothing
     )
-    moments = summarise(rows, n_classes, **form_of(kind)._asdict())
-    return estimate(moments, rows, kind, priors, options)
+    return estimate(scatters_for(rows, n_classes, kind, options), rows, kind, priors, options)
 
 
 @staged("kind")
@@ -189,14 +193,26 @@ def n_parameters(model: Discriminant, *, means: bool = True, priors: bool = True
     return covariances + means * k * d + (priors and model.kind not in MEANS_ONLY) * (k - 1)
 
 
+def scatters_for(
+    rows: Batch, n_classes: int, kind: Kind, options: Regularisation
+) -> Moments | WideScatter:
+    """The moments that ``kind`` needs or, for regularised wide rows, their low-rank form."""
+    form = form_of(kind)
+    if not form.diagonal and is_wide(rows) and options.may_add_variance:
+        return wide_scatter(rows, n_classes, form.pooled)
+    return summarise(rows, n_classes, **form._asdict())
+
+
 def estimate(
-    moments: Moments,
+    moments: Moments | WideScatter,
     rows: Batch | HostBatch | None,
     kind: Kind,
     priors: PerClass | None,
     options: Regularisation,
 ) -> Discriminant:
     """The classifier for ``moments``. ``rows`` are those behind them, if they can be read again."""
+    if isinstance(moments, WideScatter):
+        return _from_wide(moments, kind, priors, with_intensity(options, moments, rows))
     form = form_of(kind)
     check_form(moments, classes=True, full=not form.diagonal)
     checks.whole_number("The number of classes", len(moments.weight), 2)
@@ -225,6 +241,22 @@ def first_attempt(
     )
 
 
+@compiled("kind")
+def _from_wide(
+    wide: WideScatter, kind: Kind, priors: PerClass | None, options: Regularisation
+) -> Discriminant:
+    blend, fault = blend_of(wide.moments, options, shared=form_of(kind).pooled)
+    layout = locate(wide.moments.weight, wide.moments.mean)
+    return _of_factors(kind, layout, factor_wide(wide, blend, layout), priors, fault)
+
+
+@compiled()
+def separates_off_span(model: Discriminant) -> Bool[Array, ""]:
+    """Whether a low-rank model's classes differ mostly where only its floor gives any variance."""
+    assert isinstance(model.structure, LowRank)
+    return model.structure.first().share_off_span(model.means - model.centre[None]) > 0.5
+
+
 def _assemble(
     kind: Kind,
     weight: Array,
@@ -238,7 +270,6 @@ def _assemble(
     if kind in MEANS_ONLY and priors is not None:
         raise ValueError(f"kind={kind!r} has equal priors; 'spherical' takes others.")
     layout = locate(weight, means)
-    priors, bad_priors = priors_of(weight, 1.0 if kind in MEANS_ONLY else priors)
     if kind in MEANS_ONLY:
         ones = jnp.ones_like(means[:1])
         factored = Factored(Diagonal(values=ones, scales=ones), None, fault, jnp.array(False))
@@ -246,6 +277,14 @@ def _assemble(
         factored = factor_diagonal(covariances, layout)
     else:
         factored = factor_full(covariances, layout, can_reread=can_reread)
+    model = _of_factors(kind, layout, factored, 1.0 if kind in MEANS_ONLY else priors, fault)
+    return Attempt(model, factored.doubtful & (model.status == 0), layout, blend)
+
+
+def _of_factors(
+    kind: Kind, layout: Layout, factored: Factored, priors: PerClass | None, fault: Fault
+) -> Discriminant:
+    priors, bad_priors = priors_of(layout.shares, priors)
     unfactored = Discriminant(
         kind=kind,
         means=layout.means,
@@ -256,8 +295,7 @@ def _assemble(
         null_space=None,
         fault=status.first(fault, bad_priors),
     )
-    model = _with_factors(unfactored, factored)
-    return Attempt(model, factored.doubtful & (model.status == 0), layout, blend)
+    return _with_factors(unfactored, factored)
 
 
 def _settle(attempt: Attempt, scatter: Array, rows: Batch | HostBatch | None) -> Discriminant:

@@ -1,7 +1,7 @@
 """What one does with a fitted classifier."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -15,7 +15,7 @@ from mvjax._linalg.structures import Covariances, Diagonal
 from mvjax._passes.affine import Affine, affine
 from mvjax._passes.distances import Classes
 from mvjax._passes.linear import LinearClasses, linear_decisions
-from mvjax._passes.outputs import Output
+from mvjax._passes.outputs import Nearest, Output
 from mvjax.discriminant._kinds import MEANS_ONLY
 from mvjax.discriminant._record import Discriminant
 
@@ -135,10 +135,36 @@ def mahalanobis_sq(
     >>> mv.discriminant.mahalanobis_sq(model, X).shape
     (150, 3)
     """
+    return _distances(model, X, "distances", missing)
+
+
+@compiled("missing")
+def nearest(model: Discriminant, X: Points, *, missing: Policy = "error") -> Nearest:
+    """Each point's nearest class by Mahalanobis distance, storing nothing of size n × k.
+
+    Priors do not enter, but a class with prior 0 is never the nearest. The distance is a common
+    score for telling rows that belong to no class.
+
+    Args:
+        model: The classifier.
+        X: Points of d features, with any leading axes.
+        missing: With ``"marginalize"``, a row with NaNs is scored exactly, on its other features.
+
+    Returns:
+        The pair ``(label, distance_sq)``; −1 and NaN for a point that cannot be scored.
+
+    >>> label, distance_sq = mv.discriminant.nearest(mv.discriminant.fit(X, y, 3), X)
+    >>> int(label[0]), round(float(distance_sq[0]), 2)
+    (0, 0.46)
+    """
+    return _distances(model, X, "nearest", missing)
+
+
+def _distances(model: Discriminant, X: Points, output: Output, missing: Policy) -> Any:
     X = checks.points(X, model, model.means.shape[-1])
     present = status.nan_if_faulty(model.fault, safe_log(jnp.sign(model.priors)))
     classes = Classes(
-        means=model.means, covariances=model.structure, offsets=present, output="distances"
+        means=model.means, covariances=model.structure, offsets=present, output=output
     )
     return score_classes(classes, X, missing, model.null_space, normalised=False)
 

@@ -14,7 +14,7 @@ from mvjax._core import checks
 from mvjax._core.checks import Policy
 from mvjax._core.compiled import as_jit_argument
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._estimation.intensity import shrink_standardised
+from mvjax._estimation.intensity import moments_of, shrink_standardised
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._rows.staging import HostBatch
 from mvjax.discriminant import centred_plane, centred_scores
@@ -58,16 +58,17 @@ class _DiscriminantAnalysis(GaussianClassifier):
             build(self._from_covariance_estimator(rows), None, options=options)
         elif isinstance(self.shrinkage, str):
             checks.choice("A named shrinkage", self.shrinkage, ["auto"])
-            self._add_moments(rows)
-            warn_of_small_weights(self.moments_)
-            build(
-                shrink_standardised(self.moments_, rows if final else None), None, options=options
-            )
+            named = options.replace(shrinkage=self.shrinkage)
+            scatters = self._scatters_of(rows, kind, named, final=final, pooled=False)
+            warn_of_small_weights(moments_of(scatters))
+            build(shrink_standardised(scatters, rows if final else None), None, options=options)
         else:
-            pooled = kind == "linear" and ("moments_" not in vars(self) or self.moments_.pooled)
-            self._add_moments(rows, pooled=pooled)
             options = options.replace(shrinkage=as_jit_argument(self.shrinkage or 0.0))
-            build(self.moments_, rows if final else None, options=options)
+            if final and self._fit_wide_with_floor(rows, kind, options, self.tol):
+                return
+            pooled = kind == "linear" and ("moments_" not in vars(self) or self.moments_.pooled)
+            scatters = self._scatters_of(rows, kind, options, final=final, pooled=pooled)
+            build(scatters, rows if final else None, options=options)
 
     def _from_covariance_estimator(self, rows: HostBatch) -> Moments:
         """``moments_``, with each class's covariance as ``covariance_estimator`` gives it."""

@@ -1,23 +1,29 @@
 """Gaussian classifiers: the shared base, mvjax's own, and naive Bayes."""
 
+import functools
 from typing import Literal
 
+import jax
 import numpy as np
 from jax.typing import ArrayLike
 from sklearn.model_selection import check_cv
 
 from mvjax import discriminant, moments
 from mvjax._core import checks
-from mvjax._core.checks import Policy
+from mvjax._core.checks import Points, Policy
+from mvjax._core.compiled import compiled
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.status import Status
-from mvjax._estimation.intensity import with_intensity
+from mvjax._estimation.intensity import moments_of, with_intensity
 from mvjax._estimation.regularisation import Regularisation
+from mvjax._estimation.wide import WideScatter, is_wide, wide_scatter
+from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.discriminant import Kind, form_of
 from mvjax.estimators._base import (
     Folds,
     attribute,
+    not_finite,
     raise_unsupported,
     status_of,
     warn,
@@ -32,15 +38,42 @@ class GaussianClassifier(Classifier):
 
     _functions = discriminant
     priors: NumbersLike | None
-    moments_: moments.Moments
+    _wide_rows_: tuple[np.ndarray | None, ...]  # a low-rank fit's rows, in place of their moments
+
+    @functools.cached_property
+    def moments_(self) -> moments.Moments:
+        """The class moments. After a low-rank fit, they are formed only when they are wanted."""
+        if "_wide_rows_" not in vars(self):
+            raise AttributeError(f"This {type(self).__name__} has no moments_: call fit first.")
+        with self._precision_scope():
+            return self._moments_of(HostBatch._make(self._wide_rows_), len(self.classes_))
+
+    def mahalanobis(self, X: RowsLike) -> NumpyOrJax:
+        """Each row's squared Mahalanobis distance to its nearest class: a score for outliers."""
+        return self._score(_least_distance, X, failed=not_finite, **self._policies())
 
     def _add_moments(self, rows: HostBatch, **form: bool) -> None:
         """Merge the class moments of ``rows`` into ``moments_``."""
+        if (earlier := vars(self).pop("_wide_rows_", None)) is not None:
+            self.moments_ = self._moments_of(HostBatch._make(earlier), len(self.classes_), **form)
         self._merge_into("moments_", self._moments_of(rows, len(self.classes_), **form))
+
+    def _scatters_of(
+        self, rows: HostBatch, kind: Kind, options: Regularisation, *, final: bool, pooled: bool
+    ) -> moments.Moments | WideScatter:
+        """What to fit from: ``moments_`` with ``rows`` added, or the low-rank form of wide rows."""
+        diagonal = form_of(kind).diagonal
+        if diagonal or not (final and is_wide(rows) and options.may_add_variance):
+            self._add_moments(rows, diagonal=diagonal, pooled=pooled)
+            return self.moments_
+        self._wide_rows_ = tuple(None if a is None else np.array(a) for a in rows)
+        wide = wide_scatter(Batch._make(self._wide_rows_), len(self.classes_), pooled)
+        self._raise_if_faulty(wide.moments)
+        return wide
 
     def _fit_model(
         self,
-        summary: moments.Moments,
+        summary: moments.Moments | WideScatter,
         rows: HostBatch | None,
         kind: Kind,
         options: Regularisation,
@@ -52,17 +85,46 @@ class GaussianClassifier(Classifier):
         priors = self._validate_priors(self.priors)
         model = discriminant.estimate(summary, rows, kind, priors, options)
         if floor and status_of(model) == Status.ZERO_VARIANCE:
-            warn(
-                "There is zero variance within classes in a direction where their means differ, as "
-                "when features outnumber rows, or partial_fit cannot resolve it. Each column gains "
-                f"{floor:g} of its overall variance, so probabilities will be overconfident: "
-                "prefer to set shrinkage."
+            _warn_of_floor(floor)
+            model = discriminant.estimate(
+                summary, rows, kind, priors, options.replace(smoothing=floor)
             )
-            floored = options.replace(smoothing=floor)
-            model = discriminant.estimate(summary, rows, kind, priors, floored)
         self._set_model(model, final=final)
-        if rows is None and not form_of(kind).diagonal and status_of(model) == Status.OK:
-            warn_if_unresolved(summary, model.whiteners, model.rank)
+        from_moments_alone = rows is None and isinstance(summary, moments.Moments)
+        if from_moments_alone and not form_of(kind).diagonal and status_of(model) == Status.OK:
+            warn_if_unresolved(moments_of(summary), model.whiteners, model.rank)
+
+    def _fit_wide_with_floor(
+        self, rows: HostBatch, kind: Kind, options: Regularisation, floor: float
+    ) -> bool:
+        """Fit unregularised wide rows in the low-rank form, if they need ``floor``, as most do."""
+        if kind != "linear" or not floor or options.may_add_variance or not is_wide(rows):
+            return False
+        floored = options.replace(smoothing=floor)
+        wide = self._scatters_of(rows, kind, floored, final=True, pooled=True)
+        model = discriminant.estimate(wide, rows, kind, self._validate_priors(self.priors), floored)
+        if status_of(model) == Status.OK and not jax.device_get(
+            discriminant.separates_off_span(model)
+        ):
+            del self._wide_rows_
+            return False
+        self._set_model(model, final=True)
+        _warn_of_floor(floor)
+        return True
+
+
+def _warn_of_floor(floor: float) -> None:
+    warn(
+        "There is zero variance within classes in a direction where their means differ, as when "
+        "features outnumber rows, or partial_fit cannot resolve it. Each column gains "
+        f"{floor:g} of its overall variance, so probabilities will be overconfident: prefer to "
+        "set shrinkage."
+    )
+
+
+@compiled("missing")
+def _least_distance(model: discriminant.Discriminant, X: Points, *, missing: Policy) -> jax.Array:
+    return discriminant.nearest(model, X, missing=missing).distance_sq
 
 
 class _DiscriminantOfAnyKind(GaussianClassifier):
@@ -119,16 +181,18 @@ class GaussianDiscriminant(_DiscriminantOfAnyKind):
         self.missing = missing
 
     def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
-        self._add_moments(rows, **form_of(self.kind)._asdict())
         shrinkage = 0.0 if self.shrinkage is None else self.shrinkage
-        if isinstance(shrinkage, str):
-            warn_of_small_weights(self.moments_)
         options = Regularisation.given(
             ddof=self.ddof, pooling=self.pooling, shrinkage=shrinkage, ridge=self.ridge
         )
-        options = with_intensity(options, self.moments_, rows if final else None)
+        if not (final and self._fit_wide_with_floor(rows, self.kind, options, 1e-4)):
+            pooled, again = form_of(self.kind).pooled, rows if final else None
+            scatters = self._scatters_of(rows, self.kind, options, final=final, pooled=pooled)
+            if isinstance(shrinkage, str):
+                warn_of_small_weights(moments_of(scatters))
+            options = with_intensity(options, scatters, again)
+            self._fit_model(scatters, again, self.kind, options, final=final)
         self.shrinkage_ = np.array(options.shrinkage)[()]
-        self._fit_model(self.moments_, rows if final else None, self.kind, options, final=final)
 
 
 class GaussianDiscriminantCV(_DiscriminantOfAnyKind):

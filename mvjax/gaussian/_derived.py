@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -9,6 +10,7 @@ from jaxtyping import Real
 
 from mvjax._core import checks, status
 from mvjax._core.compiled import compiled
+from mvjax._core.dtypes import cast_floats
 from mvjax._core.status import Status
 from mvjax._linalg.arithmetic import matmul
 from mvjax.gaussian._model import of_definite
@@ -30,11 +32,12 @@ def project(g: Gaussian, W: Real[ArrayLike, "d *r"]) -> Gaussian:
     (2,)
     """
     checks.not_a_stack(g)
-    W, mean, covariance = checks.floats(W=W, mean=g.mean, covariance=g.covariance)
+    W, mean = checks.floats(W=W, mean=g.mean)
     if W.ndim not in (1, 2) or len(W) != len(mean):
         raise ValueError(f"W must have shape ({len(mean)}, r) or ({len(mean)},); got {W.shape}.")
     W = W.reshape(len(mean), -1)
-    return of_definite(matmul(mean, W), matmul(matmul(W.T, covariance), W), g.fault)
+    covariance = cast_floats(g.structure.first(), W.dtype)
+    return of_definite(matmul(mean, W), matmul(covariance.times(W.T), W), g.fault)
 
 
 @compiled("features")
@@ -52,7 +55,8 @@ def marginal(g: Gaussian, features: Sequence[int]) -> Gaussian:
     (2,)
     """
     chosen = _positions(g, features)
-    return of_definite(g.mean[chosen], g.covariance[np.ix_(chosen, chosen)], g.fault)
+    picks = jax.nn.one_hot(chosen, len(g.mean), dtype=g.mean.dtype)
+    return of_definite(g.mean[chosen], g.structure.first().times(picks)[:, chosen], g.fault)
 
 
 @compiled("features")

@@ -17,6 +17,7 @@ from mvjax._estimation.intensity import with_intensity
 from mvjax._estimation.layout import Layout, locate
 from mvjax._estimation.refinement import Problem, factor_carefully
 from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
+from mvjax._estimation.wide import WideScatter, factor_wide, is_wide, wide_scatter
 from mvjax._linalg import lapack, rank
 from mvjax._linalg.arithmetic import diagonal, from_diagonal
 from mvjax._linalg.cholesky import inverse_cholesky, is_symmetric
@@ -39,6 +40,9 @@ def fit(
 ) -> Gaussian:
     """The normal with the mean and covariance of some rows.
 
+    With at most half as many rows as features, and a ridge or shrinkage, it takes O(n²d) time and
+    O(nd) memory, and forms nothing d × d until it is read.
+
     Args:
         X: n × d rows.
         weights: How many copies of each row there are; by default one.
@@ -56,6 +60,9 @@ def fit(
     """
     rows = Batch.checked(X, weights=weights)
     options = Regularisation(ddof=ddof, shrinkage=shrinkage, ridge=ridge)
+    if is_wide(rows) and options.may_add_variance:
+        wide = wide_scatter(rows, 1, True)
+        return _from_wide(wide, with_intensity(options, wide, rows), allow_singular)
     return estimate(summarise(rows), rows, options, allow_singular=allow_singular)
 
 
@@ -189,6 +196,14 @@ def _first_attempt(
     return _attempt(
         moments.mean, layout, blend, one_class.scatter, fault, can_reread, allow_singular
     )
+
+
+@compiled("allow_singular")
+def _from_wide(wide: WideScatter, options: Regularisation, allow_singular: bool) -> Gaussian:
+    checks.scalars(wide.centred, shrinkage=options.shrinkage, ridge=options.ridge)
+    blend, fault = blend_of(wide.moments, options, shared=True)
+    layout = locate(wide.moments.weight, wide.moments.mean)
+    return _of_factors(layout.centre, factor_wide(wide, blend, layout), fault, allow_singular)
 
 
 def _attempt(

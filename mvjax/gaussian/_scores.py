@@ -11,6 +11,7 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Points, Policy
 from mvjax._core.compiled import compiled
 from mvjax._estimation.scoring import score_classes
+from mvjax._linalg.low_rank import LowRank
 from mvjax._passes.affine import Affine, affine
 from mvjax._passes.distances import Classes
 from mvjax._passes.outputs import Output
@@ -91,6 +92,8 @@ def sample(key: PRNGKeyArray, g: Gaussian, n: int) -> Float[Array, "n d"]:
     """
     checks.not_a_stack(g)
     checks.whole_number("n", n, 0)
+    if isinstance(g.structure, LowRank):
+        return status.nan_if_faulty(g.fault, g.mean[None] + g.structure.first().draw(key, n))
     z = jax.random.normal(key, (n, len(g.mean)), g.mean.dtype)
     return _unwhiten(g, z)
 

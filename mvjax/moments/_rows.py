@@ -135,7 +135,12 @@ def _of_batch(
     k, dtype = n_classes or 1, working_dtype(batch.X, batch.targets)
     d = batch.X.shape[1] + (0 if batch.targets is None else batch.targets.shape[1])
     shape = (k, d) if diagonal else (1 if pooled else k, d, d)
-    checks.size_limit("The scatter", shape, dtype, "Use fewer features, or a diagonal form")
+    checks.size_limit(
+        "The scatter",
+        shape,
+        dtype,
+        "Use fewer features, a diagonal form, or with few rows a ridge or shrinkage",
+    )
     checks.size_limit("The class means", (k, d), dtype, "Use fewer classes")
     of_shard = functools.partial(_of_shard, k=k, diagonal=diagonal, pooled=pooled)
     moments = on_shards(of_shard, frame, batch, merge)

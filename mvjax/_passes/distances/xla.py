@@ -8,10 +8,12 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from mvjax._core.dtypes import epsilon, promote
+from mvjax._core.dtypes import cast_floats, epsilon, promote, working_dtype
+from mvjax._core.transforms import differentiate_as
 from mvjax._linalg import tiny
 from mvjax._linalg.arithmetic import matmul
 from mvjax._linalg.structures import Covariances, Diagonal, Full
+from mvjax._passes.distances import shared
 from mvjax._passes.distances.definition import Classes
 from mvjax._passes.outputs import from_scores
 from mvjax._rows.blocks import map_blocks, map_blocks_either
@@ -20,12 +22,21 @@ from mvjax._rows.groups import strips
 
 Block = Float[Array, "n d"]
 
+_FEW_CLASSES = 4  # subtracting so few means costs less than a product and its checks
+
 
 def run(classes: Classes, X: Array, config: XlaConfig) -> Array:
     """Score ``X`` a block at a time."""
     subtracting = functools.partial(score_by_subtraction, config=config)
     size = block_rows(classes.means, classes.covariances, config)
     small = _entries(X, config) * len(classes.means) <= 2**19
+    if classes.share_a_covariance and not small and len(classes.means) > _FEW_CLASSES:
+        whitened = shared.whiten_means(cast_floats(classes, working_dtype(classes, X)), config)
+        too_far = too_far_to_expand(jnp.square(whitened.means).sum(1), X.shape[1])
+        checked, quick = (
+            functools.partial(f, config=config) for f in (score_far_classes, shared.expand)
+        )
+        return map_blocks_either(too_far, checked, quick, whitened, X, size)
     each_full = isinstance(classes.covariances, Full) and len(classes.covariances) > 1
     if each_full and config.steps == "at once":
         in_one_product = functools.partial(_score_in_one_product, config=config)
@@ -51,6 +62,15 @@ def score_by_subtraction(classes: Classes, x: Array, config: XlaConfig) -> Array
     classes, x = promote(classes, x)
     squared = squared_distances(x, classes.means, classes.covariances, config)
     return from_scores(classes.offsets[None] - squared / 2, classes.output, config)
+
+
+def score_far_classes(whitened: shared.Whitened, x: Array, config: XlaConfig) -> Array:
+    """Score one block under a shared covariance, when expanding the squares may cancel digits."""
+    subtracting = functools.partial(score_by_subtraction, config=config)
+    checked = functools.partial(shared.expand_and_check, config=config, by_subtraction=subtracting)
+    return differentiate_as(checked, lambda _, whitened, x: subtracting(whitened.classes, x))(
+        whitened, x
+    )
 
 
 def score_class_by_class(classes: Classes, x: Array, config: XlaConfig) -> Array:
@@ -95,13 +115,18 @@ def _score_by_expansion(classes: Classes, x: Array, config: XlaConfig) -> Array:
     u, offsets = x - centre, (classes.means - centre) * scales
     squares = config.scoring_product(u * u, jnp.square(scales).T)
     cross = config.scoring_product(u, -2 * (offsets * scales).T)
-    squared = config.barrier(jnp.maximum(squares + cross + jnp.square(offsets).sum(1)[None], 0))
+    squared = config.barrier(jnp.abs(squares + cross + jnp.square(offsets).sum(1)[None]))
     return from_scores(classes.offsets[None] - squared / 2, classes.output, config)
 
 
 def too_far_to_expand(squared_norms: Float[Array, " k"], d: int) -> Array:
     """Whether means at these squared distances from the centre would cancel too many digits."""
-    return (squared_norms > max(epsilon(squared_norms) ** -0.5, 32 * d)).any()
+    return (squared_norms > expansion_limit(squared_norms, d)).any()
+
+
+def expansion_limit(like: Array, d: int) -> float:
+    """The largest terms that an expanded distance may have with no check on its digits."""
+    return max(epsilon(like) ** -0.5, 32 * d)
 
 
 def block_rows(means: Float[Array, "k d"], covariances: Covariances, config: XlaConfig) -> int:
@@ -126,14 +151,14 @@ def squared_distances(
 
 
 def _share_whitening(
-    x: Block, means: Float[Array, "k d"], shared: Covariances
+    x: Block, means: Float[Array, "k d"], common: Covariances
 ) -> tuple[Array, Array, Diagonal]:
     """The same distances under a diagonal covariance a class, with the rows whitened only once."""
-    if isinstance(shared, Diagonal):
-        return x, means, jax.tree.map(lambda a: jnp.broadcast_to(a, means.shape), shared)
+    if isinstance(common, Diagonal):
+        return x, means, jax.tree.map(lambda a: jnp.broadcast_to(a, means.shape), common)
     # No mean is smaller than this centre, so subtracting it costs no row a digit.
     centre = lax.stop_gradient(jnp.clip(0, means.min(0), means.max(0)))[None]
-    x, means = (shared.first().whiten(a - centre) for a in (x, means))
+    x, means = (common.first().whiten(a - centre) for a in (x, means))
     return x, means, Diagonal(values=jnp.ones_like(means), scales=jnp.ones_like(means))
 
 

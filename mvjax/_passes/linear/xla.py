@@ -1,35 +1,72 @@
 """The pass of linear decisions in plain JAX, for every device."""
 
 import functools
+from typing import NamedTuple
 
-from jaxtyping import Array
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
 
-from mvjax._passes import affine
-from mvjax._passes.distances import Classes, xla
+from mvjax._core.dtypes import epsilon, promote
+from mvjax._core.transforms import worst_case
+from mvjax._passes.affine import Affine
+from mvjax._passes.affine.xla import map_block
+from mvjax._passes.distances import Classes, shared, xla
 from mvjax._passes.linear.definition import LinearClasses
+from mvjax._passes.outputs import from_scores
 from mvjax._rows.blocks import map_blocks_either
 from mvjax._rows.config import XlaConfig
 
 
+class _Prepared(NamedTuple):
+    classes: Classes
+    planes: Affine
+    least_squared_norm: Float[Array, ""]
+
+
 def run(linear: LinearClasses, X: Array, config: XlaConfig) -> Array:
-    """Use the slopes, unless some mean is so far away that their terms would cancel."""
-    too_far = xla.too_far_to_expand(linear.squared_norms(), X.shape[1])
+    """Use the slopes. If some mean is so far away that their terms may cancel, check the result."""
+    squared_norms = linear.squared_norms()
     return map_blocks_either(
-        too_far,
-        functools.partial(_by_distances, config=config),
+        xla.too_far_to_expand(squared_norms, X.shape[1]),
+        functools.partial(_by_slopes_and_check, config=config),
         functools.partial(_by_slopes, config=config),
-        (linear.classes, linear.as_affine()),
+        _Prepared(linear.classes, linear.as_affine(), squared_norms.min()),
         X,
         config.block_rows(max(linear.slopes.shape)),
         quick_first=config.steps == "at once",
     )
 
 
-def _by_distances(both: tuple[Classes, affine.Affine], x: Array, config: XlaConfig) -> Array:
-    classes, _ = both
-    return xla.score_by_subtraction(classes, x, config)
+def _by_slopes(prepared: _Prepared, x: Array, config: XlaConfig) -> Array:
+    return map_block(prepared.planes, x, config)
 
 
-def _by_slopes(both: tuple[Classes, affine.Affine], x: Array, config: XlaConfig) -> Array:
-    _, planes = both
-    return affine.map_block(planes, x, config)
+def _by_slopes_and_check(prepared: _Prepared, x: Array, config: XlaConfig) -> Array:
+    """Keep the slopes' result, unless some row lies near a far class that has a close rival.
+
+    Near a mean μ, scores are about ‖μ‖²/2, and so is their rounding error in units of eps. That
+    matters only beside a small lead. For a row far from every mean, distances would do no better.
+    """
+    classes, k = prepared.classes, len(prepared.classes.means)
+    if k <= 4 or (not jax.export.is_symbolic_dim(x.shape[0]) and x.size * k <= 2**19):
+        return xla.score_by_subtraction(classes, x, config)
+    scores = config.barrier(map_block(prepared.planes.replace(output="values"), x, config))
+    top = scores.max(1)
+    large = (
+        top
+        > jnp.maximum(
+            prepared.least_squared_norm.astype(top.dtype), xla.expansion_limit(top, x.shape[1])
+        )
+        / 4
+    )
+    safe_lead = top * (256 * epsilon(top) if classes.output == "labels" else 1 / 16)
+    contenders = (scores > (top - safe_lead)[:, None]).sum(1, dtype=jnp.int32)
+    return lax.cond(
+        worst_case((large & (contenders > 1)).any()),
+        lambda: xla.score_far_classes(
+            shared.whiten_means(promote(classes, x)[0], config), x, config
+        ),
+        lambda: from_scores(scores, classes.output, config),
+    )

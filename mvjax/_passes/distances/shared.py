@@ -1,0 +1,119 @@
+"""Distances to many classes that share a covariance, as products.
+
+With z a whitened row and μ a whitened mean, ‖z − μ‖² = ‖z‖² − 2 z·μ + ‖μ‖². That loses digits only
+where the distance is small beside the two norms, which for most rows is at one class or none. So
+all distances are expanded, and then the nearest few are taken again by subtraction.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from mvjax._core.dtypes import promote
+from mvjax._core.transforms import worst_case
+from mvjax._linalg.structures import Covariances, Full
+from mvjax._passes.distances.definition import Classes
+from mvjax._passes.outputs import argmax_and_max, from_scores
+from mvjax._rows.config import XlaConfig
+from mvjax._rows.groups import strips
+
+_CANCELLATION = 32
+"""A distance is in doubt when the terms of its expansion are this many times its size."""
+
+_MOST_REDONE = 8
+"""With more distances than this in doubt in one row, its block subtracts every mean."""
+
+_FAR = 500.0
+"""Past so many deviations from the centre, a row whitened about it has lost digits."""
+
+
+class Whitened(NamedTuple):
+    """Classes, with their means whitened about a centre that no few far classes can move."""
+
+    classes: Classes
+    centre: Float[Array, " d"]
+    means: Float[Array, "k e"]
+
+
+def whiten_means(classes: Classes, config: XlaConfig) -> Whitened:
+    """Prepare ``classes`` for :func:`expand` and :func:`expand_and_check`."""
+    sample = classes.means[:: -(-len(classes.means) // 9)]
+    centre = jnp.sort(lax.stop_gradient(sample), axis=0)[len(sample) // 2]
+    exact = config._replace(products="float32")
+    return Whitened(
+        classes, centre, _whiten(classes.means - centre[None], classes.covariances, exact)
+    )
+
+
+def expand(whitened: Whitened, x: Array, config: XlaConfig) -> Array:
+    """Score one block, taking only each row's least distance again."""
+    whitened, x = promote(whitened, x)
+    squared, _ = _expand(whitened, x, config)
+    return _finish(whitened.classes, squared, config)
+
+
+def expand_and_check(
+    whitened: Whitened,
+    x: Array,
+    config: XlaConfig,
+    by_subtraction: Callable[[Classes, Array], Array],
+) -> Array:
+    """Score one block, taking again every distance that is in doubt."""
+    whitened, x = promote(whitened, x)
+    classes, (squared, norms) = whitened.classes, _expand(whitened, x, config)
+    in_doubt = _CANCELLATION * squared < norms[:, None] + jnp.square(whitened.means).sum(1)[None]
+    count = in_doubt.sum(1, dtype=jnp.int32)
+    # One distance in doubt is the least, which has been taken again already.
+    most = worst_case(jnp.where((count > 1) | (norms > _FAR**2), count, 0).max(initial=0))
+
+    def redo_nearest(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        squared, in_doubt = state
+        nearest, _top = argmax_and_max(jnp.where(in_doubt, -squared, -jnp.inf), config)
+        z = _whiten(x - classes.means[nearest], classes.covariances, config)
+        here = jax.nn.one_hot(nearest, len(classes.means), dtype=bool)
+        return jnp.where(here, jnp.square(z).sum(1)[:, None], squared), in_doubt & ~here
+
+    def redo_few() -> Array:
+        return _finish(
+            classes, lax.fori_loop(0, most, redo_nearest, (squared, in_doubt))[0], config
+        )
+
+    return lax.cond(most <= _MOST_REDONE, redo_few, lambda: by_subtraction(classes, x))
+
+
+def _expand(
+    whitened: Whitened, x: Array, config: XlaConfig
+) -> tuple[Float[Array, "n k"], Float[Array, " n"]]:
+    """The squared distances, with the least taken again; and each ‖z‖²."""
+    z = config.barrier(_whiten(x - whitened.centre[None], whitened.classes.covariances, config))
+    norms = jnp.square(z).sum(1)
+    # A class that is absent, and so infinitely far, must not be the one that is taken again.
+    absent = jnp.where(whitened.classes.offsets == -jnp.inf, -jnp.inf, jnp.zeros((), z.dtype))
+    closeness = (
+        config.barrier(config.scoring_product(z, whitened.means.T))
+        - (jnp.square(whitened.means).sum(1) / 2)[None]
+    )
+    nearest, _ = argmax_and_max(lax.stop_gradient(closeness + absent[None]), config)
+    exact = jnp.square(z - whitened.means[nearest]).sum(1)
+    here = jax.nn.one_hot(nearest, len(whitened.means), dtype=bool)
+    # Not a maximum with 0, which a CPU's fused code would let turn NaN into 0.
+    return jnp.where(here, exact[:, None], jnp.abs(norms[:, None] - 2 * closeness)), norms
+
+
+def _finish(classes: Classes, squared: Array, config: XlaConfig) -> Array:
+    return from_scores(classes.offsets[None] - squared / 2, classes.output, config)
+
+
+def _whiten(u: Array, shared: Covariances, config: XlaConfig) -> Array:
+    covariance = shared.first()
+    if not isinstance(covariance, Full):
+        return covariance.whiten(u)
+    parts = (
+        config.scoring_product(config.barrier(u[:, : s.stop]), covariance.whiteners[s, : s.stop].T)
+        for s in strips(u.shape[1])
+    )
+    return jnp.concatenate(list(parts), 1)

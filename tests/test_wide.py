@@ -1,0 +1,202 @@
+"""Many classes under one covariance, and fewer rows than features."""
+
+import jax
+import numpy as np
+import pytest
+from scipy import special, stats
+from sklearn import discriminant_analysis
+from support import blobs, check_derivatives, class_parameters, close, log_posterior
+
+import mvjax as mv
+from mvjax import discriminant, fisher, gaussian
+from mvjax import estimators as E
+from mvjax._linalg.low_rank import LowRank
+from mvjax._rows.config import for_cores
+
+X, y = blobs(24, 70, 3)
+NEW = blobs(24, 70, 3, seed=1)[0]
+WEIGHTS = np.random.default_rng(0).integers(0, 3, 24).astype(float)
+
+
+def many_classes(layout, k=40, d=32, n=1000):
+    """Float32 means and rows, a whitener, and exact squared distances."""
+    rng = np.random.default_rng(0)
+    means = rng.standard_normal((k, d)) * {"near": 1, "far": 170, "very far": 1e5}.get(layout, 1)
+    if layout == "one far":
+        means[0] += 1e6
+    if layout in ("far pairs", "far clusters"):
+        clusters = k // 2 if layout == "far pairs" else 2
+        means = means / 4 + 1e3 * rng.standard_normal((clusters, d))[np.arange(k) % clusters]
+    means = means.astype(np.float32)
+    rows = (means[rng.integers(k, size=n)] + rng.standard_normal((n, d))).astype(np.float32)
+    rows[0], mixing = means[3], np.eye(d) + rng.standard_normal((d, d)) / (3 * np.sqrt(d))
+    model = discriminant.from_parameters(means, (mixing @ mixing.T).astype(np.float32))
+    offsets = rows[:, None].astype(float) - means
+    return model, rows, np.square(offsets @ np.asarray(model.whiteners[0], float).T).sum(2)
+
+
+@pytest.mark.rounding
+@pytest.mark.parametrize(
+    "layout", ["near", "far", "very far", "one far", "far pairs", "far clusters"]
+)
+def test_many_classes_keep_their_digits_however_they_lie(layout):
+    model, rows, expected = many_classes(layout)
+    np.testing.assert_allclose(discriminant.mahalanobis_sq(model, rows), expected, 1e-4, 1e-8)
+    label, distance = discriminant.nearest(model, rows)
+    np.testing.assert_array_equal(label, expected.argmin(1))
+    np.testing.assert_allclose(distance, expected.min(1), 1e-4, 1e-8)
+    np.testing.assert_array_equal(discriminant.predict(model, rows), expected.argmin(1))
+    # Crowded classes are whitened about one centre, which here is 10,000 deviations from some.
+    tolerance = 1e-3 if layout == "far clusters" else 1e-4
+    close(
+        discriminant.predict_proba(model, rows), special.softmax(-expected / 2, axis=1), tolerance
+    )
+
+
+def test_a_large_naive_bayes_batch_fails_rows_that_are_not_finite():
+    model, rows, _ = many_classes("near")
+    rows[1, 0], rows[2, 5] = np.nan, np.inf
+    naive = discriminant.from_parameters(model.means, np.ones((40, 32), np.float32))
+    assert np.flatnonzero(np.asarray(discriminant.predict(naive, rows)) < 0).tolist() == [1, 2]
+
+
+def test_nearest_skips_absent_classes_and_fails_rows_that_are_not_finite():
+    model, rows, expected = many_classes("near")
+    model = model.replace(priors=model.priors.at[3].set(0))
+    rows[1, 0], rows[2, 5] = np.nan, np.inf
+    label, distance = map(np.asarray, discriminant.nearest(model, rows))
+    expected[:, 3] = np.inf
+    np.testing.assert_array_equal(label, np.where(np.isfinite(rows).all(1), expected.argmin(1), -1))
+    assert np.isnan(distance[1:3]).all()
+
+
+@pytest.mark.parametrize("apart", [1, 1e4])
+def test_derivatives_of_the_least_distance(apart):
+    rng = np.random.default_rng(0)
+    means, noise = apart * rng.standard_normal((40, 32)), rng.standard_normal((1000, 32))
+
+    def function(shift, scales):
+        model = discriminant.from_parameters(means, jax.numpy.diag(scales))
+        return discriminant.nearest(model, means[np.arange(1000) % 40] + shift).distance_sq
+
+    check_derivatives(function, noise, np.ones(32), tol=1e-6 if apart == 1 else 1e-4)
+
+
+def test_wrappers_give_the_least_distance():
+    rows, labels = blobs()
+    for wrapper in E.LinearDiscriminantAnalysis(), E.GaussianNB():
+        distances = discriminant.mahalanobis_sq(wrapper.fit(rows, labels).model_, rows)
+        close(wrapper.mahalanobis(rows), distances.min(1))
+
+
+@pytest.mark.parametrize("kind", ["linear", "quadratic"])
+@pytest.mark.parametrize(
+    "options",
+    [{"ridge": 0.5, "ddof": 1}, {"shrinkage": [0.1, 0.5, 0.2], "pooling": 0.3}],
+    ids=["ridge", "shrinkage"],
+)
+def test_low_rank_classifiers_are_their_formulas(kind, options):
+    model = discriminant.fit(X, y, 3, kind=kind, **options)
+    assert isinstance(model.structure, LowRank)
+    means, covariances, priors = class_parameters(X, y, kind, **options)
+    close(
+        discriminant.predict_log_proba(model, NEW), log_posterior(NEW, means, covariances, priors)
+    )
+    close(model.covariances[-1], covariances[-1])
+    close(model.whiteners[0], np.linalg.inv(np.linalg.cholesky(covariances[0])))
+
+
+@pytest.mark.parametrize("kind", ["linear", "quadratic"])
+def test_weights_constants_gaps_and_automatic_shrinkage_match_the_full_form(kind):
+    rows = np.where((WEIGHTS == 0)[:, None], np.nan, np.c_[X[:, 1:], np.full(24, 3.0)])
+    padded = np.r_[rows, rows], np.r_[y, y], 3  # too many rows for the low-rank form
+    gappy = np.where(np.arange(70) == 5, np.nan, NEW)
+    for options in {"shrinkage": "auto"}, {"smoothing": 0.1}:
+        low = discriminant.fit(rows, y, 3, kind=kind, weights=WEIGHTS, **options)
+        full = discriminant.fit(*padded, kind=kind, weights=np.r_[WEIGHTS, 0 * WEIGHTS], **options)
+        assert (low.status, low.rank) == (0, full.rank)
+        close(discriminant.scores(low, NEW), discriminant.scores(full, NEW))
+    close(*(discriminant.scores(m, gappy, missing="marginalize") for m in (low, full)))
+
+
+def test_a_low_rank_normal_and_fisher():
+    g, covariance = gaussian.fit(X, ridge=0.3), np.cov(X.T, ddof=0) + 0.3 * np.eye(70)
+    close(gaussian.logpdf(g, NEW), stats.multivariate_normal(X.mean(0), covariance).logpdf(NEW))
+    close(gaussian.marginal(g, [5, 2]).covariance, covariance[np.ix_([5, 2], [5, 2])])
+    close(np.cov(gaussian.sample(jax.random.key(0), g, 50_000).T), covariance, 0.03)
+    full = fisher.from_moments(mv.moments.by_class(X, y, 3), shrinkage=0.2)
+    close(fisher.fit(X, y, 3, shrinkage=0.2).directions, full.directions)
+
+
+def test_a_ridge_that_turns_out_to_be_zero_gets_a_status():
+    assert (
+        discriminant.fit(X, y, 3, kind="linear", ridge=np.array(0.0)).status
+        == mv.Status.ZERO_VARIANCE
+    )
+
+
+@pytest.mark.rounding
+def test_a_tiny_ridge_on_smooth_wide_rows_in_float32():
+    rng, t = np.random.default_rng(0), np.linspace(0, 1, 400)
+    bumps = np.exp(-np.square(t - np.linspace(0, 1, 8)[:, None]) / 0.05)
+    rows = ((rng.standard_normal((120, 8)) + np.arange(120)[:, None] % 2) @ bumps).astype("f")
+    labels = np.arange(60) % 2
+    model = discriminant.fit(rows[:60], labels, 2, kind="linear", ridge=1e-5)
+    parameters = class_parameters(rows[:60].astype(float), labels, "linear", ridge=1e-5)
+    close(discriminant.predict_proba(model, rows), np.exp(log_posterior(rows, *parameters)), 1e-3)
+
+
+def test_episodes_under_vmap_and_grad():
+    def episodes(rows, ridge):
+        def one(rows):
+            model = discriminant.fit(rows, y, 3, kind="linear", ridge=ridge)
+            return discriminant.predict_log_proba(model, NEW)
+
+        return jax.vmap(one)(rows)
+
+    check_derivatives(episodes, np.stack([X, X[::-1]]), 1.0)
+
+
+def test_gradients_form_nothing_of_size_d_by_d():
+    def loss(rows):
+        model = discriminant.fit(rows, y, 3, shrinkage=0.1)
+        return discriminant.predict_log_proba(model, rows)[:, 0].sum()
+
+    rows = jax.ShapeDtypeStruct((24, 30_000), np.float32)
+    plan = jax.jit(jax.grad(loss)).lower(rows).compile().memory_analysis()
+    assert plan.temp_size_in_bytes < 100 * 4 * rows.size
+
+
+def test_the_wrapper_fits_wide_rows_by_default_and_goes_on_from_them(tmp_path):
+    with pytest.warns(UserWarning, match="zero variance"):
+        wrapper = E.LinearDiscriminantAnalysis().fit(X, y)
+    assert isinstance(wrapper.model_.structure, LowRank)
+    full = discriminant.from_moments(mv.moments.by_class(X, y, 3), kind="linear", smoothing=1e-4)
+    close(wrapper.predict_log_proba(NEW), discriminant.predict_log_proba(full, NEW), 1e-8)
+    mv.save(tmp_path / "wide.npz", wrapper)
+    loaded = mv.load(tmp_path / "wide.npz")
+    close(loaded.transform(NEW), wrapper.transform(NEW), 0)
+    loaded.set_params(shrinkage=0.2).partial_fit(NEW, y)
+    whole = E.LinearDiscriminantAnalysis(shrinkage=0.2).fit(np.r_[X, NEW], np.r_[y, y])
+    close(loaded.coef_, whole.coef_)
+
+
+def test_wide_rows_that_are_only_redundant_need_no_floor():
+    rows = X[:, np.arange(70) % 4]
+    expected = log_posterior(X[:, :4], *class_parameters(X[:, :4], y, "linear"))
+    close(E.LinearDiscriminantAnalysis().fit(rows, y).predict_log_proba(rows), expected)
+
+
+def test_scikit_learns_automatic_shrinkage_on_wide_rows():
+    ours, theirs = (
+        module.LinearDiscriminantAnalysis("lsqr", "auto").fit(X, y)
+        for module in (E, discriminant_analysis)
+    )
+    assert isinstance(ours.model_.structure, LowRank)
+    close(ours.covariance_, theirs.covariance_)
+
+
+@pytest.mark.parametrize("cores", [16, 64])
+def test_each_core_gets_the_share_of_a_block_that_two_do(cores):
+    assert for_cores(cores).block_rows(64) / cores == for_cores(2).block_rows(64) / 2
+    assert for_cores(cores).few_bins == "product"
