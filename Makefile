@@ -38,6 +38,7 @@ lint: $(call installed,dev)
 bench: $(call installed,bench)
 	$(BIN)/python -m benchmarks.speed --publish
 	$(BIN)/python -m benchmarks.accuracy --publish
+	$(BIN)/python -m benchmarks.rank --publish
 
 # Compiles every kernel for an H100, and needs no GPU. ONLY=class_sums narrows it to one pass.
 kernel-check: $(H100_VENV)/h100-compiler

@@ -61,8 +61,6 @@ QUESTIONS = {
     "imputer": {"filled": lambda m: impute.transform(m, GAPPY)},
 }
 CHANGED = {
-    "normal.gaps": "A dropped column is now used to make up a gap.",
-    "EmpiricalCovariance.precision": "It is now the whitener's, and was a pseudo-inverse.",
     "imputer.filled": "The floor is now under every direction, and was under dropped columns.",
 }
 

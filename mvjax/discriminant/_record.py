@@ -5,7 +5,6 @@ from typing import Any
 from jaxtyping import Array, Float, Int
 
 from mvjax._core.records import Record, internal, static
-from mvjax._linalg.arithmetic import diagonal, from_diagonal
 from mvjax._linalg.structures import Covariances, Diagonal, Full
 from mvjax.discriminant._kinds import Kind, form_of
 
@@ -30,6 +29,7 @@ class Discriminant(Record):
     centre: Float[Array, " d"]
     slopes: Float[Array, "k d"] | None
     # How mvjax holds the covariances, and the directions that it leaves out of them.
+    # With no null space, it leaves out whole columns, if anything.
     structure: Covariances = internal()
     null_space: Float[Array, "d d"] | None = internal()
 
@@ -53,9 +53,9 @@ class Discriminant(Record):
         if not fields.keys() >= {"covariances", "whiteners"}:
             raise ValueError("covariances and whiteners must agree: use from_parameters.")
         covariances, whiteners = fields.pop("covariances"), fields.pop("whiteners")
+        structure: Covariances
         if form_of(fields["kind"]).diagonal:
             structure = Diagonal(values=covariances, scales=whiteners)
-            return fields | {"structure": structure, "null_space": None}
-        dropped = (diagonal(whiteners)[..., 0, :] == 0).astype(whiteners.dtype)
-        full = Full.from_whiteners(covariances, whiteners)
-        return fields | {"structure": full, "null_space": from_diagonal(dropped)}
+        else:
+            structure = Full.from_whiteners(covariances, whiteners)
+        return fields | {"structure": structure, "null_space": None}

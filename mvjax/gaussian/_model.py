@@ -247,6 +247,6 @@ def _of_factors(mean: Array, factored: Factored, fault: Fault, allow_singular: b
     return Gaussian(
         mean=mean,
         structure=with_nan_if_faulty(factored.structure, fault),
-        null_space=factored.null_space if allow_singular else None,
+        null_space=factored.null_space,
         fault=fault,
     )

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mvjax._core import status
 from mvjax._core.records import Record, internal
 from mvjax._core.status import Fault
-from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul
 from mvjax._linalg.structures import Covariances, Full
 
 
@@ -28,6 +26,7 @@ class Gaussian(Record):
 
     mean: Float[Array, " d"]
     # How mvjax holds the covariance, as a stack of one, and the directions left out of it.
+    # With no null space, it leaves out whole columns, if anything.
     structure: Covariances = internal()
     null_space: Float[Array, "d d"] | None = internal()
 
@@ -52,16 +51,7 @@ class Gaussian(Record):
             raise ValueError("covariance and whitener must agree: use from_covariance.")
         covariance, whitener = fields.pop("covariance"), fields.pop("whitener")
         full = Full.from_whiteners(covariance[..., None, :, :], whitener[..., None, :, :])
-        # A dropped column, less its regression on the others, is a null direction.
-        variance = diagonal(covariance)
-        residuals = from_diagonal(jnp.ones_like(variance)) - matmul(
-            matmul(covariance, whitener.mT), whitener
-        )
-        null = residuals / jnp.sqrt(jnp.where(variance > 0, variance, 1))[..., None]
-        return fields | {
-            "structure": with_nan_if_faulty(full, fields["fault"]),
-            "null_space": jnp.where((diagonal(whitener) == 0)[..., None], null, 0),
-        }
+        return fields | {"structure": with_nan_if_faulty(full, fields["fault"]), "null_space": None}
 
 
 def with_nan_if_faulty(structure: Covariances, fault: Fault) -> Covariances:

@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -11,6 +12,7 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Points, Policy
 from mvjax._core.compiled import compiled
 from mvjax._estimation.scoring import score_classes
+from mvjax._linalg.arithmetic import matmul
 from mvjax._linalg.low_rank import LowRank
 from mvjax._passes.affine import Affine, affine
 from mvjax._passes.distances import Classes
@@ -127,14 +129,23 @@ def ellipse(g: Gaussian, level: ArrayLike = 0.95, *, n_points: int = 128) -> Flo
 @compiled()
 def precision(g: Gaussian) -> Float[Array, "d d"]:
     """Σ⁻¹, or its pseudo-inverse."""
-    return g.structure.first().precision()
+    inverse = g.structure.first().precision()
+    if g.null_space is not None:
+        return inverse
+    drops_columns = g.rank < len(inverse)  # as singular normals of the first release do
+    return lax.cond(
+        drops_columns, lambda: jnp.linalg.pinv(g.covariance, hermitian=True), lambda: inverse
+    )
 
 
 def _unwhiten(g: Gaussian, z: Array) -> Array:
     """The points that :func:`whiten` takes to ``z``. They are zero along every null direction."""
-    whitener = g.whitener
-    root = jnp.linalg.inv((whitener if g.null_space is None else whitener + g.null_space).T)
-    root = status.nan_if_faulty(g.fault, jnp.where((whitener != 0).any(1, keepdims=True), root, 0))
+    if g.null_space is None:
+        root = matmul(g.whitener, g.covariance)
+    else:  # the stored covariance may lack digits that a refined whitener has
+        root = jnp.linalg.inv((g.whitener + g.null_space).T)
+        root = jnp.where((g.whitener != 0).any(1, keepdims=True), root, 0)
+    root = status.nan_if_faulty(g.fault, root)
     return affine(Affine(centre=jnp.zeros_like(g.mean), matrix=root, offsets=g.mean), z)
 
 

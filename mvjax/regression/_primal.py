@@ -78,7 +78,7 @@ def first_attempt(moments: Moments, n_targets: int, ridge: ArrayLike, intercept:
     condition = lax.stop_gradient(rank.noise_share(whitener, jnp.abs(columns.variance)).max())
     definite = rank.is_definite(whitener, 2 * columns.noise(passes=1))
     unreliable = ~definite | _is_past_one_pass(condition, columns)
-    whitener = jnp.where(unreliable, 0, whitener)
+    whitener = jnp.where(definite, whitener, 0)
     model = _corrected(start, equations, whitener, whitener, jnp.zeros_like(start.coef))
     from_a_small_difference = (model.residual_ss < 1e-4 * model.total_ss).any()
     improvable = unreliable | (condition > 100) | from_a_small_difference

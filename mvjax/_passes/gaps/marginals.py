@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from mvjax._core.dtypes import epsilon, promote
 from mvjax._core.records import Struct, static
-from mvjax._linalg.arithmetic import from_diagonal, matmul
+from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul
 from mvjax._linalg.structures import Covariances, Diagonal, Full
 from mvjax._passes.dispatch import Pass
 from mvjax._passes.distances import Classes
@@ -63,9 +63,12 @@ def run_xla(marginals: Marginals, X: Array, config: XlaConfig) -> Array:
     null_precision = jnp.zeros_like(precisions[0])
     if (null := marginals.null_space) is not None:
         null_precision = matmul(null.T, null) / _null_variance(null)
+    precisions += null_precision[None]
+    # A column that is left out has no precision of its own. This one lets its gaps cost nothing.
+    precisions += from_diagonal(2 * jnp.pi * (diagonal(precisions) == 0).astype(precisions.dtype))
     return visit_by_gap_count(
         functools.partial(_score_correlated, config=config),
-        _Precisions(marginals, precisions + null_precision[None], null_precision),
+        _Precisions(marginals, precisions, null_precision),
         Batch(X),
         config,
         width=entries // len(covariances),
