@@ -108,6 +108,10 @@ def _slice(rows: Rows, start: int | Array, size: int) -> Rows:
     return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), rows)
 
 
+def _tail(rows: Rows, start: int) -> Rows:
+    return jax.tree.map(lambda a: lax.slice_in_dim(a, start, None), rows)
+
+
 def _stack(rows: Rows, count: int, size: int) -> Rows:
     return jax.tree.map(lambda a: a[: count * size].reshape(count, size, *a.shape[1:]), rows)
 
@@ -142,7 +146,7 @@ def _sum_in_place(
         return add(total, part), jax.tree.map(lambda a, b: two_sum(a, b).error, total, part)
 
     zero = zeros_like_result(function, operands, _slice(rows, 0, size))
-    tail = function(operands, _slice(rows, count * size, rest)) if rest else zero
+    tail = function(operands, _tail(rows, count * size)) if rest else zero
     return add(*lax.fori_loop(0, count, step, (tail, zero)))
 
 
@@ -155,7 +159,7 @@ def _map_by_scan(
     body = jax.tree.map(lambda a: lax.collapse(a, 0, 2), blocks)
     if not rest:
         return body
-    tail = function(operands, _slice(rows, count * size, rest))
+    tail = function(operands, _tail(rows, count * size))
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), body, tail)
 
 
@@ -165,7 +169,7 @@ def _sum_by_scan(
     count, rest = divmod(count_rows(rows), size)
     function = jax.checkpoint(function, prevent_cse=False)
     if rest:
-        start = function(operands, _slice(rows, count * size, rest))
+        start = function(operands, _tail(rows, count * size))
     else:
         start = zeros_like_result(function, operands, _slice(rows, 0, size))
 
