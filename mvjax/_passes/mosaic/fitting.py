@@ -89,8 +89,9 @@ def run(about: SumsAbout, batch: Batch, config: Config) -> Sums:
         interpret=config.interpret,
     )
     first = first.sum(0) if owners is None else _sum_by_label(first[:, 0], owners, k)
-    is_one_matrix = owners is None or about.pooled
-    second = second.sum(0)[None] if is_one_matrix else _sum_by_label(second, owners, k)
+    second = (
+        second.sum(0)[None] if owners is None or about.pooled else _sum_by_label(second, owners, k)
+    )
     second = second / 2 + second.mT / 2
     if targets is not None:
         first, second = _with_targets(first, second[0], targets, roots)

@@ -99,7 +99,7 @@ def run_sums(
             pl.when(stage < steps)(functools.partial(fetch, stage, strip * stages + stage))
         if labels is None:
             own = c_gmem.at[worker, own_columns]
-            centre = plgpu.load(own, layout=LAYOUT.reduce(0), optimized=False)
+            centre = _load(own, LAYOUT.reduce(0))
         else:
             smem["table"][strip] = _load(c_gmem.at[strip])
 
@@ -108,7 +108,7 @@ def run_sums(
             plgpu.barrier_wait(ready.at[slot])
 
             def vector(i: int, width: int) -> Array:
-                values = plgpu.load(smem["v"].at[slot, i], layout=LAYOUT.reduce(1), optimized=False)
+                values = _load(smem["v"].at[slot, i], LAYOUT.reduce(1))
                 return lax.broadcast_in_dim(values, (TILE, width), (0,))
 
             # The side is a few more columns, whose products with the rows give the first sums.
@@ -231,8 +231,9 @@ def _side_by_side(*pieces: Array) -> Array:
     return jnp.concatenate([*pieces, _zeros(TILE - 3 * SIDE, jnp.bfloat16)], 1)
 
 
-def _load(ref: Ref) -> Array:
-    return plgpu.load(ref, layout=LAYOUT, optimized=False)
+def _load(ref: Ref, layout: Any = LAYOUT) -> Array:
+    load: Callable[..., Array] = plgpu.load  # its signature differs in JAX too old for the kernel
+    return load(ref, layout=layout, optimized=False)
 
 
 def _iota(width: int, axis: int) -> Array:
