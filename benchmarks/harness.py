@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 DOCS = Path(__file__).parents[1] / "docs"
-TURNS = 3  # a shared machine has slow spells of several seconds, which one turn could fall in
+TURNS = 2  # a shared machine has slow spells of several seconds, which one turn could fall in
 
 
 class Timing(NamedTuple):
@@ -40,7 +40,7 @@ def measure(
 
 def best_in_turns(runs: Sequence[Callable[[], Any]]) -> list[float]:
     """The warm seconds of each of ``runs``, which take turns."""
-    return np.min([[measure(run).warm for run in runs] for _ in range(TURNS)], 0).tolist()
+    return np.min([[measure(run, budget=0.5).warm for run in runs] for _ in range(TURNS)], 0).tolist()
 
 
 def difference(actual: Any, expected: Any) -> float:

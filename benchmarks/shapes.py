@@ -151,9 +151,9 @@ def lines(race: Race) -> Iterator[list[str]]:
         program = jax.jit(race.function).lower(*race.args).compile()
         run = functools.partial(program, *race.args)
         megabytes = f"{program.memory_analysis().temp_size_in_bytes / 1e6:,.0f}"
-    ours = measure(run)
+    ours = measure(run, budget=0.8)
     for name, peer in race.peers.items():
-        theirs = measure(peer)
+        theirs = measure(peer, budget=0.8)
         differs = difference(ours.result, theirs.result)
         if not differs < 1e-3:
             raise RuntimeError(f"{race.job} differs from {name} by {differs}.")

@@ -65,7 +65,7 @@ def race(name: str, case: Case, *, wrapper: bool, budget: float) -> dict[str, An
 def standard(*, chart: bool, quick: bool) -> str:
     """The standard case, with each job's share of what the device can do."""
     (X, y, p), (n, d, k, *_) = data(STANDARD), STANDARD
-    turns, budget = (1, 0.3) if quick else (TURNS, 1.5)
+    turns, budget = (1, 0.3) if quick else (TURNS, 0.4)
     speeds, costs, wrappers, bars = [], [], [], {}
     rounds, rates, cached = [], [], []
     for _ in range(turns):

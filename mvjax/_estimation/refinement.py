@@ -117,7 +117,9 @@ def _resolve(problem: Problem, second: _SecondPass | None) -> Factored:
     if len(matrices) > 1:
         along = lax.stop_gradient(covariances_along(bases))
         padding = from_diagonal(rank.resolution(noise) * diagonal(along)) + unit_on_null
-        bases = matmul(inverse_cholesky(along + padding + rank.diagonal_along(bases, noise)), bases)
+        bases = matmul(
+            lapack.inverse_cholesky(along + padding + rank.diagonal_along(bases, noise)), bases
+        )
     bases = lapack.as_lower_triangle(bases)
     last = inverse_cholesky(covariances_along(bases) + unit_on_null)
     whiteners = matmul(last, bases)

@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float
 from mvjax._core.dtypes import epsilon
 from mvjax._linalg import lapack, tiny
 from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul
-from mvjax._linalg.cholesky import general_or_entrywise, inverse_cholesky
+from mvjax._linalg.cholesky import general_or_entrywise
 
 Matrix = Float[Array, "d d"]
 
@@ -153,7 +153,7 @@ def principal_directions(
 ) -> Directions:
     """Diagonalise a covariance and its noise together, given the covariance along ``rough``."""
     padded = lax.stop_gradient(along_rough) + diagonal_along(rough, noise)
-    whitener = matmul(inverse_cholesky(padded), rough)
+    whitener = matmul(lapack.inverse_cholesky(padded), rough)
     shares, axes = lapack.eigh(diagonal_along(whitener, noise))
     return Directions(matmul(axes.T[::-1], whitener), shares[::-1])
 

@@ -75,14 +75,20 @@ def sums_about_means(
 def _class_means(sample: Batch, frame: Frame | None, k: int) -> Float[Array, "k d"]:
     """The class means of a sample, and the overall mean for a class that it misses."""
     labels = sample.label_indices(k)
-    x = jnp.concatenate(xla.columns(sample, labels, frame, SMALL), 1)
-    w = sample.weights_or_ones(x.dtype)
+    parts = xla.columns(sample, labels, frame, SMALL)
+    w = sample.weights_or_ones(parts[0].dtype)
     by_class = functools.partial(sum_by_label, labels=labels, k=k, config=SMALL)
-    weight, sums = by_class(w), by_class(w[:, None] * x)
-    means = safe_divide(sums, weight)
-    # The second step makes a constant column's centre exact, and so its variance exactly zero.
-    means += safe_divide(by_class(w[:, None] * xla.less_own_centre(x, means, labels)), weight)
-    return jnp.where(weight[:, None] > 0, means, safe_divide(sums.sum(0), weight.sum())[None])
+    weight = by_class(w)
+
+    def means_of(x: Array) -> Array:
+        sums = by_class(w[:, None] * x)
+        means = safe_divide(sums, weight)
+        # The second step makes a constant column's centre exact, and so its variance exactly zero.
+        residuals = w[:, None] * xla.less_own_centre(x, means, labels)
+        means += safe_divide(by_class(residuals), weight)
+        return jnp.where(weight[:, None] > 0, means, safe_divide(sums.sum(0), weight.sum())[None])
+
+    return jnp.concatenate([means_of(part) for part in parts], 1)
 
 
 def _is_off_centre(found: CentredSums, *, is_diagonal: bool, pooled: bool) -> Bool[Array, ""]:

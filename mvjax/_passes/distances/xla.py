@@ -181,6 +181,9 @@ def _triangular_distances(x: Array, mean: Array, whitener: Array, config: XlaCon
         )
         return tiny.total(jnp.square(z).sum(1) for z in whitened)
 
+    if len(mean) > tiny.MAX_FEATURES and isinstance(x.shape[0], int) and len(x) == 1:
+        # Under vmap, a product of one row would be a slow batch of matrix-vector calls.
+        return jnp.square(config.barrier((whitener * (x - mean[None])).sum(1))).sum(keepdims=True)
     if len(mean) <= tiny.MAX_FEATURES:
         return tiny.unrolled_if_many_problems(in_strips, tiny.squared_norms)(
             x - mean[None], whitener
