@@ -84,7 +84,7 @@ def fit_bernoulli(
 
     Args:
         X: n × d values in [0, 1]. A fraction counts toward both 0 and 1.
-        y: Each row's class, from 0.
+        y: Each row's class, from 0; or its n × k memberships, which multiply its weight.
         n_classes: How many classes there are, those with no rows included.
         alpha: What is added to every count: one number, or one for each feature.
         weights: How many copies of each row there are; by default one.
@@ -114,7 +114,7 @@ def fit_categorical(
 
     Args:
         X: n × d categories, coded from 0.
-        y: Each row's class, from 0.
+        y: Each row's class, from 0; or its n × k memberships, which multiply its weight.
         n_classes: How many classes there are, those with no rows included.
         n_categories: How many categories there are: one number, or one for each feature.
         alpha: What is added to every count: one number, or one for each feature.

@@ -41,7 +41,7 @@ def reduce(
         summarise: ``moments.compute``, ``moments.by_class``, ``regression.joint_moments`` or
             ``discrete.count``. It is called as ``summarise(*batch, weights=..., **options)``.
         source: One batch, or any iterable of them. A batch is an array or a memory map ``X`` of
-            any length, or a tuple ``(X, y)``.
+            any length, or a tuple ``(X, y)``, in which ``y`` may be n × k memberships.
         weighted: Whether each batch is a tuple that ends with its weights.
         progress: Show a progress bar, which needs the ``progress`` extra.
         **options: Passed to ``summarise``.

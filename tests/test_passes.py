@@ -104,6 +104,18 @@ def batch_of(rng, X, k=1, targets=0, weighted=True):
     return Batch(X, labels, weights, y)
 
 
+def softened(rng, arguments, k, **options):
+    """A case's arguments with soft labels. Some are zero, and some rows are in no class."""
+    operands, batch = arguments(rng, k=k, **options)
+    shape = len(batch.X), k
+    memberships = rng.random(shape) * (rng.random(shape) < 0.7)
+    memberships[4::10] = 0
+    batch.X[4::20] = np.nan
+    if batch.weights is not None:
+        memberships[8::20] = np.nan  # in rows that weigh nothing
+    return operands, batch._replace(labels=memberships)
+
+
 def classes_of(rng, structure, k, d, output, shared=False, far=0.0):
     """Classes near the origin, but for the last, which is ``far`` away in every feature."""
     means = rng.normal(size=(k, d)) / 2
@@ -171,8 +183,8 @@ def discrete_rows(rng, binary, k=3, d=11):
     return TableLayout(n_classes=k, n_categories=sizes, binary=binary), X
 
 
-def counting(rng, binary):
-    layout, X = discrete_rows(rng, binary)
+def counting(rng, binary, k=3):
+    layout, X = discrete_rows(rng, binary, k)
     return layout, batch_of(rng, X, layout.n_classes)
 
 
@@ -264,6 +276,11 @@ def case(the_pass, name, arguments, *, gradients=False, block_entries=2**7, **op
     return Case(the_pass, name, functools.partial(arguments, **options), gradients, block_entries)
 
 
+def soft_case(the_pass, name, arguments, **options):
+    soft = functools.partial(softened, arguments=arguments, k=3)
+    return case(the_pass, f"soft_{name}", soft, **options)
+
+
 LONG_BLOCKS = {"n": 1301, "block_entries": 2**10}  # for branches that need over 256 rows a block
 EXPANDED = {"structure": diagonal, "k": 48, "d": 40}  # too large to subtract each mean
 
@@ -288,7 +305,14 @@ CASES = [
     case(class_sums, "pooled", summing, k=3, d=4, pooled=True, weighted=False),
     case(class_sums, "targets", summing, k=1, d=2, targets=1, frames=1, n=2349, block_entries=400),
     case(class_sums, "frames", summing, k=3, d=4, frames=3),
+    soft_case(class_sums, "full", summing, d=4, gradients=True),
+    soft_case(class_sums, "pooled", summing, d=4, pooled=True, gradients=True),
+    soft_case(class_sums, "diagonal", summing, d=4, diagonal=True, weighted=False),
+    soft_case(class_sums, "frames", summing, d=4, frames=3, pooled=True),
     case(fourth_powers, "classes", powers, k=3, gradients=True),
+    soft_case(fourth_powers, "classes", powers, gradients=True),
+    soft_case(count_categories, "categorical", counting, binary=False, gradients=True),
+    soft_case(count_categories, "binary", counting, binary=True),
     case(count_categories, "categorical", counting, binary=False, gradients=True),
     case(count_categories, "binary", counting, binary=True),
     case(look_up, "categorical", looking_up, binary=False, gradients=True),
@@ -301,6 +325,7 @@ CASES = [
     case(fill_gaps, "many_gaps", imputing, weighted=False, d=5),
     case(fill_gaps, "few_gaps", imputing, weighted=False, d=2, gradients=True),
     case(tally_on_axes, "candidates", holding_out, gradients=True),
+    soft_case(tally_on_axes, "candidates", holding_out),
     case(left_out_posteriors, "own", leaving_out, shared=False),
     case(left_out_posteriors, "shared", leaving_out, shared=True, gradients=True),
     case(left_out_errors, "ridges", ridge_fits, gradients=True),

@@ -15,7 +15,7 @@ from mvjax._core.records import Record
 
 Rows = Real[ArrayLike, "n d"]
 Points = Real[ArrayLike, "*n d"]
-Labels = Real[ArrayLike, "n"]
+Labels = Real[ArrayLike, "n"] | Real[ArrayLike, "n k"]
 Weights = Real[ArrayLike, "n"] | None
 PerClass = Real[ArrayLike, "#k"]
 
@@ -73,6 +73,26 @@ def per_row(name: str, values: ArrayLike, X: Array) -> Array:
             f"{name} must hold one value a row, shape {X.shape[:-1]}; got shape {values.shape}."
         )
     return values
+
+
+def labels(y: Labels, X: Array) -> Array:
+    """``y`` as one label, or one line of memberships, for each row of ``X``."""
+    y = real("y", y)
+    if y.ndim not in (1, 2) or len(y) != len(X):
+        raise ValueError(
+            f"y must hold one value a row, shape {X.shape[:-1]}, or each row's membership of "
+            f"every class; got shape {y.shape}."
+        )
+    return y
+
+
+def memberships(y: Array, n_classes: int) -> None:
+    """Refuse soft labels that lack a column for each class."""
+    if y.shape[1] != n_classes:
+        raise ValueError(
+            f"y must hold one value a row, shape {y.shape[:1]}, or a membership of each class, "
+            f"shape {(len(y), n_classes)}; got shape {y.shape}."
+        )
 
 
 def weights(values: Weights, X: Array) -> Array | None:

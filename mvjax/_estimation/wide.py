@@ -36,7 +36,12 @@ class WideScatter(Struct):
 
 
 def is_wide(rows: Batch | HostBatch) -> bool:
-    """Whether a low-rank form costs less than a full one, or is the only one that fits."""
+    """Whether a low-rank form costs less than a full one, or is the only one that fits.
+
+    Soft labels have none: each row would enter it once for every class.
+    """
+    if rows.is_soft:
+        return False
     n, d = rows.X.shape
     return (2 * n <= d and d >= 64) or (n < d and d * d > options.current().max_entries)
 
@@ -58,7 +63,7 @@ def wide_scatter(rows: Batch, n_classes: int, pooled: bool) -> WideScatter:
 
 
 def factor_wide(wide: WideScatter, blend: Blend, layout: Layout) -> Factored:
-    """The blend's covariances, as a diagonal plus low rank. What it adds must make them definite."""
+    """The blend's covariances, as diagonal plus low rank. What it adds must make them definite."""
     shares = jnp.broadcast_to(blend.pooled[:, None], (len(blend.pooled), len(wide.labels)))
     if blend.own is not None:
         members = jax.nn.one_hot(wide.labels, len(blend.own), dtype=shares.dtype, axis=0)

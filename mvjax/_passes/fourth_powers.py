@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -10,7 +9,7 @@ from mvjax._core.dtypes import promote
 from mvjax._core.records import Struct
 from mvjax._passes.dispatch import Pass
 from mvjax._rows.batch import Batch
-from mvjax._rows.blocks import sum_blocks
+from mvjax._rows.blocks import each_class, sum_blocks
 from mvjax._rows.config import XlaConfig
 from mvjax._rows.groups import sum_by_label
 
@@ -24,13 +23,16 @@ class ScaledMeans(Struct):
 
 def reference(classes: ScaledMeans, batch: Batch) -> Float[Array, " k"]:
     """Σ w ‖sₖ ∘ (x − mₖ)‖⁴ over the rows of each class."""
-    k = len(classes.means)
-    return jax.ops.segment_sum(_weighted_powers(classes, batch), batch.label_indices(k), k)
+    x = batch.zero_unweighted_extremes().X
+    squares = jnp.square((x[:, None] - classes.means[None]) * classes.scales[None]).sum(2)
+    return (batch.class_weights(len(classes.means), squares.dtype) * squares * squares).sum(0)
 
 
 def run_xla(classes: ScaledMeans, batch: Batch, config: XlaConfig) -> Float[Array, " k"]:
     """Sum ``batch`` a block at a time."""
     k, d = classes.means.shape
+    if batch.is_soft:
+        return sum_blocks(_sum_soft_block, classes, batch, config.block_rows(max(k, d)))
     sum_block = functools.partial(_sum_block, config=config)
     return sum_blocks(sum_block, classes, batch, config.block_rows(d, at_once=max(k, d)))
 
@@ -38,6 +40,19 @@ def run_xla(classes: ScaledMeans, batch: Batch, config: XlaConfig) -> Float[Arra
 def _sum_block(classes: ScaledMeans, batch: Batch, config: XlaConfig) -> Float[Array, " k"]:
     k = len(classes.means)
     return sum_by_label(_weighted_powers(classes, batch), batch.label_indices(k), k, config)
+
+
+def _sum_soft_block(classes: ScaledMeans, batch: Batch) -> Float[Array, " k"]:
+    classes, x = promote(classes, batch.zero_unweighted_extremes().X)
+
+    def of_class(one: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        mean, scale, weights = one
+        squares = jnp.square((x - mean[None]) * scale[None]).sum(1)
+        squares = jnp.where((weights != 0) | jnp.isfinite(squares), squares, 0)
+        return (weights * squares * squares).sum(), None
+
+    weights = batch.class_weights(len(classes.means), x.dtype)
+    return each_class(of_class, (classes.means, classes.scales, weights.T))[0]
 
 
 def _weighted_powers(classes: ScaledMeans, batch: Batch) -> Float[Array, " n"]:

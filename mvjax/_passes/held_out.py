@@ -38,11 +38,21 @@ class CandidatesOnAxes(Struct):
 
 def tally(log_proba: Float[Array, "n k"], batch: Batch) -> Tally:
     """How well one classifier's log posteriors predict the labels of ``batch``."""
+    if batch.is_soft:
+        return _tally_soft(log_proba, batch)
     k, w = log_proba.shape[1], batch.weights_or_ones(log_proba.dtype)
     labels = batch.label_indices(k)
     own = jax.nn.one_hot(labels, k, dtype=bool) & (w > 0)[:, None]
     correct = jnp.where(from_scores(log_proba, "labels") == labels, w, 0)
     return Tally(correct.sum(), -(w * jnp.where(own, log_proba, 0).sum(1)).sum())
+
+
+def _tally_soft(log_proba: Float[Array, "n k"], batch: Batch) -> Tally:
+    k = log_proba.shape[1]
+    w = batch.class_weights(k, log_proba.dtype)
+    predicted = jax.nn.one_hot(from_scores(log_proba, "labels"), k, dtype=bool)
+    log_proba = jnp.where((w != 0) | jnp.isfinite(log_proba), log_proba, 0)  # 0·log 0 is 0
+    return Tally(jnp.where(predicted, w, 0).sum(), -(w * log_proba).sum())
 
 
 def reference(candidates: CandidatesOnAxes, batch: Batch) -> Tally:

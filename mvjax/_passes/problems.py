@@ -27,6 +27,7 @@ def kind_of_problem(pass_name: str, operands: Any, rows: Any) -> str | None:
             words = ["diagonal" if operands.diagonal else "full"]
             words += ["pooled"] * (operands.pooled and len(operands.centres) > 1)
             words += [_count(len(operands.centres), "class")]
+            words += ["soft labels"] * rows.is_soft
             words += ["targets"] * (rows.targets is not None)
             words += ["second pass"] * is_second_pass(operands)
         case _:

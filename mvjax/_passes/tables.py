@@ -20,9 +20,9 @@ from mvjax._linalg.arithmetic import matmul
 from mvjax._passes.dispatch import Pass
 from mvjax._passes.outputs import Output, from_scores
 from mvjax._rows.batch import Batch
-from mvjax._rows.blocks import map_blocks, sum_blocks
+from mvjax._rows.blocks import each_class, map_blocks, sum_blocks
 from mvjax._rows.config import SMALL, XlaConfig
-from mvjax._rows.groups import FEW_BINS, sum_by_label
+from mvjax._rows.groups import FEW_BINS, outer_sum, sum_by_label
 
 
 class TableLayout(Struct):
@@ -90,17 +90,17 @@ def first_columns(n_categories: tuple[int, ...]) -> np.ndarray:
 
 
 def _count_reference(layout: TableLayout, batch: Batch) -> Tally:
-    k, w = layout.n_classes, batch.weights_or_ones(working_dtype(batch.X))
-    members = jax.nn.one_hot(batch.label_indices(k), k, dtype=w.dtype) * w[:, None]
+    members = batch.class_weights(layout.n_classes, working_dtype(batch.X))
     table = matmul(members.T, layout.indicators(batch.X))
-    return Tally(members.sum(0), table, _count_strays(layout, batch.X, w))
+    return Tally(members.sum(0), table, _count_strays(layout, batch.X, members.sum(1)))
 
 
 def _count_xla(layout: TableLayout, batch: Batch, config: XlaConfig) -> Tally:
     k, d = layout.n_classes, len(layout.n_categories)
-    size = config.block_rows(d, at_once=max(2 * d, min(k, FEW_BINS)))
+    count_block, width = (_count_soft_block, max(k, d)) if batch.is_soft else (_count_block, d)
+    size = config.block_rows(width, at_once=max(2 * width, min(k, FEW_BINS)))
     size = max(size, k * layout.width // d)  # a block should outweigh the table it is added to
-    return sum_blocks(functools.partial(_count_block, config=config), layout, batch, size)
+    return sum_blocks(functools.partial(count_block, config=config), layout, batch, size)
 
 
 def _count_block(layout: TableLayout, batch: Batch, config: XlaConfig) -> Tally:
@@ -116,6 +116,22 @@ def _count_block(layout: TableLayout, batch: Batch, config: XlaConfig) -> Tally:
         table = sum_by_label(jnp.repeat(w, x.shape[1]), cells, k * (layout.width + 1), config)
         table = table.reshape(k, -1)[:, :-1]
     return Tally(by_class(w), table, _count_strays(layout, x, w))
+
+
+def _count_soft_block(layout: TableLayout, batch: Batch, config: XlaConfig) -> Tally:
+    k, x = layout.n_classes, batch.X
+    w = batch.class_weights(k, working_dtype(x))
+
+    def of_class(weights: Array) -> tuple[Array, None]:
+        alone = _count_block(layout.replace(n_classes=1), Batch(x, weights=weights), config)
+        return alone.table[0], None
+
+    if layout.binary:
+        shares = [outer_sum(w, share, config) for share in layout.binary_shares(x.astype(w.dtype))]
+        table = jnp.stack(shares, 2).reshape(k, layout.width)
+    else:
+        table, _ = each_class(of_class, w.T)
+    return Tally(w.sum(0), table, _count_strays(layout, x, w.sum(1)))
 
 
 def _count_strays(layout: TableLayout, x: Array, w: Array) -> Float[Array, " d"]:

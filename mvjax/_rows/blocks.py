@@ -20,6 +20,7 @@ from mvjax._linalg.arithmetic import two_sum
 Operands = TypeVar("Operands")
 Rows = TypeVar("Rows")
 Result = TypeVar("Result")
+Total = TypeVar("Total")
 BlockFunction = Callable[[Operands, Rows], Result]
 
 
@@ -87,6 +88,24 @@ def map_blocks_either(
         return map_blocks(either, (needs_care, operands), rows, size)
 
     return differentiate_as(branch_outside, branch_inside)(worst_case(needs_care), operands, rows)
+
+
+def each_class(
+    function: Callable[[Operands], tuple[Result, Total]], classes: Operands
+) -> tuple[Result, Total]:
+    """``function`` of each class in turn: its first results stacked, and its second added up.
+
+    Reverse mode recomputes each class's temporaries, so it keeps nothing of size n × k × d.
+    """
+    function = jax.checkpoint(function, prevent_cse=False)
+
+    def step(total: Total, one: Operands) -> tuple[Total, Result]:
+        own, part = function(one)
+        return add(total, part), own
+
+    _, zero = zeros_like_result(function, jax.tree.map(lambda a: a[0], classes))
+    total, stacked = lax.scan(step, zero, classes)
+    return stacked, total
 
 
 def add(a: Result, b: Result) -> Result:

@@ -1,10 +1,12 @@
-"""What a small sample of the rows can tell that their moments cannot."""
+"""Small samples of the rows."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from mvjax._core.dtypes import working_dtype
 from mvjax._rows.batch import Batch
@@ -16,11 +18,14 @@ _ROWS = 257
 
 def typical_steps(rows: Batch | HostBatch) -> Float[Array, " d"]:
     """The median difference between unequal values of each column; NaN if there are none."""
+    memberships = rows.labels if rows.is_soft else None
     if isinstance(rows.X, np.ndarray):
         stride = -(-len(rows.X) // _ROWS)
-        weights = None if rows.weights is None else jnp.asarray(rows.weights[::stride])
-        return _of_device_rows(Batch(jnp.asarray(rows.X[::stride], float), weights=weights))
-    return _of_device_rows(Batch._make((rows.X, None, rows.weights, None)))
+        labels, weights = (
+            None if a is None else jnp.asarray(a[::stride]) for a in (memberships, rows.weights)
+        )
+        return _of_device_rows(Batch(jnp.asarray(rows.X[::stride], float), labels, weights))
+    return _of_device_rows(Batch._make((rows.X, memberships, rows.weights, None)))
 
 
 @jax.jit
@@ -32,8 +37,42 @@ def _of_shard(_: None, batch: Batch) -> Float[Array, " d"]:
     stride = -(-len(batch.X) // _ROWS)
     sample = jax.tree.map(lambda a: lax.slice_in_dim(a, 0, None, stride), batch)
     x = sample.X.astype(working_dtype(sample.X))
-    x = jnp.where(sample.weights_or_ones(x.dtype)[:, None] > 0, x, jnp.nan)
+    x = jnp.where(sample.has_weight()[:, None], x, jnp.nan)
     steps = jnp.abs(x - jnp.roll(x, 1, axis=0))
     ordered = jnp.sort(jnp.where(steps > 0, steps, jnp.nan), axis=0)  # NaN goes last
     middle = (steps > 0).sum(0, keepdims=True, dtype=jnp.int32) // 2
     return jnp.take_along_axis(ordered, middle, axis=0)[0]
+
+
+def draw_rows(key: PRNGKeyArray, rows: Batch | HostBatch, count: int) -> Batch:
+    """About ``count`` rows drawn by weight, whole on each device; or all, if there are no more."""
+    if isinstance(rows, Batch):
+        return _draw_from_devices(key, rows, count)
+    n, w = len(rows.X), rows.weights
+    if n <= count:
+        return Batch.checked(np.array(rows.X), weights=w)
+    shares = None if w is None else np.divide(w, np.sum(w, dtype=float), dtype=float)
+    chosen = np.random.default_rng(int(jax.random.bits(key, dtype="uint32"))).choice(
+        n, count, p=shares
+    )
+    return Batch.checked(np.asarray(rows.X[np.sort(chosen)]))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _draw_from_devices(key: PRNGKeyArray, batch: Batch, count: int) -> Batch:
+    def draw(key: PRNGKeyArray, shard: Batch) -> Batch:
+        n, w = len(shard.X), shard.weights_or_ones(working_dtype(shard.X))
+        own = -(-count * n // len(batch.X))
+        if n <= own:
+            return Batch(shard.X, weights=w)
+        chosen = jax.random.choice(key, n, (own,), p=None if shard.weights is None else w)
+        usable = (w >= 0).all() & (w[chosen] > 0)  # a negative weight makes the sample's negative
+        return Batch(
+            shard.X[chosen], weights=jnp.where(usable, w.sum() / own, jnp.minimum(w.min(), 0))
+        )
+
+    sample = on_shards(draw, key, lax.stop_gradient(batch))
+    mesh = jax.typeof(sample.X).sharding.mesh
+    if not mesh.explicit_axes:
+        return sample
+    return jax.sharding.reshard(sample, jax.NamedSharding(mesh, jax.P()))

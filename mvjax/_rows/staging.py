@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
+from mvjax._core.checks import Rows, Weights
+from mvjax._core.compiled import as_jit_argument
 from mvjax._core.host_types import NumpyOrJax
 from mvjax._rows.batch import Batch
 
@@ -24,6 +26,11 @@ class HostBatch(NamedTuple):
     labels: NumpyOrJax | None = None
     weights: NumpyOrJax | None = None
     targets: NumpyOrJax | None = None
+
+    @property
+    def is_soft(self) -> bool:
+        """Whether the labels are memberships of every class."""
+        return self.labels is not None and self.labels.ndim == 2
 
 
 class Chunk(NamedTuple):
@@ -98,7 +105,8 @@ class Stager:
         """
         X = arrays[0]
         assert X is not None
-        n, size = len(X), chunk_rows(X)
+        widest = max((a for a in arrays if a is not None), key=lambda a: math.prod(a.shape[1:]))
+        n, size = len(X), chunk_rows(widest)
         given = [*arrays, weights]
         if any(len(a) != n for a in given if a is not None):
             lengths = [len(a) for a in given if a is not None]
@@ -133,3 +141,12 @@ class Stager:
         staged = buffers[slot][:size].view(dtype).reshape(shape)
         staged[: len(part)], staged[len(part) :] = part, 0
         return staged
+
+
+def rows_to_stream(X: Rows, weights: Weights) -> Batch | HostBatch:
+    """A user's rows and weights, checked. A memory map stays on the host, to be read in chunks."""
+    weights = as_jit_argument(weights)
+    if not isinstance(X, np.memmap):
+        return Batch.checked(as_jit_argument(X), weights=weights)
+    jax.eval_shape(Batch.checked, X, None, weights)
+    return HostBatch(X, weights=None if weights is None else np.asarray(weights))

@@ -61,7 +61,8 @@ def cross_validate(
     """Score a grid of candidates on each fold, with a model merged from the other folds' moments.
 
     Args:
-        X, y, n_classes, kind, weights, priors, ddof: As in :func:`fit`.
+        X, y, n_classes, kind, weights, priors, ddof: As in :func:`fit`. With soft labels, a
+            held-out row is scored against every class, weighted by its membership.
         folds: The row numbers of each fold, padded with −1 where they differ in length. No row
             may be in two.
         pooling, shrinkage, ridge: Arrays of values, which broadcast to form the grid.
@@ -140,7 +141,7 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
         training_rows = rows_outside(numbers) if careful else None
         fold = _Fold(training, training_rows, rows_of(numbers), search.priors, search.grid.ddof)
         scores = lax.map(functools.partial(score, fold), families)
-        weight = fold.held_out.weights_or_ones(dtype).sum()
+        weight = fold.held_out.total_weight(search.n_classes, dtype)
         return scores._replace(tally=jax.tree.map(lambda a: a / weight, scores.tally))
 
     scores = lax.map(score_fold, (folds, trainings))

@@ -34,7 +34,8 @@ def leave_one_out(
     """Each row's log posteriors under the model fitted to the others, for one fit and one scoring.
 
     Args:
-        X, y, n_classes, ddof: As in :func:`fit`.
+        X, n_classes, ddof: As in :func:`fit`.
+        y: Each row's class, from 0. Soft labels are not taken.
         kind: ``"quadratic"`` or ``"linear"``.
         weights: Copies of each row. One copy is left out, or all of a weight under 1.
         priors: As in :func:`fit`. They stay at the full data's.
@@ -48,6 +49,11 @@ def leave_one_out(
     checks.choice("kind", kind, ("quadratic", "linear"))
     shared = kind == "linear"
     rows = Batch.checked(X, y, weights)
+    if rows.is_soft:
+        raise ValueError(
+            f"leave_one_out needs y to hold one value a row; got shape {jnp.shape(y)}. "
+            "For soft labels, use cross_validate."
+        )
     moments = summarise(rows, n_classes, pooled=shared)
     model = estimate(moments, rows, kind, priors, Regularisation(ddof=ddof))
     return _score_left_out(model, moments, rows, ddof)

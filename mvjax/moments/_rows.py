@@ -11,9 +11,10 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Labels, Points, Rows, Weights
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import working_dtype
+from mvjax._core.status import Fault
 from mvjax._linalg import arithmetic
 from mvjax._linalg.arithmetic import Compensated, safe_divide, two_sum
-from mvjax._passes.class_sums import Frame
+from mvjax._passes.class_sums import Frame, Sums
 from mvjax._passes.class_sums.centring import sums_about_means
 from mvjax._rows.batch import Batch
 from mvjax._rows.shards import on_shards
@@ -61,7 +62,9 @@ def by_class(
 
     Args:
         X: n × d rows.
-        y: Each row's class, from 0.
+        y: Each row's class, from 0; or n × k memberships, with which row i counts in class k
+            with weight ``weights[i] * y[i, k]``. They need not sum to 1. They cost O(n k d²), or
+            O(n d² + n k d) if pooled, and a row adds to the ``count`` of each class that it is in.
         n_classes: How many classes there are, those with no rows included.
         weights: How many copies of each row there are; by default one.
         diagonal: Keep the variances alone, at O(d) a row.
@@ -152,13 +155,16 @@ def _of_batch(
 def _of_shard(frame: Frame | None, batch: Batch, k: int, diagonal: bool, pooled: bool) -> Moments:
     form = {"diagonal": diagonal, "pooled": pooled}
     centres, sums = sums_about_means(batch, frame, k, **form)
+    return from_sums(centres, sums, batch.fault(k), **form)
+
+
+def from_sums(centres: Array, sums: Sums, fault: Fault, *, diagonal: bool, pooled: bool) -> Moments:
+    """Class moments, from the sums of their rows about ``centres``."""
+    form = {"diagonal": diagonal, "pooled": pooled}
     shift = safe_divide(sums.first, sums.weight)
     scatter = sums.second - scatter_of_steps(sums.weight, shift, **form)
     squares = sums.second if diagonal else arithmetic.diagonal(sums.second)
-    fault = status.first(
-        batch.fault(k),
-        status.of_sums(sums.first, squares),
-    )
+    fault = status.first(fault, status.of_sums(sums.first, squares))
     totals = Totals(
         count=Compensated.exactly(sums.count),
         weight=Compensated.exactly(sums.weight),

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from mvjax._core.dtypes import working_dtype
 from mvjax._core.transforms import differentiate_as
 from mvjax._linalg.arithmetic import diagonal, safe_divide
 from mvjax._passes.class_sums import class_sums, xla
@@ -44,7 +45,8 @@ def sums_about_means(
 
     def sample_means(frame: Frame | None, batch: Batch) -> Array:
         sample = jax.tree.map(lambda a: lax.slice_in_dim(a, 0, None, stride), batch)
-        return _class_means(*lax.stop_gradient((sample, frame)), n_classes)
+        means = _soft_class_means if batch.is_soft else _class_means
+        return means(*lax.stop_gradient((sample, frame)), n_classes)
 
     def until_centred(frame: Frame | None, batch: Batch) -> CentredSums:
         one_pass = jax.jit(sums_about)  # one trace serves the shapes and the loop
@@ -89,6 +91,21 @@ def _class_means(sample: Batch, frame: Frame | None, k: int) -> Float[Array, "k 
         return jnp.where(weight[:, None] > 0, means, safe_divide(sums.sum(0), weight.sum())[None])
 
     return jnp.concatenate([means_of(part) for part in parts], 1)
+
+
+def _soft_class_means(sample: Batch, frame: Frame | None, k: int) -> Float[Array, "k d"]:
+    """:func:`_class_means` of a sample with soft labels."""
+
+    def means_from(means: Array) -> Array:
+        about = SumsAbout(centres=means, frame=frame, diagonal=True)
+        sums = xla.sum_soft_block(about, sample, SMALL)
+        means += safe_divide(sums.first, sums.weight)
+        overall = (safe_divide(sums.weight, sums.weight.sum())[:, None] * means).sum(0)
+        return jnp.where(sums.weight[:, None] > 0, means, overall[None])
+
+    d = sample.X.shape[1] + (0 if sample.targets is None else sample.targets.shape[1])
+    dtype = working_dtype(sample.X, sample.targets, frame)
+    return means_from(means_from(jnp.zeros((k, d), dtype)))
 
 
 def _is_off_centre(found: CentredSums, *, is_diagonal: bool, pooled: bool) -> Bool[Array, ""]:

@@ -40,7 +40,10 @@ class SumsAbout(Struct):
 
 
 class Sums(NamedTuple):
-    """For each class, Σ [w ≠ 0], Σ w, Σ w·u and Σ w·uuᵀ, with u a row less its centre."""
+    """For each class, Σ [w ≠ 0], Σ w, Σ w·u and Σ w·uuᵀ.
+
+    Here w is a row's weight in the class, and u is the row less the class's centre.
+    """
 
     count: Float[Array, " k"]  # type: ignore[assignment]
     weight: Float[Array, " k"]
@@ -51,15 +54,15 @@ class Sums(NamedTuple):
 def reference(about: SumsAbout, batch: Batch) -> Sums:
     """The sums over all rows."""
     batch, k = batch.zero_unweighted_extremes(), len(about.centres)
-    x, y, labels, frame = batch.X, batch.targets, batch.label_indices(k), about.frame
-    if frame is not None:
-        x -= frame.origins[labels % len(frame.origins)]
+    x, y = jax.tree.map(lambda a: jnp.stack([a] * k), (batch.X, batch.targets))
+    if (frame := about.frame) is not None:
+        x -= frame.origins[:, None]
         if y is not None and frame.level is not None and frame.coef is not None:
-            y = y - frame.level[None] - matmul(x, frame.coef)
-        x = einsum("ned,nd->ne", frame.bases[labels % len(frame.bases)], x)
-    u = (x if y is None else jnp.concatenate([x, y], 1)) - about.centres[labels]
-    w = jax.nn.one_hot(labels, k, dtype=u.dtype) * batch.weights_or_ones(u.dtype)[:, None]
-    second = einsum("nk,nd,ne->kde", w, u, u)
+            y = y - frame.level[None, None] - einsum("knd,dt->knt", x, frame.coef)
+        x = matmul(x, frame.bases.mT)
+    u = (x if y is None else jnp.concatenate([x, y], 2)) - about.centres[:, None]
+    w = batch.class_weights(k, u.dtype)
+    second = einsum("nk,knd,kne->kde", w, u, u)
     second = second.sum(0, keepdims=True) if about.pooled else second
     second = diagonal(second) if about.diagonal else second
-    return Sums((w != 0).sum(0, dtype=u.dtype), w.sum(0), matmul(w.T, u), second)
+    return Sums((w != 0).sum(0, dtype=u.dtype), w.sum(0), einsum("nk,knd->kd", w, u), second)

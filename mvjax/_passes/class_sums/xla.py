@@ -14,7 +14,7 @@ from mvjax._linalg.arithmetic import matmul
 from mvjax._passes.class_sums.definition import Frame, Sums, SumsAbout
 from mvjax._rows import groups
 from mvjax._rows.batch import Batch
-from mvjax._rows.blocks import sum_blocks
+from mvjax._rows.blocks import each_class, sum_blocks
 from mvjax._rows.config import XlaConfig
 
 Block = Float[Array, "n d"]
@@ -28,8 +28,35 @@ def run(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     ):  # long panels would drift, and a rare pass should claim little memory
         short, small = min(config.panel_rows, 2 * groups.PANEL), min(config.block_entries, 2**26)
         config = config._replace(panel_rows=short, block_entries=small)
+    if batch.is_soft:
+        k, d = about.centres.shape
+        size = max(config.block_rows(max(k, d)), 8 * k * _has_one_matrix(about))
+        return sum_blocks(functools.partial(sum_soft_block, config=config), about, batch, size)
     sum_block = functools.partial(_sum_block, config=config)
     return sum_blocks(sum_block, about, batch, _block_rows(about, config))
+
+
+def sum_soft_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
+    """The sums of one block whose labels are n × k memberships, a class at a time."""
+    k, frame = len(about.centres), about.frame
+    w = batch.class_weights(k, about.centres.dtype)
+    if _has_one_matrix(about) and frame is None and 2 < k < len(w):
+        return _sum_soft_pooled(about, batch, w, config)
+
+    def of_class(one: tuple[Array, Array]) -> tuple[Sums, Array | None]:
+        label, weights = one
+
+        def own(stack: Array) -> Array:
+            return stack if len(stack) == 1 else lax.dynamic_index_in_dim(stack, label)
+
+        own_frame = frame and frame.replace(origins=own(frame.origins), bases=own(frame.bases))
+        alone = about.replace(centres=own(about.centres), frame=own_frame)
+        sums = _sum_block(alone, batch._replace(labels=None, weights=weights), config)
+        return (sums._replace(second=None), sums.second) if about.pooled else (sums, None)
+
+    stacked, pooled = each_class(of_class, (jnp.arange(k), w.T))
+    sums = jax.tree.map(lambda a: a[:, 0], stacked)
+    return sums._replace(second=pooled) if about.pooled else sums
 
 
 def columns(batch: Batch, labels: Labels, frame: Frame | None, config: XlaConfig) -> list[Array]:
@@ -86,6 +113,35 @@ def _sum_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     count = by_class(jnp.ones(len(u), dtype) if w is None else (w != 0).astype(dtype))
     first = jnp.concatenate([by_class(part) for part in weighted], 1)
     return Sums(count, count if w is None else by_class(w), first, second)
+
+
+def _sum_soft_pooled(
+    about: SumsAbout, batch: Batch, w: Float[Array, "n k"], config: XlaConfig
+) -> Sums:
+    """Pooled sums by one product over the rows, in place of one for each class.
+
+    Let u be a row less the centre of its heaviest class, gₖ that centre less class k's, and
+    v = Σ wₖgₖ. Then Σ wₖ(u + gₖ)(u + gₖ)ᵀ = (Σ wₖ)uuᵀ + uvᵀ + vuᵀ + Σ wₖgₖgₖᵀ, and the last term
+    needs only the total weight of each pair of classes. A far class enters only as far as rows
+    share in it, so no digits are lost to it, as they would be about one common centre.
+    """
+    centres, heaviest = about.centres, w.argmax(1).astype(jnp.int32)
+    x = jnp.concatenate(columns(batch, heaviest, None, config), 1)
+    anchors = config.barrier(centres.at[heaviest].get(mode="promise_in_bounds"))
+    pair_weights = groups.sum_by_label(w, heaviest, len(centres), config)
+
+    def of_class(one: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        centre, weights, shared = one
+        gaps = centres - centre[None]
+        first = (weights[:, None] * (x - centre[None])).sum(0)
+        between = matmul(gaps.T, shared[:, None] * gaps)
+        return first, (weights[:, None] * (anchors - centre[None]), between)
+
+    first, (v, between) = each_class(of_class, (centres, w.T, pair_weights.T))
+    u = x - anchors
+    product = groups.outer_sum(w.sum(1, keepdims=True) * u + 2 * v, u, config)
+    second = product / 2 + product.T / 2 + between
+    return Sums((w != 0).sum(0, dtype=w.dtype), w.sum(0), first, second[None])
 
 
 def _symmetric_product(left: list[Array], right: list[Array], config: XlaConfig) -> Array:

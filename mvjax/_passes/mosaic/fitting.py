@@ -39,6 +39,7 @@ def supports(about: SumsAbout, batch: Batch) -> bool:
     return (
         about.frame is None
         and not about.diagonal
+        and not batch.is_soft
         and batch.X.dtype == about.centres.dtype == jnp.float32
         and not jax.export.is_symbolic_dim(n)
         and 1 <= n <= 2**31 - 2**17
@@ -151,7 +152,7 @@ def _with_targets(
 KERNEL = Kernel(
     name="mosaic",
     needs=(
-        "a Hopper GPU, JAX 0.11.2, float32, full covariances, "
+        "a Hopper GPU, JAX 0.11.2, float32, full covariances, one label a row, "
         f"at most {MAX_COLUMNS} features and at most {MAX_CLASSES} classes"
     ),
     supports=supports,
