@@ -21,6 +21,7 @@ from mvjax._core.records import Record
 from mvjax._estimation.intensity import moments_of
 from mvjax._estimation.layout import locate
 from mvjax._estimation.regularisation import Regularisation
+from mvjax._estimation.targets import Target
 from mvjax._estimation.wide import WideScatter
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import matmul, safe_divide, safe_sqrt
@@ -28,8 +29,8 @@ from mvjax._linalg.cholesky import inverse_cholesky
 from mvjax._linalg.eigen import principal_axes
 from mvjax._passes.affine import Affine, affine
 from mvjax._rows.batch import Batch
-from mvjax.discriminant import Discriminant, estimate, scatters_for
-from mvjax.moments import Moments, degrees_of_freedom
+from mvjax.discriminant import Discriminant, check_classes, estimate, scatters_for
+from mvjax.moments import Moments, check_form, degrees_of_freedom
 
 __all__ = ["Fisher", "criterion", "fit", "from_moments", "scatter_matrices", "transform"]
 
@@ -75,7 +76,8 @@ def fit(
     n_components: int | None = None,
     weights: Weights = None,
     priors: PerClass | None = None,
-    shrinkage: ArrayLike | Literal["auto"] = 0.0,
+    shrinkage: ArrayLike | Literal["auto", "oas"] = 0.0,
+    target: Target = "spherical",
     ridge: ArrayLike = 0.0,
     smoothing: ArrayLike = 0.0,
     ddof: ArrayLike = 0,
@@ -89,7 +91,7 @@ def fit(
         n_components: How many directions to keep: at most, and by default, min(k − 1, d).
         weights: How many copies of each row there are; by default one.
         priors: What replaces the classes' shares of the weight in S_B.
-        shrinkage, ridge, smoothing, ddof: These act on the pooled covariance as in
+        shrinkage, target, ridge, smoothing, ddof: These act on the pooled covariance as in
             :func:`mvjax.discriminant.fit`.
 
     Returns:
@@ -100,7 +102,9 @@ def fit(
     """
     checks.whole_number("n_classes", n_classes, 2)
     rows = Batch.checked(X, y, weights)
-    options = Regularisation(ddof=ddof, shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
+    options = Regularisation.given(
+        ddof=ddof, shrinkage=shrinkage, target=target, ridge=ridge, smoothing=smoothing
+    )
     return _estimate(
         scatters_for(rows, n_classes, "linear", options), rows, n_components, priors, options
     )
@@ -112,7 +116,8 @@ def from_moments(
     *,
     n_components: int | None = None,
     priors: PerClass | None = None,
-    shrinkage: ArrayLike = 0.0,
+    shrinkage: ArrayLike | Literal["oas"] = 0.0,
+    target: Target = "spherical",
     ridge: ArrayLike = 0.0,
     smoothing: ArrayLike = 0.0,
     ddof: ArrayLike = 0,
@@ -121,7 +126,7 @@ def from_moments(
 
     Args:
         moments: The result of :func:`mvjax.moments.by_class`, pooled or not.
-        n_components, priors, shrinkage, ridge, smoothing, ddof: As in :func:`fit`, but for
+        n_components, priors, shrinkage, target, ridge, smoothing, ddof: As in :func:`fit`, but for
             ``shrinkage="auto"``, which needs the rows.
 
     Returns:
@@ -130,7 +135,12 @@ def from_moments(
     >>> mv.fisher.from_moments(mv.moments.by_class(X, y, 3)).eigenvalues.shape
     (2,)
     """
-    options = Regularisation(ddof=ddof, shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
+    check_classes(moments)
+    options = Regularisation.given(
+        ddof=ddof, shrinkage=shrinkage, target=target, ridge=ridge, smoothing=smoothing
+    )
+    check_form(moments, classes=True, full=False)
+    checks.whole_number("The number of classes", len(moments.weight), 2)
     return _estimate(moments, None, n_components, priors, options)
 
 

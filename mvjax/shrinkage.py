@@ -1,4 +1,4 @@
-"""Covariances shrunk toward a multiple of the identity, by a given or an estimated intensity.
+"""Covariances shrunk toward a target, by a given or an estimated intensity.
 
 >>> estimate = mv.shrinkage.ledoit_wolf(X)
 >>> round(float(estimate.shrinkage), 4)
@@ -15,7 +15,7 @@ from mvjax._core.compiled import compiled
 from mvjax._core.records import Record
 from mvjax._core.status import Status
 from mvjax._estimation.intensity import ledoit_wolf_intensity, oas_intensity
-from mvjax._estimation.regularisation import shrink_to_sphere
+from mvjax._estimation.targets import Target, shrink_toward, target_fault
 from mvjax._rows.batch import Batch
 from mvjax.moments import Moments, check_form, summarise
 
@@ -31,15 +31,19 @@ class Shrunk(Record):
 
 
 @compiled()
-def shrink(covariance: Real[ArrayLike, "*k d d"], shrinkage: ArrayLike) -> Float[Array, "*k d d"]:
-    """Blend a covariance with a multiple of the identity.
+def shrink(
+    covariance: Real[ArrayLike, "*k d d"], shrinkage: ArrayLike, *, target: Target = "spherical"
+) -> Float[Array, "*k d d"]:
+    """Blend a covariance with a target.
 
     Args:
         covariance: A d × d matrix S, or a stack of them.
         shrinkage: The intensity: one number, or one for each matrix.
+        target: T: ``"spherical"`` for (tr S / d)·I; ``"diagonal"`` for the diagonal of S, which is
+            free of units; or a d × d covariance.
 
     Returns:
-        (1 − shrinkage)·S + shrinkage·(tr S / d)·I, or NaN for an intensity outside [0, 1].
+        (1 − shrinkage)·S + shrinkage·T; NaN for an intensity outside [0, 1], or a bad target.
 
     >>> mv.shrinkage.shrink([[3.0, 1.0], [1.0, 1.0]], 0.5).tolist()
     [[2.5, 0.5], [0.5, 1.5]]
@@ -48,17 +52,19 @@ def shrink(covariance: Real[ArrayLike, "*k d d"], shrinkage: ArrayLike) -> Float
     if covariance.ndim < 2 or covariance.shape[-1] != covariance.shape[-2]:
         raise ValueError(f"covariance must be square; got shape {covariance.shape}.")
     shrinkage = jnp.broadcast_to(jnp.asarray(shrinkage, covariance.dtype), covariance.shape[:-2])
-    shrunk = shrink_to_sphere(covariance, shrinkage)
-    return status.nan_if_faulty(status.of_options(blends=[shrinkage]), shrunk)
+    fault = status.first(status.of_options(blends=[shrinkage]), target_fault(target, covariance))
+    return status.nan_if_faulty(fault, shrink_toward(target, covariance, shrinkage))
 
 
 @compiled()
-def ledoit_wolf(X: Rows, *, weights: Weights = None) -> Shrunk:
+def ledoit_wolf(X: Rows, *, weights: Weights = None, target: Target = "spherical") -> Shrunk:
     """Ledoit and Wolf's (2004) estimate, whose intensity minimises the expected squared error.
 
     Args:
         X: n × d rows.
         weights: How many copies of each row there are; by default one.
+        target: As in :func:`shrink`. For ``"diagonal"``, the intensity is that of standardised
+            columns.
 
     Returns:
         The mean, the shrunk covariance and the intensity.
@@ -68,11 +74,11 @@ def ledoit_wolf(X: Rows, *, weights: Weights = None) -> Shrunk:
     """
     rows = Batch.checked(X, weights=weights)
     moments = summarise(rows)
-    return _shrunk_by(moments, ledoit_wolf_intensity(moments, rows))
+    return _shrunk_by(moments, ledoit_wolf_intensity(moments, rows, target), target)
 
 
 @compiled()
-def oas(X: Rows, *, weights: Weights = None) -> Shrunk:
+def oas(X: Rows, *, weights: Weights = None, target: Target = "spherical") -> Shrunk:
     """The oracle approximating estimate of Chen et al. (2010), which assumes normal rows.
 
     Like scikit-learn's, it leaves out the paper's 2/d terms.
@@ -80,6 +86,8 @@ def oas(X: Rows, *, weights: Weights = None) -> Shrunk:
     Args:
         X: n × d rows.
         weights: How many copies of each row there are; by default one.
+        target: As in :func:`shrink`. For ``"diagonal"``, the intensity is that of standardised
+            columns.
 
     Returns:
         The mean, the shrunk covariance and the intensity.
@@ -87,15 +95,16 @@ def oas(X: Rows, *, weights: Weights = None) -> Shrunk:
     >>> round(float(mv.shrinkage.oas(X).shrinkage), 2)
     0.02
     """
-    return oas_from_moments(summarise(Batch.checked(X, weights=weights)))
+    return oas_from_moments(summarise(Batch.checked(X, weights=weights)), target=target)
 
 
 @compiled()
-def oas_from_moments(moments: Moments) -> Shrunk:
+def oas_from_moments(moments: Moments, *, target: Target = "spherical") -> Shrunk:
     """The estimate of :func:`oas`, for moments such as those of a stream.
 
     Args:
         moments: The result of :func:`mvjax.moments.compute`.
+        target: As in :func:`oas`.
 
     Returns:
         The mean, the shrunk covariance and the intensity.
@@ -104,12 +113,16 @@ def oas_from_moments(moments: Moments) -> Shrunk:
     (4, 4)
     """
     check_form(moments, classes=False, full=True)
-    return _shrunk_by(moments, oas_intensity(moments))
+    return _shrunk_by(moments, oas_intensity(moments, target), target)
 
 
 @compiled()
-def _shrunk_by(moments: Moments, shrinkage: Array) -> Shrunk:
+def _shrunk_by(moments: Moments, shrinkage: Array, target: Target) -> Shrunk:
     """The moments' covariance, shrunk by ``shrinkage``."""
-    fault = status.first(moments.fault, status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS))
-    covariance = shrink_to_sphere(moments.covariance(), shrinkage)
+    fault = status.first(
+        moments.fault,
+        status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS),
+        target_fault(target, moments.mean),
+    )
+    covariance = status.nan_if_faulty(fault, shrink_toward(target, moments.covariance(), shrinkage))
     return Shrunk(mean=moments.mean, covariance=covariance, shrinkage=shrinkage, fault=fault)

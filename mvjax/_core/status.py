@@ -38,9 +38,31 @@ class Status(enum.IntEnum):
     INDEFINITE = 17
     SWAMPED = 18
     OVERFLOW = 19
+    CANCELLED = 20
+    NOT_A_SUBSET = 21
+    BAD_POSITION = 22
+    BAD_FACTOR = 23
+    BAD_PRECISION = 24
 
 
 _MESSAGES = {
+    Status.CANCELLED: (
+        "What subtraction leaves{label}{column} cannot be told from rounding error: the rows taken "
+        "away held nearly all the weight or variance. Summarise the rest anew, or use float64."
+    ),
+    Status.NOT_A_SUBSET: (
+        "Subtraction leaves a negative weight or variance{label}, or a mean or variance with no "
+        "rows. Subtract only rows that were added, with the weights that they now have."
+    ),
+    Status.BAD_POSITION: "A class or column that was asked for is out of range. Count them from 0.",
+    Status.BAD_FACTOR: (
+        "The Cholesky factor has a zero on its diagonal{column}, is not finite, or overflows "
+        "when squared or inverted. Keep its diagonal from zero, as softplus does."
+    ),
+    Status.BAD_PRECISION: (
+        "The precision given is not finite, symmetric and positive definite. Add to its diagonal, "
+        "or train a factor with from_cholesky."
+    ),
     Status.NOT_FINITE: (
         "The input holds NaN or infinity{column}. Impute them, or give those rows zero weight."
     ),
@@ -78,8 +100,8 @@ _MESSAGES = {
         "takes away. Add rows, scale the weights up, or use ddof=0."
     ),
     Status.SINGULAR: (
-        "The covariance is singular at this precision{column}. Drop constant and redundant columns, "
-        "add rows, add shrinkage or a ridge, or use allow_singular=True."
+        "The covariance is singular at this precision{column}. Drop constant and redundant "
+        "columns, add rows, add shrinkage or a ridge, or use allow_singular=True."
     ),
     Status.SINGULAR_CLASS: (
         "The covariance is singular{label}{column}: it has too few rows, or zero variance in some "

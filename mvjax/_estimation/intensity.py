@@ -9,7 +9,14 @@ from jaxtyping import Array, Float
 
 from mvjax._core import checks
 from mvjax._core.compiled import compiled
-from mvjax._estimation.regularisation import Regularisation, shrink_to_sphere
+from mvjax._estimation.regularisation import Regularisation
+from mvjax._estimation.targets import (
+    Target,
+    is_diagonal_target,
+    shrink_toward,
+    target_matrix,
+    target_variances,
+)
 from mvjax._estimation.wide import WideScatter
 from mvjax._linalg.arithmetic import (
     diagonal,
@@ -33,11 +40,14 @@ def with_intensity(
     """``options``, with a shrinkage that is named replaced by the intensity that it estimates."""
     if not isinstance(options.shrinkage, str):
         return options
-    checks.choice("A named shrinkage", options.shrinkage, ["auto"])
-    options = options.replace(shrinkage=ledoit_wolf_intensity(scatters, rows))
-    moments = moments_of(scatters)
+    checks.choice("A named shrinkage", options.shrinkage, ["auto", "oas"])
+    if options.shrinkage == "oas":
+        intensity, too_few = oas_intensity(scatters, options.target), 1
+    else:  # two rows lie equally far from their mean, so this formula sees no error in them
+        intensity, too_few = ledoit_wolf_intensity(scatters, rows, options.target), 2
+    options, moments = options.replace(shrinkage=intensity), moments_of(scatters)
     return (
-        _serve_tiny_classes(options, moments)
+        _serve_tiny_classes(options, moments, too_few)
         if moments.weight.ndim and len(moments.weight) > 1
         else options
     )
@@ -49,11 +59,16 @@ def moments_of(scatters: Scatters) -> Moments:
 
 
 def ledoit_wolf_intensity(
-    scatters: Scatters, rows: Batch | HostBatch | None, *, standardise: bool = False
+    scatters: Scatters,
+    rows: Batch | HostBatch | None,
+    target: Target = "spherical",
+    *,
+    standardise: bool = False,
 ) -> Array:
     """Ledoit and Wolf's intensity: one for a single scatter, and otherwise one for each class.
 
-    It takes a second pass over ``rows``. With ``standardise``, it is that of standardised columns.
+    It takes a second pass over ``rows``. With ``standardise``, and for the diagonal target, it is
+    that of standardised columns.
     """
     if isinstance(scatters, Moments) and scatters.diagonal:
         raise ValueError(
@@ -62,28 +77,35 @@ def ledoit_wolf_intensity(
     if rows is None:
         raise ValueError(
             "shrinkage='auto' is not supported: it reads the rows again, which from_moments and "
-            "partial_fit cannot."
+            "partial_fit cannot. Use 'oas'."
         )
     moments = moments_of(scatters)
-    scales = _unit_scales(moments, standardise)
-    return _ledoit_wolf(scatters, scales, reduce_rows(_fourth_powers, rows, moments.mean, scales))
+    scales = _unit_scales(moments, standardise or is_diagonal_target(target))
+    fourth = reduce_rows(_fourth_powers, rows, moments.mean, scales)
+    return _ledoit_wolf(scatters, scales, fourth, target)
 
 
 @compiled()
-def oas_intensity(scatters: Scatters) -> Array:
-    """The oracle approximating intensity, without the paper's 2/d terms, as in scikit-learn."""
-    norms = _norms(scatters, _unit_scales(moments_of(scatters), False))
-    error = (norms.squared + jnp.square(norms.trace)) / (norms.weight + 1)
-    return _as_intensity(error, norms)
+def oas_intensity(scatters: Scatters, target: Target = "spherical") -> Array:
+    """The oracle approximating intensity, without the paper's 2/d terms, as in scikit-learn.
+
+    Entry ij of a normal's covariance has a variance of (Sᵢⱼ² + SᵢᵢSⱼⱼ) / n. That is summed over the
+    entries that ``scatters`` hold. For the diagonal target, the columns are first standardised.
+    """
+    norms = _norms(scatters, _unit_scales(moments_of(scatters), is_diagonal_target(target)), target)
+    variances_alone = isinstance(scatters, Moments) and scatters.diagonal
+    products = norms.squared if variances_alone else jnp.square(norms.trace)
+    return _as_intensity((norms.squared + products) / (norms.weight + 1), norms)
 
 
 def shrink_standardised(scatters: Scatters, rows: Batch | HostBatch | None) -> Scatters:
     """Each class's scatter, shrunk as Ledoit and Wolf would shrink its standardised rows'."""
-    return _shrink_standardised(scatters, ledoit_wolf_intensity(scatters, rows, standardise=True))
+    intensity = ledoit_wolf_intensity(scatters, rows, standardise=True)
+    return _shrink_standardised(scatters, intensity)
 
 
 class _Norms(NamedTuple):
-    """Of each scaled covariance S: its weight, tr S, ‖S‖², and ‖S − (tr S / d)·I‖²."""
+    """Of each scaled covariance S: its weight, tr S, ‖S‖², and ‖S − T‖² for its target T."""
 
     weight: Float[Array, "#k"]
     trace: Float[Array, "#k"]
@@ -91,7 +113,7 @@ class _Norms(NamedTuple):
     off_target: Float[Array, "#k"]
 
 
-def _norms(scatters: Scatters, scales: Float[Array, "#k d"]) -> _Norms:
+def _norms(scatters: Scatters, scales: Float[Array, "#k d"], target: Target) -> _Norms:
     moments, d = moments_of(scatters), scales.shape[1]
     weight = moments.weight.sum(keepdims=True) if moments.pooled else jnp.atleast_1d(moments.weight)
     if isinstance(scatters, WideScatter):  # a scatter has the norms of its rows' Gram matrix
@@ -102,11 +124,23 @@ def _norms(scatters: Scatters, scales: Float[Array, "#k d"]) -> _Norms:
             matmul(members, diagonal(gram)),
             (matmul(members, gram**2) * members).sum(1),
         )
-        return _Norms(weight, trace, squared, squared - trace**2 / d)
-    covariance = safe_divide(moments.scatter.reshape(-1, d, d), weight)
-    covariance *= scales[:, :, None] * scales[:, None]
+        variances = safe_divide(moments.scatter, weight) * scales**2
+        on_target = jnp.square(target_variances(target, variances)).sum(1)
+        return _Norms(weight, trace, squared, squared - on_target)
+    matrix = target_matrix(target, scales)
+    if moments.diagonal:
+        variances = safe_divide(moments.scatter.reshape(-1, d), weight)
+        off_target = (variances - target_variances(target, variances)) * scales**2
+        variances *= scales**2
+        squares = (jnp.square(a).sum(1) for a in (variances, off_target))
+        return _Norms(weight, variances.sum(1), *squares)
+    pairs = scales[:, :, None] * scales[:, None]
+    covariance = safe_divide(moments.scatter.reshape(-1, d, d), weight) * pairs
     trace = diagonal(covariance).sum(1)
-    off_target = covariance - from_diagonal(jnp.ones_like(scales) * trace[:, None] / d)
+    if matrix is None:
+        off_target = covariance - from_diagonal(target_variances(target, diagonal(covariance)))
+    else:
+        off_target = covariance - matrix[None] * pairs
     return _Norms(weight, trace, *(jnp.square(a).sum((1, 2)) for a in (covariance, off_target)))
 
 
@@ -135,8 +169,10 @@ def _fourth_powers(batch: Batch, mean: Array, scales: Array) -> Float[Array, " k
 
 
 @compiled()
-def _ledoit_wolf(scatters: Scatters, scales: Array, fourth: Float[Array, " k"]) -> Array:
-    norms = _norms(scatters, scales)
+def _ledoit_wolf(
+    scatters: Scatters, scales: Array, fourth: Float[Array, " k"], target: Target
+) -> Array:
+    norms = _norms(scatters, scales, target)
     fourth = fourth.sum(keepdims=True) if len(norms.weight) == 1 else fourth
     return _as_intensity(
         safe_divide(safe_divide(fourth, norms.weight) - norms.squared, norms.weight), norms
@@ -144,8 +180,8 @@ def _ledoit_wolf(scatters: Scatters, scales: Array, fourth: Float[Array, " k"]) 
 
 
 @compiled()
-def _serve_tiny_classes(options: Regularisation, moments: Moments) -> Regularisation:
-    """Shrink in full what the formulas see no error in: two rows lie equally far from their mean.
+def _serve_tiny_classes(options: Regularisation, moments: Moments, too_few: int) -> Regularisation:
+    """Shrink in full the classes of ``too_few`` rows or fewer, in which a formula sees no error.
 
     A class of one row has no variance to shrink toward, so it first takes the pooled covariance.
     """
@@ -153,7 +189,9 @@ def _serve_tiny_classes(options: Regularisation, moments: Moments) -> Regularisa
     count = moments.count.sum() if moments.pooled else moments.count
     return options.replace(
         pooling=jnp.where(moments.count == 1, 1, pooling),
-        shrinkage=jnp.where(count <= 2, 1, jnp.asarray(options.shrinkage)),
+        shrinkage=jnp.where(
+            count <= jnp.asarray(too_few, count.dtype), 1, jnp.asarray(options.shrinkage)
+        ),
     )
 
 
@@ -163,7 +201,7 @@ def _shrink_standardised(scatters: Scatters, intensity: Float[Array, " k"]) -> S
     if isinstance(scatters, Moments):
         pairs = scales[:, :, None] * scales[:, None]
         return scatters.replace(
-            scatter=shrink_to_sphere(scatters.scatter * pairs, intensity) / pairs
+            scatter=shrink_toward("spherical", scatters.scatter * pairs, intensity) / pairs
         )
     squares = scatters.moments.scatter
     extra = (intensity * (squares * scales**2).mean(1))[:, None] / scales**2

@@ -107,12 +107,15 @@ def _resolve(problem: Problem, second: _SecondPass | None) -> Factored:
         return result + blend.added_along(directions)
 
     along_rough = layout.pool(covariances_along(rough[None]))
-    directions = rank.principal_directions(along_rough, rough, columns.noise(passes))
+    # No second pass sharpens a target that was given as a matrix.
+    in_target = lax.stop_gradient(rank.resolution(rough) * blend.target_variances())
+    pooled_noise = columns.noise(passes) + layout.pool(in_target)
+    directions = rank.principal_directions(along_rough, rough, pooled_noise)
     subspace = _subspace(directions, columns, problem.orthogonal)
 
     # Whiten each class on that subspace: roughly, as a triangle; then exactly.
     unit_on_null = from_diagonal(directions.is_null.astype(rough.dtype))[None]
-    noise = rank.rounding_noise(*layout.class_columns(diagonal(fixed)), passes)
+    noise = rank.rounding_noise(*layout.class_columns(diagonal(fixed)), passes) + in_target
     bases = subspace.basis[None]
     if len(matrices) > 1:
         along = lax.stop_gradient(covariances_along(bases))

@@ -13,9 +13,12 @@ from mvjax._core.checks import PerClass
 from mvjax._core.compiled import as_jit_argument
 from mvjax._core.records import Struct
 from mvjax._core.status import Fault, Status
+from mvjax._estimation.targets import Target, target_fault, target_matrix, target_variances
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import diagonal, from_diagonal, safe_divide
 from mvjax.moments import Moments, degrees_of_freedom, diagonal_of, total
+
+_SPHERICAL = as_jit_argument("spherical")
 
 
 class Regularisation(Struct):
@@ -28,6 +31,7 @@ class Regularisation(Struct):
     ddof: ArrayLike = 0
     pooling: PerClass = 0.0
     shrinkage: PerClass | str = 0.0
+    target: Target = _SPHERICAL
     scale: ArrayLike = 1.0
     ridge: PerClass = 0.0
     smoothing: ArrayLike | None = None
@@ -45,16 +49,24 @@ class Regularisation(Struct):
             value is None or (isinstance(value, int | float) and value == 0) for value in padding
         )
 
+    @property
+    def suits_low_rank(self) -> bool:
+        """Whether the covariances of wide rows can be definite, and a diagonal plus low rank."""
+        return self.may_add_variance and isinstance(self.target, str)
+
 
 class Blend(NamedTuple):
-    """Covariance k is own[k]·scatterₖ + pooled[k]·Σⱼ scatterⱼ + diag(added[k]).
+    """Covariance k is own[k]·scatterₖ + pooled[k]·Σⱼ scatterⱼ + diag(added[k]) + toward[k]·target.
 
     A leading axis of 1 means that the classes share. ``own`` is None if they share their scatter.
+    The last term is there only for a target that is a matrix.
     """
 
     own: Float[Array, " k"] | None
     pooled: Float[Array, "#k"]
     added: Float[Array, "#k d"]
+    toward: Float[Array, "#k"] | None = None
+    target: Float[Array, "d d"] | None = None
 
     @classmethod
     def as_given(cls, variances: Float[Array, "#k d"]) -> "Blend":
@@ -64,15 +76,29 @@ class Blend(NamedTuple):
 
     def variances(self, squares: Float[Array, "#k d"]) -> Float[Array, "#k d"]:
         """The covariances' diagonals, from those of the scatters."""
-        return self._mix(squares) + self.added
+        return self._mix(squares) + self.added + self.target_variances()
 
     def covariances(self, scatters: Float[Array, "#k d d"]) -> Float[Array, "#k d d"]:
         """The covariances."""
-        return self._mix(scatters) + from_diagonal(self.added)
+        covariances = self._mix(scatters) + from_diagonal(self.added)
+        if self.toward is None or self.target is None:
+            return covariances
+        return covariances + self.toward[:, None, None] * self.target[None]
 
     def added_along(self, directions: Float[Array, "#k d d"]) -> Float[Array, "#k d d"]:
         """What regularisation adds to the covariances of directions @ x."""
-        return rank.diagonal_along(directions, self.added)
+        added = rank.diagonal_along(directions, self.added)
+        if self.toward is None or self.target is None:
+            return added
+        return added + self.toward[:, None, None] * rank.Scatter(self.target[None]).along(
+            directions
+        )
+
+    def target_variances(self) -> Float[Array, "#k d"]:
+        """What a target that is a matrix adds to the covariances' diagonals."""
+        if self.toward is None or self.target is None:
+            return jnp.zeros_like(self.added[:1])
+        return self.toward[:, None] * diagonal(self.target)[None]
 
     def _mix(self, scatters: Array) -> Array:
         per_class = functools.partial(lax.expand_dims, dimensions=range(1, scatters.ndim))
@@ -92,23 +118,28 @@ def blend_of(moments: Moments, options: Regularisation, *, shared: bool) -> tupl
     too_few = status.flag(~(freedom.sum() > 0), Status.TOO_FEW_ROWS)
 
     own, pooled = None, safe_divide(1.0, freedom.sum(keepdims=True))
-    mean_variance = pooled * squares.sum(0).mean()
+    variances = pooled[:, None] * squares.sum(0, keepdims=True)
     if not shared:
         share = jnp.where(moments.weight > 0, pooling, 1)  # a class with no rows takes the pool's
         own, pooled = safe_divide(1 - share, freedom), share * pooled
-        mean_variance = own * squares.mean(1) + share * mean_variance
+        variances = own[:, None] * squares + share[:, None] * variances
         label = status.first_index(freedom < 0)
         too_few = status.first(too_few, status.flag(freedom < 0, Status.TOO_FEW_ROWS, label=label))
 
-    kept = scale * (1 - shrinkage)
-    added = (scale * shrinkage * mean_variance + ridge)[:, None] * jnp.ones_like(squares[:1])
+    kept, toward = scale * (1 - shrinkage), scale * shrinkage
+    added = ridge[:, None] * jnp.ones_like(variances)
+    if (matrix := target_matrix(options.target, squares)) is None:
+        added += toward[:, None] * target_variances(options.target, variances)
     penalties = [ridge]
     if options.smoothing is not None:
         (smoothing,) = checks.scalars(moments.mean, smoothing=options.smoothing)
         added, penalties = added + _floor(moments, smoothing)[None], [ridge, smoothing]
     blend = Blend(None if own is None else kept * own, kept * pooled, added)
+    if matrix is not None:
+        blend = blend._replace(toward=toward, target=matrix / 2 + matrix.T / 2)
     bad_options = status.of_options(blends=[pooling, shrinkage], penalties=penalties)
-    return blend, status.first(moments.fault, bad_options, too_few)
+    bad_target = target_fault(options.target, squares)
+    return blend, status.first(moments.fault, bad_options, bad_target, too_few)
 
 
 def _floor(moments: Moments, smoothing: Array) -> Float[Array, " d"]:
@@ -118,10 +149,3 @@ def _floor(moments: Moments, smoothing: Array) -> Float[Array, " d"]:
     least = 4 * rank.rounding_noise(0 * variance, jnp.abs(moments.mean).max(0))
     floor = smoothing * variance
     return jnp.where((smoothing > 0) & (variance > least) & (floor < least), least, floor)
-
-
-def shrink_to_sphere(covariance: Float[Array, "*k d d"], shrinkage: Float[Array, "*k"]) -> Array:
-    """(1 − shrinkage)·S + shrinkage·(tr S / d)·I."""
-    variance = diagonal(covariance)
-    added = jnp.ones_like(variance) * (shrinkage * variance.mean(-1))[..., None]
-    return (1 - shrinkage)[..., None, None] * covariance + from_diagonal(added)

@@ -66,6 +66,10 @@ class Compensated(NamedTuple):
         total = two_sum(self.value, other.value)
         return two_sum(total.value, total.error + self.error + other.error)
 
+    def minus(self, other: "Compensated") -> "Compensated":
+        """The difference of the two, in doubled precision."""
+        return self.plus(Compensated(-other.value, -other.error))
+
 
 def two_sum(a: Array, b: Array) -> Compensated:
     """``a + b`` rounded, and what the rounding lost, by Knuth's method."""

@@ -39,6 +39,18 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return whitener, -matmul(lower_half, finite)
 
 
+@jax.custom_jvp
+def invert(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
+    """The inverse of a factor or a whitener; differentiable, and safe to batch."""
+    return lapack.inverse(matrix)
+
+
+@invert.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = invert(*primals)
+    return inverse, -matmul(matmul(inverse, tangents[0]), inverse)
+
+
 def whitener_of(
     covariance: Float[Array, "*batch d d"], kept: Bool[Array, " d"]
 ) -> Float[Array, "*batch d d"]:

@@ -79,3 +79,16 @@ def as_lower_triangle(a: Matrices) -> Matrices:
 def log_abs_det(a: Matrices) -> Float[Array, "*batch"]:
     """log|det a|. It is exact for a lower triangle, since the transpose needs no elimination."""
     return jnp.linalg.slogdet(a.mT).logabsdet
+
+
+@_of_each_matrix
+def inverse(a: Matrices) -> Matrices:
+    """The inverse, by elimination."""
+    return jnp.linalg.inv(a)
+
+
+@_of_each_matrix
+def nearest_orthogonal(a: Matrices) -> Matrices:
+    """The orthogonal Q that maximises tr Qᵀa: the polar factor of ``a``."""
+    left, _, right = jnp.linalg.svd(a)
+    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)

@@ -5,6 +5,7 @@
 [0, 1, 2]
 """
 
+from mvjax.discriminant._component import component
 from mvjax.discriminant._folds import CrossValidation, cross_validate
 from mvjax.discriminant._kinds import KINDS
 from mvjax.discriminant._leave_one_out import leave_one_out
@@ -18,6 +19,7 @@ from mvjax.discriminant._record import Discriminant
 from mvjax.discriminant._scores import (
     Coefficients,
     coefficients,
+    log_joint,
     mahalanobis_sq,
     nearest,
     predict,
@@ -32,11 +34,13 @@ __all__ = [
     "CrossValidation",
     "Discriminant",
     "coefficients",
+    "component",
     "cross_validate",
     "fit",
     "from_moments",
     "from_parameters",
     "leave_one_out",
+    "log_joint",
     "mahalanobis_sq",
     "n_parameters",
     "nearest",
@@ -51,6 +55,7 @@ __all__ = [
 from mvjax.discriminant._centroids import shrunken_centroids as shrunken_centroids
 from mvjax.discriminant._kinds import Kind as Kind
 from mvjax.discriminant._kinds import form_of as form_of
+from mvjax.discriminant._model import check_classes as check_classes
 from mvjax.discriminant._model import estimate as estimate
 from mvjax.discriminant._model import scatters_for as scatters_for
 from mvjax.discriminant._model import separates_off_span as separates_off_span

@@ -17,6 +17,7 @@ from mvjax._estimation.layout import Layout, locate
 from mvjax._estimation.priors import priors_of
 from mvjax._estimation.refinement import Problem, factor_carefully
 from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
+from mvjax._estimation.targets import Target
 from mvjax._estimation.wide import WideScatter, factor_wide, is_wide, wide_scatter
 from mvjax._linalg.arithmetic import diagonal
 from mvjax._linalg.cholesky import is_symmetric
@@ -26,7 +27,7 @@ from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.discriminant._kinds import KINDS, MEANS_ONLY, Kind, form_of
 from mvjax.discriminant._record import Discriminant
-from mvjax.moments import Moments, check_form, diagonal_of, summarise
+from mvjax.moments import Moments, check_form, diagonal_of, pool, summarise
 
 
 class Attempt(NamedTuple):
@@ -48,7 +49,8 @@ def fit(
     weights: Weights = None,
     priors: PerClass | None = None,
     pooling: PerClass = 0.0,
-    shrinkage: PerClass | Literal["auto"] = 0.0,
+    shrinkage: PerClass | Literal["auto", "oas"] = 0.0,
+    target: Target = "spherical",
     ridge: PerClass = 0.0,
     smoothing: ArrayLike = 0.0,
     ddof: ArrayLike = 0,
@@ -57,6 +59,7 @@ def fit(
 
     With at most half as many rows as features, and a ridge, shrinkage or smoothing, the quadratic
     and linear kinds take O(n²d) time and O(nd) memory, and form nothing d × d until it is read.
+    A matrix ``target`` rules that out.
 
     Args:
         X: n × d rows.
@@ -67,9 +70,12 @@ def fit(
         priors: Class probabilities, rescaled to sum to 1; by default each class's share of the
             weight. They move the intercepts alone.
         pooling: First, Sₖ ← (1 − pooling)·Sₖ + pooling·S, with S the pooled covariance.
-        shrinkage: Then Sₖ ← (1 − shrinkage)·Sₖ + shrinkage·(tr Sₖ / d)·I. ``"auto"`` takes Ledoit
-            and Wolf's intensity, for the quadratic and linear kinds.
-        ridge: Then Sₖ ← Sₖ + ridge·I. These three are each a number, or one for each class.
+        shrinkage: Then Sₖ ← (1 − shrinkage)·Sₖ + shrinkage·T. ``"auto"`` takes Ledoit and Wolf's
+            intensity, for the quadratic and linear kinds; ``"oas"`` the oracle approximating one.
+        target: T: ``"spherical"`` for (tr Sₖ / d)·I; ``"diagonal"`` for Sₖ's diagonal, which is
+            free of units; or a d × d covariance.
+        ridge: Then Sₖ ← Sₖ + ridge·I. Like ``pooling`` and ``shrinkage``, it is a number, or one
+            for each class.
         smoothing: Last, each variance gains this share of its column's overall variance. Unlike a
             ridge, it does not depend on units.
         ddof: 0 for maximum likelihood; 1 for the divisors nₖ − 1 and n − K.
@@ -82,8 +88,13 @@ def fit(
     """
     checks.whole_number("n_classes", n_classes, 2)
     rows = Batch.checked(X, y, weights)
-    options = Regularisation(
-        ddof=ddof, pooling=pooling, shrinkage=shrinkage, ridge=ridge, smoothing=smoothing
+    options = Regularisation.given(
+        ddof=ddof,
+        pooling=pooling,
+        shrinkage=shrinkage,
+        target=target,
+        ridge=ridge,
+        smoothing=smoothing,
     )
     return estimate(scatters_for(rows, n_classes, kind, options), rows, kind, priors, options)
 
@@ -95,7 +106,8 @@ def from_moments(
     kind: Kind = "quadratic",
     priors: PerClass | None = None,
     pooling: PerClass = 0.0,
-    shrinkage: PerClass = 0.0,
+    shrinkage: PerClass | Literal["oas"] = 0.0,
+    target: Target = "spherical",
     ridge: PerClass = 0.0,
     smoothing: ArrayLike = 0.0,
     ddof: ArrayLike = 0,
@@ -104,8 +116,8 @@ def from_moments(
 
     Args:
         moments: The result of :func:`mvjax.moments.by_class`, in a form that serves ``kind``.
-        kind, priors, pooling, shrinkage, ridge, smoothing, ddof: As in :func:`fit`, but for
-            ``shrinkage="auto"``, which needs the rows.
+        kind, priors, pooling, shrinkage, target, ridge, smoothing, ddof: As in :func:`fit`, but
+            for ``shrinkage="auto"``, which needs the rows.
 
     Returns:
         The classifier.
@@ -113,9 +125,17 @@ def from_moments(
     >>> mv.discriminant.from_moments(mv.moments.by_class(X, y, 3)).means.shape
     (3, 4)
     """
-    options = Regularisation(
-        ddof=ddof, pooling=pooling, shrinkage=shrinkage, ridge=ridge, smoothing=smoothing
+    check_classes(moments)
+    options = Regularisation.given(
+        ddof=ddof,
+        pooling=pooling,
+        shrinkage=shrinkage,
+        target=target,
+        ridge=ridge,
+        smoothing=smoothing,
     )
+    check_form(moments, classes=True, full=False)
+    checks.whole_number("The number of classes", len(moments.weight), 2)
     return estimate(moments, None, kind, priors, options)
 
 
@@ -193,12 +213,17 @@ def n_parameters(model: Discriminant, *, means: bool = True, priors: bool = True
     return covariances + means * k * d + (priors and model.kind not in MEANS_ONLY) * (k - 1)
 
 
+def check_classes(moments: Moments) -> None:
+    """Refuse moments that are not those of two classes or more."""
+    check_form(moments, classes=True, full=False)
+
+
 def scatters_for(
     rows: Batch, n_classes: int, kind: Kind, options: Regularisation
 ) -> Moments | WideScatter:
     """The moments that ``kind`` needs or, for regularised wide rows, their low-rank form."""
     form = form_of(kind)
-    if not form.diagonal and is_wide(rows) and options.may_add_variance:
+    if not form.diagonal and is_wide(rows) and options.suits_low_rank:
         return wide_scatter(rows, n_classes, form.pooled)
     return summarise(rows, n_classes, **form._asdict())
 
@@ -215,10 +240,11 @@ def estimate(
         return _from_wide(moments, kind, priors, with_intensity(options, moments, rows))
     form = form_of(kind)
     check_form(moments, classes=True, full=not form.diagonal)
-    checks.whole_number("The number of classes", len(moments.weight), 2)
     if moments.pooled and not form.pooled:
         raise ValueError(f"kind={kind!r} needs each class's scatter: use pooled=False.")
-    options = with_intensity(options, moments, rows)
+    if isinstance(options.shrinkage, str):  # the intensity is that of the scatter that is shrunk
+        shrunk = diagonal_of(moments) if form.diagonal else moments
+        options = with_intensity(options, pool(shrunk) if form.pooled else shrunk, rows)
     attempt = first_attempt(moments, kind, priors, options, rows is not None)
     return _settle(attempt, moments.scatter, rows)
 

@@ -51,6 +51,35 @@ def scores(model: Discriminant, X: Points, *, missing: Policy = "error") -> Floa
 
 
 @compiled("missing")
+def log_joint(model: Discriminant, X: Points, *, missing: Policy = "error") -> Float[Array, "*n k"]:
+    """log p(x, k) = log p(x | k) + log P(k) in full, with no shared term left out.
+
+    Args:
+        model: A classifier of any kind that has a covariance.
+        X: Points of d features, with any leading axes.
+        missing: With ``"marginalize"``, a row with NaNs is scored exactly, on its other features.
+
+    Returns:
+        k values for each point, whose ``logsumexp`` is log p(x); NaN for one that cannot be scored.
+
+    >>> model = mv.discriminant.fit(X, y, 3, kind="linear")
+    >>> mv.discriminant.log_joint(model, X).shape
+    (150, 3)
+    """
+    check_has_covariance(model)
+    X = checks.points(X, model, model.means.shape[-1])
+    return score_classes(classes_of(model, "scores"), X, missing, model.null_space, normalised=True)
+
+
+def check_has_covariance(model: Discriminant) -> None:
+    """Refuse the kinds that have means alone, and so no density."""
+    if model.kind in MEANS_ONLY:
+        raise ValueError(
+            f"kind={model.kind!r} has no covariance, and so no density: use 'spherical'."
+        )
+
+
+@compiled("missing")
 def centred_scores(model: Discriminant, X: Points, *, missing: Policy = "error") -> Array:
     """:func:`scores`, with the linear kind's measured from the centre and not from the origin."""
     return _scores_about(model.centre, model, X, missing)

@@ -48,6 +48,7 @@ class Classifier(ClassifierMixin, Estimator):
         if classes is None and known is None:
             raise ValueError("classes must be passed on the first call to partial_fit.")
         listed = np.unique(column_or_1d(known if classes is None else classes))
+        _check_two_classes(listed)
         if known is not None and not np.array_equal(listed, known):
             raise ValueError(f"classes={listed!r} is not the same as on the last call: {known!r}.")
         return self._update(X, y, listed if known is None else known, sample_weight, final=False)
@@ -130,8 +131,8 @@ class NaiveBayes(Classifier):
 fitted_priors = attribute(lambda self: self.model_.priors)
 
 
-def _encode_labels(y: LabelsLike, classes: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """The classes, and each label's position among them; on the host, since JAX has no strings."""
+def read_labels(y: LabelsLike) -> tuple[np.ndarray, np.ndarray]:
+    """``y`` as checked labels, and the distinct ones; on the host, since JAX has no strings."""
     if y is None:
         raise ValueError("A classifier requires y to be passed, but the target y is None.")
     labels = column_or_1d(jax.device_get(y) if isinstance(y, jax.Array) else y, warn=True)
@@ -146,9 +147,20 @@ def _encode_labels(y: LabelsLike, classes: np.ndarray | None) -> tuple[np.ndarra
     except TypeError as error:
         raise ValueError("y mixes types of label, or has missing ones.") from error
     check_classification_targets(seen.repeat(2))  # each once would look like a continuous target
-    classes = seen if classes is None else classes
+    return labels, seen
+
+
+def _check_two_classes(classes: np.ndarray) -> None:
     if len(classes) < 2:
         raise ValueError(f"y must have at least two classes; got {len(classes)} class.")
+
+
+def _encode_labels(y: LabelsLike, classes: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The classes, and each label's position among them."""
+    labels, seen = read_labels(y)
+    if classes is None:
+        classes = seen
+        _check_two_classes(classes)
     if len(unlisted := seen[~np.isin(seen, classes)]):
         raise ValueError(
             f"y has labels {unlisted.tolist()} that are not in classes={classes.tolist()}."

@@ -1,7 +1,7 @@
 """Gaussian classifiers: the shared base, mvjax's own, and naive Bayes."""
 
 import functools
-from typing import Literal
+from typing import Literal, Self
 
 import jax
 import numpy as np
@@ -12,16 +12,18 @@ from mvjax import discriminant, moments
 from mvjax._core import checks
 from mvjax._core.checks import Points, Policy
 from mvjax._core.compiled import compiled
-from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.status import Status
 from mvjax._estimation.intensity import moments_of, with_intensity
 from mvjax._estimation.regularisation import Regularisation
+from mvjax._estimation.targets import Target
 from mvjax._estimation.wide import WideScatter, is_wide, wide_scatter
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.discriminant import Kind, form_of
 from mvjax.estimators._base import (
     Folds,
+    atomic,
     attribute,
     not_finite,
     raise_unsupported,
@@ -30,7 +32,7 @@ from mvjax.estimators._base import (
     warn_if_unresolved,
     warn_of_small_weights,
 )
-from mvjax.estimators._classifier import Classifier, NaiveBayes, fitted_priors
+from mvjax.estimators._classifier import Classifier, NaiveBayes, fitted_priors, read_labels
 
 
 class GaussianClassifier(Classifier):
@@ -50,11 +52,11 @@ class GaussianClassifier(Classifier):
 
     def mahalanobis(self, X: RowsLike) -> NumpyOrJax:
         """Each row's squared Mahalanobis distance to its nearest class: a score for outliers."""
-        return self._score(_least_distance, X, failed=not_finite, **self._policies())
+        return self._score(_least_distance, X, failed=not_finite, missing=self.missing)
 
     def _add_moments(self, rows: HostBatch, **form: bool) -> None:
         """Merge the class moments of ``rows`` into ``moments_``."""
-        if (earlier := vars(self).pop("_wide_rows_", None)) is not None:
+        if (earlier := self.__dict__.pop("_wide_rows_", None)) is not None:
             self.moments_ = self._moments_of(HostBatch._make(earlier), len(self.classes_), **form)
         self._merge_into("moments_", self._moments_of(rows, len(self.classes_), **form))
 
@@ -63,7 +65,7 @@ class GaussianClassifier(Classifier):
     ) -> moments.Moments | WideScatter:
         """What to fit from: ``moments_`` with ``rows`` added, or the low-rank form of wide rows."""
         diagonal = form_of(kind).diagonal
-        if diagonal or not (final and is_wide(rows) and options.may_add_variance):
+        if diagonal or not (final and is_wide(rows) and options.suits_low_rank):
             self._add_moments(rows, diagonal=diagonal, pooled=pooled)
             return self.moments_
         self._wide_rows_ = tuple(None if a is None else np.array(a) for a in rows)
@@ -101,6 +103,8 @@ class GaussianClassifier(Classifier):
         if kind != "linear" or not floor or options.may_add_variance or not is_wide(rows):
             return False
         floored = options.replace(smoothing=floor)
+        if not floored.suits_low_rank:
+            return False
         wide = self._scatters_of(rows, kind, floored, final=True, pooled=True)
         model = discriminant.estimate(wide, rows, kind, self._validate_priors(self.priors), floored)
         if status_of(model) == Status.OK and not jax.device_get(
@@ -154,19 +158,24 @@ class GaussianDiscriminant(_DiscriminantOfAnyKind):
     Args:
         kind: Which classifier to fit, as in :func:`mvjax.discriminant.fit`.
         pooling: How far, from 0 to 1, each covariance moves toward the pooled one.
-        shrinkage: How far it then moves toward a multiple of the identity, or ``"auto"``.
+        shrinkage: How far it then moves toward the target; or ``"auto"``, or ``"oas"``, which
+            ``partial_fit`` can use too.
+        target: ``"spherical"``, ``"diagonal"`` or a d × d covariance.
         ridge: What is then added to each variance.
         priors: A probability for each class; by default its share of the rows.
         ddof: 0 for maximum likelihood; 1 for the unbiased divisor.
         missing: Whether NaN in a row to score is an ``"error"``, or left out (``"marginalize"``).
     """
 
+    target: Target = "spherical"  # that of estimators saved before there was a choice
+
     def __init__(
         self,
         kind: Kind = "quadratic",
         *,
         pooling: ArrayLike = 0.0,
-        shrinkage: ArrayLike | Literal["auto"] | None = 0.0,
+        shrinkage: ArrayLike | Literal["auto", "oas"] | None = 0.0,
+        target: Target = "spherical",
         ridge: ArrayLike = 0.0,
         priors: NumbersLike | None = None,
         ddof: float = 0,
@@ -175,15 +184,56 @@ class GaussianDiscriminant(_DiscriminantOfAnyKind):
         self.kind = kind
         self.pooling = pooling
         self.shrinkage = shrinkage
+        self.target = target
         self.ridge = ridge
         self.priors = priors
         self.ddof = ddof
         self.missing = missing
 
+    @atomic
+    def partial_fit(
+        self,
+        X: RowsLike,
+        y: LabelsLike,
+        classes: LabelsLike | None = None,
+        sample_weight: NumbersLike | None = None,
+    ) -> Self:
+        """Add rows to those seen so far. Without ``classes``, new labels join ``classes_``.
+
+        ``classes_`` stays sorted, so a new label can move the columns of later results.
+        """
+        if classes is not None:
+            return super().partial_fit(X, y, classes, sample_weight)
+        _, seen = read_labels(y)
+        if "classes_" in vars(self):
+            self._add_classes(seen)
+        return self._update(X, y, vars(self).get("classes_", seen), sample_weight, final=False)
+
+    def _add_classes(self, labels: np.ndarray) -> None:
+        """Give each of ``labels`` that is new an empty class, in its sorted place."""
+        known = self.classes_
+        if (known.dtype.kind in "OSUT") != (labels.dtype.kind in "OSUT"):
+            raise ValueError(f"y mixes types of label: {labels.tolist()} after {known.tolist()}.")
+        if np.isin(labels, known).all():
+            return
+        self.classes_ = np.union1d(known, labels)
+        places = np.searchsorted(self.classes_, known).astype(np.int32)
+        if "_wide_rows_" in vars(self):
+            rows = HostBatch._make(self._wide_rows_)
+            relabelled = rows._replace(labels=places[rows.labels])
+            self._wide_rows_ = tuple(None if a is None else np.asarray(a) for a in relabelled)
+        else:
+            with self._precision_scope():
+                self.moments_ = moments.renumber(self.moments_, places, len(self.classes_))
+
     def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
         shrinkage = 0.0 if self.shrinkage is None else self.shrinkage
         options = Regularisation.given(
-            ddof=self.ddof, pooling=self.pooling, shrinkage=shrinkage, ridge=self.ridge
+            ddof=self.ddof,
+            pooling=self.pooling,
+            shrinkage=shrinkage,
+            target=self.target,
+            ridge=self.ridge,
         )
         if not (final and self._fit_wide_with_floor(rows, self.kind, options, 1e-4)):
             pooled, again = form_of(self.kind).pooled, rows if final else None

@@ -6,6 +6,8 @@
 """
 
 from mvjax.gaussian._derived import condition, marginal, project
+from mvjax.gaussian._distances import frechet, kl
+from mvjax.gaussian._factors import from_cholesky, from_precision
 from mvjax.gaussian._model import fit, from_covariance, from_moments
 from mvjax.gaussian._record import Gaussian
 from mvjax.gaussian._scores import ellipse, logpdf, mahalanobis_sq, sample, whiten
@@ -15,8 +17,12 @@ __all__ = [
     "condition",
     "ellipse",
     "fit",
+    "frechet",
+    "from_cholesky",
     "from_covariance",
     "from_moments",
+    "from_precision",
+    "kl",
     "logpdf",
     "mahalanobis_sq",
     "marginal",
@@ -28,4 +34,5 @@ __all__ = [
 # isort: split
 # For the rest of mvjax, and not for users.
 from mvjax.gaussian._model import estimate as estimate
+from mvjax.gaussian._record import with_nan_if_faulty as with_nan_if_faulty
 from mvjax.gaussian._scores import precision as precision

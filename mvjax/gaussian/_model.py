@@ -17,6 +17,7 @@ from mvjax._estimation.intensity import with_intensity
 from mvjax._estimation.layout import Layout, locate
 from mvjax._estimation.refinement import Problem, factor_carefully
 from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
+from mvjax._estimation.targets import Target
 from mvjax._estimation.wide import WideScatter, factor_wide, is_wide, wide_scatter
 from mvjax._linalg import lapack, rank
 from mvjax._linalg.arithmetic import diagonal, from_diagonal
@@ -34,21 +35,24 @@ def fit(
     *,
     weights: Weights = None,
     ddof: ArrayLike = 0,
-    shrinkage: ArrayLike | Literal["auto"] = 0.0,
+    shrinkage: ArrayLike | Literal["auto", "oas"] = 0.0,
+    target: Target = "spherical",
     ridge: ArrayLike = 0.0,
     allow_singular: bool = False,
 ) -> Gaussian:
     """The normal with the mean and covariance of some rows.
 
     With at most half as many rows as features, and a ridge or shrinkage, it takes O(n²d) time and
-    O(nd) memory, and forms nothing d × d until it is read.
+    O(nd) memory, and forms nothing d × d until it is read. A matrix ``target`` rules that out.
 
     Args:
         X: n × d rows.
         weights: How many copies of each row there are; by default one.
         ddof: 0 for maximum likelihood; 1 for the divisor n − 1.
-        shrinkage: Σ ← (1 − shrinkage)·Σ + shrinkage·(tr Σ / d)·I. ``"auto"`` takes Ledoit and
-            Wolf's intensity.
+        shrinkage: Σ ← (1 − shrinkage)·Σ + shrinkage·T. ``"auto"`` takes Ledoit and Wolf's
+            intensity, and ``"oas"`` the oracle approximating one.
+        target: T: ``"spherical"`` for (tr Σ / d)·I; ``"diagonal"`` for Σ's diagonal, which is free
+            of units; or a d × d covariance.
         ridge: Then Σ ← Σ + ridge·I.
         allow_singular: Accept constant and redundant columns. See :class:`Gaussian`.
 
@@ -59,8 +63,8 @@ def fit(
     (4, 4)
     """
     rows = Batch.checked(X, weights=weights)
-    options = Regularisation(ddof=ddof, shrinkage=shrinkage, ridge=ridge)
-    if is_wide(rows) and options.may_add_variance:
+    options = Regularisation.given(ddof=ddof, shrinkage=shrinkage, target=target, ridge=ridge)
+    if is_wide(rows) and options.suits_low_rank:
         wide = wide_scatter(rows, 1, True)
         return _from_wide(wide, with_intensity(options, wide, rows), allow_singular)
     return estimate(summarise(rows), rows, options, allow_singular=allow_singular)
@@ -71,7 +75,8 @@ def from_moments(
     moments: Moments,
     *,
     ddof: ArrayLike = 0,
-    shrinkage: ArrayLike = 0.0,
+    shrinkage: ArrayLike | Literal["oas"] = 0.0,
+    target: Target = "spherical",
     ridge: ArrayLike = 0.0,
     allow_singular: bool = False,
 ) -> Gaussian:
@@ -79,8 +84,8 @@ def from_moments(
 
     Args:
         moments: The result of :func:`mvjax.moments.compute`.
-        ddof, shrinkage, ridge, allow_singular: As in :func:`fit`, but for ``"auto"``, which needs
-            the rows. Without them, a direction of very little variance counts as one of none.
+        ddof, shrinkage, target, ridge, allow_singular: As in :func:`fit`, but for ``"auto"``, which
+            needs the rows. Without them, a direction of very little variance counts as one of none.
 
     Returns:
         The normal.
@@ -88,7 +93,7 @@ def from_moments(
     >>> mv.gaussian.from_moments(mv.moments.compute(X)).mean.shape
     (4,)
     """
-    options = Regularisation(ddof=ddof, shrinkage=shrinkage, ridge=ridge)
+    options = Regularisation.given(ddof=ddof, shrinkage=shrinkage, target=target, ridge=ridge)
     return estimate(moments, None, options, allow_singular=allow_singular)
 
 

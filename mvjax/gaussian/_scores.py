@@ -13,6 +13,7 @@ from mvjax._core.checks import Points, Policy
 from mvjax._core.compiled import compiled
 from mvjax._estimation.scoring import score_classes
 from mvjax._linalg.arithmetic import matmul
+from mvjax._linalg.cholesky import invert
 from mvjax._linalg.low_rank import LowRank
 from mvjax._passes.affine import Affine, affine
 from mvjax._passes.distances import Classes
@@ -138,14 +139,18 @@ def precision(g: Gaussian) -> Float[Array, "d d"]:
     )
 
 
+def root_of(g: Gaussian) -> Float[Array, "d d"]:
+    """R with RᵀR = Σ, which undoes the whitener. It has a row of zeros for each null direction."""
+    if g.null_space is None:
+        return matmul(g.whitener, g.covariance)
+    # The stored covariance may lack digits that a refined whitener has.
+    root = invert((g.whitener + g.null_space).T)
+    return jnp.where((g.whitener != 0).any(1, keepdims=True), root, 0)
+
+
 def _unwhiten(g: Gaussian, z: Array) -> Array:
     """The points that :func:`whiten` takes to ``z``. They are zero along every null direction."""
-    if g.null_space is None:
-        root = matmul(g.whitener, g.covariance)
-    else:  # the stored covariance may lack digits that a refined whitener has
-        root = jnp.linalg.inv((g.whitener + g.null_space).T)
-        root = jnp.where((g.whitener != 0).any(1, keepdims=True), root, 0)
-    root = status.nan_if_faulty(g.fault, root)
+    root = status.nan_if_faulty(g.fault, root_of(g))
     return affine(Affine(centre=jnp.zeros_like(g.mean), matrix=root, offsets=g.mean), z)
 
 

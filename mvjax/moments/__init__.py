@@ -7,11 +7,26 @@ Moments merge exactly, so batches, devices and hosts can each summarise their ow
 True
 """
 
-from mvjax.moments._algebra import merge, total
+from mvjax.moments._algebra import merge, scale, total
 from mvjax.moments._record import Moments
 from mvjax.moments._rows import by_class, compute
+from mvjax.moments._selection import of_class, resize, select
+from mvjax.moments._statistics import from_statistics
+from mvjax.moments._subtraction import subtract
 
-__all__ = ["Moments", "by_class", "compute", "merge", "total"]
+__all__ = [
+    "Moments",
+    "by_class",
+    "compute",
+    "from_statistics",
+    "merge",
+    "of_class",
+    "resize",
+    "scale",
+    "select",
+    "subtract",
+    "total",
+]
 
 # isort: split
 # For the rest of mvjax, and not for users.
@@ -22,4 +37,7 @@ from mvjax.moments._record import diagonal_of as diagonal_of
 from mvjax.moments._record import totals_of as totals_of
 from mvjax.moments._rows import correlation as correlation
 from mvjax.moments._rows import covariance as covariance
+from mvjax.moments._rows import from_sums as from_sums
 from mvjax.moments._rows import summarise as summarise
+from mvjax.moments._selection import pool as pool
+from mvjax.moments._selection import renumber as renumber

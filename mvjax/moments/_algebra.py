@@ -4,14 +4,17 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
 
-from mvjax._core import status
+from mvjax._core import checks, status
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats, working_dtype
 from mvjax._linalg.arithmetic import Compensated, safe_divide, two_sum
 from mvjax.moments._record import (
     Moments,
     Totals,
+    check_alike,
     check_form,
     from_totals,
     scatter_of_steps,
@@ -32,10 +35,7 @@ def merge(a: Moments, b: Moments) -> Moments:
     >>> mv.moments.merge(mv.moments.compute(X), mv.moments.compute(X)).weight.tolist()
     300.0
     """
-    if (a.scatter.shape, a.mean.shape, a.diagonal, a.pooled) != (
-        (b.scatter.shape, b.mean.shape, b.diagonal, b.pooled)
-    ):
-        raise ValueError(f"Only moments of one shape and form merge; got {a} and {b}.")
+    check_alike(a, b, "merge")
     form = {"diagonal": a.diagonal, "pooled": a.pooled}
     left, right = cast_floats((totals_of(a), totals_of(b)), working_dtype(a.mean, b.mean))
     weight = left.weight.plus(right.weight)
@@ -53,6 +53,44 @@ def merge(a: Moments, b: Moments) -> Moments:
         scatter=left.scatter.plus(Compensated(added, right.scatter.error)),
     )
     return from_totals(totals, status.first(a.fault, b.fault), **form)
+
+
+@compiled()
+def scale(moments: Moments, factor: ArrayLike) -> Moments:
+    """The moments with every row's weight times ``factor``. Under 1, that forgets old rows.
+
+    Args:
+        moments: Moments of any form.
+        factor: A number that is not negative or, unless they are pooled, one for each class.
+
+    Returns:
+        Moments with the same means and ``count``; but a factor of zero leaves no rows.
+
+    >>> mv.moments.scale(mv.moments.compute(X), 0.5).weight.tolist()
+    75.0
+    """
+    if moments.fault.ndim > 1:
+        return jax.vmap(scale, (0, None))(moments, factor)
+    if moments.weight.ndim and not moments.pooled and jnp.ndim(factor):
+        factors = checks.per_class("factor", factor, len(moments.weight), moments.mean.dtype)
+    else:
+        (factors,) = checks.scalars(moments.mean, factor=factor)
+
+    def times(by: jax.Array, total: Compensated) -> Compensated:
+        by = lax.expand_dims(by, range(by.ndim, total.value.ndim))
+        return Compensated(by * total.value, lax.stop_gradient(by) * total.error)
+
+    old, kept = totals_of(moments), (factors != 0).astype(factors.dtype)
+    totals = Totals(
+        count=times(kept, old.count),
+        weight=times(factors, old.weight),
+        mean=times(kept, old.mean),
+        scatter=times(factors, old.scatter),
+    )
+    finite = jnp.isfinite(totals.weight.value).all() & jnp.isfinite(totals.scatter.value).all()
+    overflow = status.flag(~finite, status.Status.OVERFLOW)
+    fault = status.first(moments.fault, status.of_weights(factors), overflow)
+    return from_totals(totals, fault, diagonal=moments.diagonal, pooled=moments.pooled)
 
 
 @compiled()

@@ -122,6 +122,14 @@ def check_form(moments: Moments, *, classes: bool, full: bool) -> None:
         raise ValueError("This model needs full moments: compute them with diagonal=False.")
 
 
+def check_alike(a: Moments, b: Moments, verb: str) -> None:
+    """Refuse two sets of moments that differ in shape or form."""
+    if (a.scatter.shape, a.mean.shape, a.diagonal, a.pooled) != (
+        (b.scatter.shape, b.mean.shape, b.diagonal, b.pooled)
+    ):
+        raise ValueError(f"Only moments of one shape and form {verb}; got {a} and {b}.")
+
+
 def scatter_of_steps(weight: Array, step: Array, *, diagonal: bool, pooled: bool) -> Array:
     """``weight · step stepᵀ`` for each class, in the form of a scatter."""
     weighted = weight[..., None] * step

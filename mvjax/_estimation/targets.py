@@ -1,0 +1,65 @@
+"""What covariances are shrunk toward."""
+
+from typing import Literal
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Real
+
+from mvjax._core import checks, status
+from mvjax._core.status import Fault, Status
+from mvjax._linalg.arithmetic import diagonal, from_diagonal
+from mvjax._linalg.cholesky import is_symmetric
+
+Target = Literal["spherical", "diagonal"] | Real[ArrayLike, "d d"]
+
+
+def target_matrix(target: Target, like: Float[Array, "*k d"]) -> Float[Array, "d d"] | None:
+    """``target``, checked, in the type of ``like``; or None if it is named."""
+    if isinstance(target, str):
+        checks.choice("A named target", target, ["spherical", "diagonal"])
+        return None
+    d = like.shape[-1]
+    if target is None or jnp.shape(target) != (d, d):
+        got = None if target is None else f"shape {jnp.shape(target)}"
+        raise ValueError(f"target must be 'spherical', 'diagonal' or {d} × {d}; got {got}.")
+    return checks.real("target", target).astype(like.dtype)
+
+
+def is_diagonal_target(target: Target) -> bool:
+    """Whether each covariance is shrunk toward its own diagonal."""
+    return isinstance(target, str) and target == "diagonal"
+
+
+def target_variances(target: Target, variances: Float[Array, "*k d"]) -> Float[Array, "*k d"]:
+    """The diagonal of the target, for covariances that have these ``variances``."""
+    if (matrix := target_matrix(target, variances)) is not None:
+        return jnp.broadcast_to(diagonal(matrix), variances.shape)
+    if is_diagonal_target(target):
+        return variances
+    return jnp.broadcast_to(variances.mean(-1, keepdims=True), variances.shape)
+
+
+def target_for(target: Target, covariance: Float[Array, "*k d d"]) -> Float[Array, "*k d d"]:
+    """The matrix that each covariance is shrunk toward."""
+    if (matrix := target_matrix(target, covariance)) is not None:
+        return jnp.broadcast_to(matrix, covariance.shape)
+    return from_diagonal(target_variances(target, diagonal(covariance)))
+
+
+def target_fault(target: Target, like: Float[Array, "*k d"]) -> Fault:
+    """A fault if ``target`` is a matrix that is not symmetric, or has a negative variance."""
+    if (matrix := target_matrix(target, like)) is None:
+        return status.flag(False, Status.OK)
+    return status.first(
+        status.flag(~is_symmetric(matrix), Status.BAD_COVARIANCE),
+        status.flag_column(diagonal(matrix) < 0, Status.INDEFINITE),
+    )
+
+
+def shrink_toward(
+    target: Target, covariance: Float[Array, "*k d d"], shrinkage: Float[Array, "*k"]
+) -> Float[Array, "*k d d"]:
+    """(1 − shrinkage)·S + shrinkage·T, with T the target for S."""
+    share = shrinkage[..., None, None]
+    return (1 - share) * covariance + share * target_for(target, covariance)

@@ -1,0 +1,89 @@
+"""How far one normal is from another."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from mvjax._core import checks, status
+from mvjax._core.compiled import compiled
+from mvjax._core.dtypes import cast_floats, epsilon, working_dtype
+from mvjax._linalg import lapack, rank
+from mvjax._linalg.arithmetic import matmul
+from mvjax.gaussian._record import Gaussian
+from mvjax.gaussian._scores import root_of
+
+
+@compiled()
+def kl(a: Gaussian, b: Gaussian) -> Float[Array, ""]:
+    """The Kullback-Leibler divergence KL(a ‖ b): the mean under ``a`` of log a(x) − log b(x).
+
+    Args:
+        a, b: Normals of the same features.
+
+    Returns:
+        The divergence in nats. It is infinite if they are singular on different subspaces, or only
+        one is singular, and NaN if either has a fault.
+
+    >>> a = mv.gaussian.from_covariance(jnp.zeros(2), jnp.eye(2))
+    >>> float(mv.gaussian.kl(a, mv.gaussian.from_covariance(jnp.ones(2), jnp.eye(2))))
+    1.0
+    """
+    a, b = _comparable(a, b)
+    # The second moment of a, about the mean of b, is the sum of these rows' outer products.
+    rows = jnp.concatenate([_root(a), (a.mean - b.mean)[None]])
+    squares = jnp.square(b.structure.first().whiten(rows)).sum()
+    log_ratio = b.structure.log_det[0] - a.structure.log_det[0]
+    divergence = (squares - a.rank.astype(squares.dtype) + log_ratio) / 2
+    divergence -= lax.stop_gradient(jnp.minimum(divergence, 0))  # rounding, with derivatives kept
+    apart = (a.rank != b.rank) | ((b.rank < len(b.mean)) & _leave_subspace(rows, b))
+    return status.nan_if_faulty(
+        status.first(a.fault, b.fault), jnp.where(apart, jnp.inf, divergence)
+    )
+
+
+@compiled()
+def frechet(a: Gaussian, b: Gaussian) -> Float[Array, ""]:
+    """The squared Fréchet distance ‖μₐ − μᵦ‖² + tr(Σₐ + Σᵦ − 2(ΣₐΣᵦ)^½), as in FID.
+
+    It is computed as a sum of squares, so it is never negative and keeps its digits near zero. Its
+    gradient is finite at equal and at singular covariances. Second derivatives are not exact.
+
+    Args:
+        a, b: Normals of the same features, which may be singular.
+
+    Returns:
+        The square of their 2-Wasserstein distance; NaN if either has a fault.
+
+    >>> a = mv.gaussian.from_covariance(jnp.zeros(2), jnp.eye(2))
+    >>> float(mv.gaussian.frechet(a, mv.gaussian.from_covariance(jnp.ones(2), 9 * jnp.eye(2))))
+    10.0
+    """
+    a, b = _comparable(a, b)
+    root_a, root_b = _root(a), _root(b)
+    # The trace is the least ‖Rₐ − QRᵦ‖² over orthogonal Q, so Q's own change adds no gradient.
+    turn = lapack.nearest_orthogonal(jnp.nan_to_num(matmul(root_a, root_b.T)))
+    distance = jnp.square(a.mean - b.mean).sum() + jnp.square(root_a - matmul(turn, root_b)).sum()
+    return status.nan_if_faulty(status.first(a.fault, b.fault), distance)
+
+
+def _comparable(a: Gaussian, b: Gaussian) -> tuple[Gaussian, Gaussian]:
+    checks.not_a_stack(a)
+    checks.not_a_stack(b)
+    if a.mean.shape != b.mean.shape:
+        raise ValueError(f"The normals have {len(a.mean)} and {len(b.mean)} features.")
+    return cast_floats((a, b), working_dtype(a.mean, b.mean))
+
+
+def _root(g: Gaussian) -> Float[Array, "d d"]:
+    """R with RᵀR = Σ. If Σ is singular, its derivative is that of WΣ, which turns the subspace."""
+    root = root_of(g)
+    moving = jnp.where(g.rank < len(g.mean), matmul(g.whitener, g.covariance), root)
+    return lax.stop_gradient(root) + (moving - lax.stop_gradient(moving))
+
+
+def _leave_subspace(rows: Float[Array, "n d"], g: Gaussian) -> Bool[Array, ""]:
+    """Whether ``rows`` lie off the span of the covariance, by more than rounding explains."""
+    off = rows - matmul(matmul(rows, g.whitener.T), root_of(g))
+    variance = g.structure.variances[0] + jnp.square(rows).sum(0)
+    noise = rank.rounding_noise(variance, g.mean) + jnp.square(8 * epsilon(off) * g.mean)
+    return (jnp.square(off).sum(0) > noise).any()

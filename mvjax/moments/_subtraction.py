@@ -1,0 +1,132 @@
+"""Taking rows out of moments, and telling whether what is left can be trusted."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from mvjax._core import status
+from mvjax._core.compiled import compiled
+from mvjax._core.dtypes import cast_floats, epsilon, working_dtype
+from mvjax._core.status import Fault, Status
+from mvjax._linalg import lapack, rank
+from mvjax._linalg.arithmetic import Compensated, diagonal, from_diagonal, safe_divide, safe_sqrt
+from mvjax.moments._record import (
+    Moments,
+    Totals,
+    check_alike,
+    diagonal_of,
+    from_totals,
+    scatter_of_steps,
+    totals_of,
+)
+
+_MARGIN = 32
+"""How many times its rounding noise a difference must be, for its sign and size to be believed."""
+
+
+@compiled()
+def subtract(a: Moments, b: Moments) -> Moments:
+    """The moments of the rows of ``a`` without those of ``b``: the inverse of :func:`merge`.
+
+    What is left keeps the rounding error of ``a``. If that hides a weight or a column's variance,
+    the status is ``CANCELLED``. If ``b`` cannot have been part of ``a``, it is ``NOT_A_SUBSET``.
+
+    Args:
+        a: The moments of all the rows.
+        b: The moments of some of them, of the same shape and form.
+
+    Returns:
+        The moments of the other rows. A class that loses all its rows is empty.
+
+    >>> whole, first = mv.moments.by_class(X, y, 3), mv.moments.by_class(X[:60], y[:60], 3)
+    >>> mv.moments.subtract(whole, first).weight.tolist()
+    [0.0, 40.0, 50.0]
+    """
+    check_alike(a, b, "subtract")
+    if a.fault.ndim > 1:
+        return jax.vmap(subtract)(a, b)
+    if a.weight.ndim == 0:
+        a, b = (jax.tree.map(lambda x: x[None], m).replace(fault=m.fault) for m in (a, b))
+        rest = subtract(a, b)
+        return jax.tree.map(lambda x: x[0], rest).replace(fault=rest.fault.at[1].set(-1))
+
+    a, b = cast_floats((a, b), working_dtype(a.mean, b.mean))
+    form = {"diagonal": a.diagonal, "pooled": a.pooled}
+    whole, part = totals_of(a), totals_of(b)
+    count, weight = whole.count.minus(part.count), whole.weight.minus(part.weight)
+    weight_noise = _MARGIN * epsilon(a.weight) * a.weight
+    emptied = (count.value <= 0) & (jnp.abs(weight.value) <= _MARGIN * weight_noise)
+    # Taking away part of each row's weight removes no row.
+    count = _where(count.value > 0, count, whole.count)
+    count, weight = _zero_where(emptied, count), _zero_where(emptied, weight)
+
+    step = (whole.mean.value - part.mean.value) + (whole.mean.error - part.mean.error)
+    ratio = safe_divide(b.weight, weight.value)
+    shift = ratio[:, None] * step
+    between = Compensated.exactly(scatter_of_steps(a.weight * ratio, step, **form))
+    totals = Totals(
+        count=count,
+        weight=weight,
+        mean=_zero_where(emptied, whole.mean.plus(Compensated.exactly(shift))),
+        scatter=whole.scatter.minus(part.scatter).minus(between),
+    )
+    rest = from_totals(totals, status.first(a.fault, b.fault), **form)
+
+    noise = _MARGIN * _scatter_noise(*lax.stop_gradient((a, shift)))
+    squares = diagonal_of(rest).scatter
+    has_no_scatter = _per_scatter(count.value <= 1, a.pooled) & (squares <= noise).all(1)
+    # Equal weights cancel only if the means are equal too.
+    storing = a.weight[:, None] * jnp.square(4 * epsilon(step) * a.mean)
+    moved = b.weight[:, None] * jnp.square(step) > noise + storing
+    lost = (squares < noise) & ~has_no_scatter[:, None]
+    fault = status.first(
+        rest.fault,
+        _flag_class(weight.value < -weight_noise, Status.NOT_A_SUBSET),
+        _flag_class(emptied & moved.any(1), Status.NOT_A_SUBSET),
+        _flag_class(~emptied & (weight.value <= weight_noise), Status.CANCELLED),
+        _flag_class(_per_scatter(emptied, a.pooled) & ~has_no_scatter, Status.NOT_A_SUBSET),
+        _flag_class(_is_indefinite(rest, noise), Status.NOT_A_SUBSET),
+        _flag_class(lost.any(1), Status.CANCELLED, status.first_index(lost[lost.any(1).argmax()])),
+    )
+    totals = totals._replace(scatter=_zero_where(has_no_scatter, totals.scatter))
+    return from_totals(totals, fault, **form)
+
+
+def _scatter_noise(whole: Moments, shift: Float[Array, "k d"]) -> Float[Array, "#k d"]:
+    """The rounding error of what is left: from the whole's scatter, and from its mean."""
+    squares = diagonal_of(whole).scatter
+    weight = whole.weight.sum(keepdims=True) if whole.pooled else whole.weight
+    deviation = safe_sqrt(safe_divide(squares, weight))
+    in_mean = epsilon(shift) * (4 * deviation + jnp.abs(whole.mean) / _MARGIN)
+    from_mean = 2 * whole.weight[:, None] * jnp.abs(shift) * in_mean
+    from_mean = from_mean.sum(0, keepdims=True) if whole.pooled else from_mean
+    return rank.resolution(squares) * squares + from_mean
+
+
+def _is_indefinite(moments: Moments, noise: Float[Array, "#k d"]) -> Bool[Array, "#k"]:
+    """Whether each scatter has a variance below zero, by more than ``noise``, in some direction."""
+    if moments.diagonal:
+        return (moments.scatter < -noise).any(1)
+    negative = (diagonal(moments.scatter) < -noise).any(1)
+    padded = moments.scatter + from_diagonal(jnp.where(noise > 0, noise, 1))
+    return negative | ~jnp.isfinite(lapack.inverse_cholesky(padded)).all((1, 2))
+
+
+def _per_scatter(holds: Bool[Array, " k"], pooled: bool) -> Bool[Array, "#k"]:
+    """Whether something holds for every class that adds to each scatter."""
+    return holds.all(keepdims=True) if pooled else holds
+
+
+def _flag_class(failed: Bool[Array, "#k"], code: Status, column: Array | int = -1) -> Fault:
+    label = status.first_index(failed) if len(failed) > 1 else -1
+    return status.flag(failed, code, label=label, column=column)
+
+
+def _where(condition: Bool[Array, " k"], this: Compensated, that: Compensated) -> Compensated:
+    condition = lax.expand_dims(condition, range(1, this.value.ndim))
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), this, that)
+
+
+def _zero_where(condition: Bool[Array, " k"], total: Compensated) -> Compensated:
+    return _where(condition, Compensated.exactly(jnp.zeros_like(total.value)), total)

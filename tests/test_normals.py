@@ -1,0 +1,88 @@
+"""Normals from factors, their distances, and the classes' densities, against SciPy."""
+
+import jax
+import numpy as np
+import pytest
+from scipy import linalg, stats
+from support import IRIS, SPECIES, check_derivatives, class_parameters, close, log_joint
+
+import mvjax as mv
+from mvjax import gaussian as G
+
+X, Y = IRIS, SPECIES
+MEANS, COVARIANCES, _ = class_parameters(X, Y)
+LOWERS = np.linalg.cholesky(COVARIANCES)
+
+
+def test_from_a_factor_or_a_precision():
+    expected = stats.multivariate_normal(MEANS[0], COVARIANCES[0]).logpdf(X)
+    close(G.logpdf(G.from_cholesky(MEANS[0], LOWERS[0] * [1, -1, 1, -1]), X), expected)
+    close(G.logpdf(G.from_precision(MEANS[0], np.linalg.inv(COVARIANCES[0])), X), expected)
+    assert G.from_cholesky(MEANS[0], LOWERS[0] * [1, 0, 1, 1]).status == mv.Status.BAD_FACTOR
+    assert G.from_precision(MEANS[0], -np.eye(4)).status == mv.Status.BAD_PRECISION
+
+
+@pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-10), (np.float32, 1e-5)])
+def test_distances(dtype, tol):
+    normals = jax.vmap(G.from_cholesky)(MEANS.astype(dtype), LOWERS.astype(dtype))
+    a = jax.tree.map(lambda x: x[0], normals)
+    kl, frechet = (jax.vmap(f, (None, 0))(a, normals) for f in (G.kl, G.frechet))
+    assert kl.dtype == frechet.dtype == dtype
+    A = COVARIANCES[0]
+    for k in 1, 2:
+        B, step = COVARIANCES[k], MEANS[k] - MEANS[0]
+        ratio = np.linalg.solve(B, A)
+        twice = np.trace(ratio) - 4 - np.linalg.slogdet(ratio)[1] + step @ np.linalg.solve(B, step)
+        close(kl[k], twice / 2, tol)
+        close(frechet[k], step @ step + np.trace(A + B - 2 * linalg.sqrtm(A @ B).real), tol)
+    assert 0 <= kl[0] < tol
+    assert 0 <= frechet[0] < tol**2
+
+
+def test_gradients_of_distances():
+    def both(mean, lower, root):
+        a, b = G.from_cholesky(mean, lower), G.from_precision(MEANS[0], root @ root.T)
+        return G.kl(a, b) + G.frechet(a, b)
+
+    check_derivatives(both, MEANS[1], LOWERS[1], LOWERS[2] + np.eye(4))
+    for gradient in jax.jit(jax.grad(both, (0, 1, 2)))(MEANS[0], np.eye(4), np.eye(4)):
+        np.testing.assert_allclose(gradient, 0, atol=1e-12)
+
+
+def test_distances_of_singular_normals():
+    def normal(root):
+        return G.from_covariance(np.zeros(4), root @ root.T, allow_singular=True)
+
+    def expected(root):
+        return (root**2).sum() + (B**2).sum() - 2 * linalg.svdvals(root.T @ B).sum()
+
+    A, B = LOWERS[0][:, :2], LOWERS[1][:, :2]
+    a, b = normal(A), normal(B)
+    distance = jax.value_and_grad(lambda root: G.frechet(normal(root), b))
+    value, gradient = distance(A)
+    close(value, expected(A))
+    steps = 1e-6 * np.eye(8).reshape(8, 4, 2)
+    close(gradient.ravel(), [(expected(A + s) - expected(A - s)) / 2e-6 for s in steps], 1e-6)
+    np.testing.assert_allclose(distance(B)[1], 0, atol=1e-12)
+    assert G.kl(a, b) == np.inf
+    close(G.kl(a, normal(2 * A)), np.log(4) - 0.75)
+
+
+@pytest.mark.parametrize("kind", mv.discriminant.KINDS[:5])
+def test_log_joint_and_component(kind):
+    model = mv.discriminant.fit(X, Y, 3, kind=kind)
+    means, covariances, priors = class_parameters(X, Y, kind)
+    expected = log_joint(X, means, covariances, priors)
+    close(mv.discriminant.log_joint(model, X), expected)
+    g = mv.discriminant.component(model, 2)
+    close(g.covariance, covariances[2])
+    close(G.logpdf(g, X), expected[:, 2] - np.log(priors[2]))
+    if kind in ("linear", "spherical"):
+        gappy = np.where(np.arange(4) == 3, np.nan, X)
+        expected = log_joint(X[:, :3], means[:, :3], covariances[:, :3, :3], priors)
+        close(mv.discriminant.log_joint(model, gappy, missing="marginalize"), expected)
+
+
+def test_kinds_with_no_density_are_refused():
+    with pytest.raises(ValueError, match="no covariance"):
+        mv.discriminant.log_joint(mv.discriminant.from_parameters(MEANS), X)
