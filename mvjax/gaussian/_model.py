@@ -194,6 +194,7 @@ def _checked(mean: ArrayLike, cov: ArrayLike) -> tuple[Array, Array, Fault]:
 def _first_attempt(
     moments: Moments, options: Regularisation, can_reread: bool, allow_singular: bool
 ) -> _Attempt:
+    assert not isinstance(options.shrinkage, str)
     checks.scalars(moments.mean, shrinkage=options.shrinkage, ridge=options.ridge)
     one_class = jax.tree.map(lambda a: a[None], moments).replace(fault=moments.fault)
     blend, fault = blend_of(one_class, options, shared=True)
@@ -205,6 +206,7 @@ def _first_attempt(
 
 @compiled("allow_singular")
 def _from_wide(wide: WideScatter, options: Regularisation, allow_singular: bool) -> Gaussian:
+    assert not isinstance(options.shrinkage, str)
     checks.scalars(wide.centred, shrinkage=options.shrinkage, ridge=options.ridge)
     blend, fault = blend_of(wide.moments, options, shared=True)
     layout = locate(wide.moments.weight, wide.moments.mean)
