@@ -38,6 +38,7 @@ from mvjax._passes.leave_one_out import (
     left_out_posteriors,
 )
 from mvjax._passes.linear import LinearClasses, linear_decisions
+from mvjax._passes.mixture_sums import Components, mixture_sums
 from mvjax._passes.tables import Lookup, TableLayout, count_categories, look_up
 from mvjax._rows import config as xla_configs
 from mvjax._rows.batch import Batch
@@ -168,6 +169,15 @@ def summing(rng, k, d, n=ROWS, targets=0, frames=0, weighted=True, **options):
         )
     about = SumsAbout(centres=rng.normal(size=(k, d + targets)), frame=frame, **options)
     return about, batch_of(rng, rng.normal(size=(n, d)), k, targets, weighted)
+
+
+def mixing(rng, structure, k=3, d=4, **form):
+    def components(classes, centres):
+        return Components(classes, SumsAbout(centres=centres, **form))
+
+    classes = classes_of(rng, structure, k, d, "scores", shared=form.get("pooled", False))
+    operands = Partial(lambda *args: components(*resolve(args)), classes, rng.normal(size=(k, d)))
+    return operands, batch_of(rng, rng.normal(size=(ROWS, d)))
 
 
 def powers(rng, k, d=4, n=ROWS):
@@ -308,7 +318,10 @@ CASES = [
     soft_case(class_sums, "full", summing, d=4, gradients=True),
     soft_case(class_sums, "pooled", summing, d=4, pooled=True, gradients=True),
     soft_case(class_sums, "diagonal", summing, d=4, diagonal=True, weighted=False),
+    soft_case(class_sums, "panels", summing, d=2, diagonal=True, pooled=True, block_entries=2**12),
     soft_case(class_sums, "frames", summing, d=4, frames=3, pooled=True),
+    case(mixture_sums, "full", mixing, structure=full),
+    case(mixture_sums, "diagonal", mixing, structure=diagonal, diagonal=True, gradients=True),
     case(fourth_powers, "classes", powers, k=3, gradients=True),
     soft_case(fourth_powers, "classes", powers, gradients=True),
     soft_case(count_categories, "categorical", counting, binary=False, gradients=True),

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mvjax._core.dtypes import working_dtype
+from mvjax._core.transforms import differentiate_as
 from mvjax._linalg.arithmetic import matmul
 from mvjax._passes.class_sums.definition import Frame, Sums, SumsAbout
 from mvjax._rows import groups
@@ -42,8 +43,20 @@ def sum_soft_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     w = batch.class_weights(k, about.centres.dtype)
     if _has_one_matrix(about) and frame is None and 2 < k < len(w):
         return _sum_soft_pooled(about, batch, w, config)
+    each_alone = functools.partial(_sum_each_class_alone, config=config)
+    if frame is not None or config.steps == "at once" or about.centres.shape[1] >= 256:
+        return each_alone(about, batch, w)
+    in_panels = functools.partial(_sum_soft_panels, config=config)
+    return differentiate_as(in_panels, lambda _, *args: each_alone(*args))(about, batch, w)
 
-    def of_class(one: tuple[Array, Array]) -> tuple[Sums, Array | None]:
+
+def _sum_each_class_alone(
+    about: SumsAbout, batch: Batch, w: Float[Array, "n k"], config: XlaConfig
+) -> Sums:
+    """For each class, the sums of all rows as one class, with their weights in it."""
+    k, frame = len(about.centres), about.frame
+
+    def of_class(one: tuple[Array, Array]) -> tuple[list[Array], Array | None]:
         label, weights = one
 
         def own(stack: Array) -> Array:
@@ -52,11 +65,38 @@ def sum_soft_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
         own_frame = frame and frame.replace(origins=own(frame.origins), bases=own(frame.bases))
         alone = about.replace(centres=own(about.centres), frame=own_frame)
         sums = _sum_block(alone, batch._replace(labels=None, weights=weights), config)
-        return (sums._replace(second=None), sums.second) if about.pooled else (sums, None)
+        return (list(sums[:-1]), sums.second) if about.pooled else (list(sums), None)
 
     stacked, pooled = each_class(of_class, (jnp.arange(k), w.T))
-    sums = jax.tree.map(lambda a: a[:, 0], stacked)
-    return sums._replace(second=pooled) if about.pooled else sums
+    return Sums._make([a[:, 0] for a in stacked] + [pooled] * about.pooled)
+
+
+def _sum_soft_panels(
+    about: SumsAbout, batch: Batch, w: Float[Array, "n k"], config: XlaConfig
+) -> Sums:
+    """The same sums from panels that are transposed once. A CPU would do that for every class."""
+    x = jnp.concatenate(columns(batch, w.argmax(1), None, config), 1)
+    size = min(groups.panel_rows(x.shape[1], config), len(x))
+    rows, weights = (
+        jnp.pad(a, ((0, -len(a) % size), (0, 0))).reshape(-1, size, a.shape[1]) for a in (x, w)
+    )
+    rows, transposed, weights = config.barrier((rows, rows.mT, weights.transpose(2, 0, 1)))
+
+    def of_class(one: tuple[Array, Array]) -> tuple[tuple[Array, Array | None], Array | None]:
+        centre, own_weights = one
+        centred = transposed - centre[None, :, None]
+        weighted = own_weights[:, None] * centred
+        if about.diagonal:
+            second = (weighted * centred).sum(2).sum(0)
+        else:
+            weighted, u = config.barrier((weighted, rows - centre[None, None]))
+            second = config.barrier(matmul(weighted, u)).sum(0)
+        first = weighted.sum(2).sum(0)
+        return ((first, None), second[None]) if about.pooled else ((first, second), None)
+
+    stacked, pooled = each_class(of_class, (about.centres, weights))
+    second = pooled if about.pooled else stacked[1]
+    return Sums._make(((w != 0).sum(0, dtype=w.dtype), w.sum(0), stacked[0], second))
 
 
 def columns(batch: Batch, labels: Labels, frame: Frame | None, config: XlaConfig) -> list[Array]:
@@ -137,8 +177,8 @@ def _sum_soft_pooled(
         between = matmul(gaps.T, shared[:, None] * gaps)
         return first, (weights[:, None] * (anchors - centre[None]), between)
 
-    first, (v, between) = each_class(of_class, (centres, w.T, pair_weights.T))
-    u = x - anchors
+    first, totals = each_class(of_class, (centres, w.T, pair_weights.T))
+    u, (v, between) = x - anchors, totals
     product = groups.outer_sum(w.sum(1, keepdims=True) * u + 2 * v, u, config)
     second = product / 2 + product.T / 2 + between
     return Sums((w != 0).sum(0, dtype=w.dtype), w.sum(0), first, second[None])
