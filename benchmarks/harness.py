@@ -40,7 +40,9 @@ def measure(
 
 def best_in_turns(runs: Sequence[Callable[[], Any]]) -> list[float]:
     """The warm seconds of each of ``runs``, which take turns."""
-    return np.min([[measure(run, budget=0.5).warm for run in runs] for _ in range(TURNS)], 0).tolist()
+    return np.min(
+        [[measure(run, budget=0.5).warm for run in runs] for _ in range(TURNS)], 0
+    ).tolist()
 
 
 def difference(actual: Any, expected: Any) -> float:

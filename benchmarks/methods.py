@@ -1,6 +1,8 @@
 """Batches of small problems, latency, and the methods beyond the main jobs."""
 
+import copy
 import functools
+import importlib.util
 import time
 import warnings
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import sklearn.mixture
 from sklearn import datasets, linear_model, naive_bayes
 from sklearn.model_selection import GridSearchCV
 
@@ -200,3 +203,42 @@ def _selection() -> list[list[str]]:
             lambda out, within: f"{np.mean(out.argmax(1) != within.argmax(1)):.2%} of labels move",
         ),
     ]
+
+
+def mixtures() -> str:
+    """One step of EM, from the same parameters."""
+    case = Case(200_000, 32, 16)
+    X, _, p = data(case)
+    rows, means, covariances = map(np.array, (X, p.means, p.covariances))
+    weights = np.full(case.k, 1 / case.k, np.float32)
+    model = mv.mixture.from_parameters(weights, means, covariances)
+    step = jax.jit(lambda model, X: mv.mixture.step(model, X, ridge=1e-6, smoothing=0.0)[0].means)
+    ours, job = functools.partial(step, model, X), f"one EM step, {case}"
+
+    theirs = sklearn.mixture.GaussianMixture(
+        case.k, max_iter=0, means_init=means, weights_init=weights
+    )
+    theirs.set_params(precisions_init=np.linalg.inv(covariances)).fit(rows[:100])
+
+    def by_scikit_learn() -> np.ndarray:
+        # Its public fit would add a second E step, and so overstate the time of one.
+        stepped = copy.copy(theirs)
+        stepped._m_step(rows, stepped._e_step(rows)[1])
+        return stepped.means_
+
+    lines = [compare_speed(job, ours, "scikit-learn", by_scikit_learn)]
+    if importlib.util.find_spec("gmmx"):
+        import gmmx
+
+        start, fitter = (
+            gmmx.GaussianMixtureModelJax.from_squeezed(means, covariances, weights),
+            gmmx.EMFitter(),
+        )
+
+        @jax.jit
+        def by_gmmx(start: Any, X: jax.Array) -> jax.Array:
+            _, log_memberships = fitter.e_step(X, start)
+            return fitter.m_step(X, start, log_memberships).means.reshape(means.shape)
+
+        lines.append(compare_speed(job, ours, "gmmx", functools.partial(by_gmmx, start, X)))
+    return table(HEADER, lines)

@@ -176,6 +176,7 @@ def main() -> None:
         "small": methods.small_problems,
         "latency": methods.latency,
         "methods": methods.methods,
+        "mixtures": methods.mixtures,
         "growth": scale.growth,
         "gradients": scale.gradients,
         "stream": scale.streaming,

@@ -4,7 +4,16 @@ import ast
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-MODELS = {"gaussian", "discriminant", "fisher", "regression", "shrinkage", "impute", "discrete"}
+MODELS = {
+    "gaussian",
+    "discriminant",
+    "fisher",
+    "regression",
+    "shrinkage",
+    "impute",
+    "discrete",
+    "mixture",
+}
 HOST = {"stream", "_save", "plot", "estimators", "tune"}
 LAYERS = [
     {"_core"},

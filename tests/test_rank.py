@@ -244,7 +244,7 @@ def test_a_row_off_the_subspace_is_classified_alike_in_any_order_and_units():
 def test_smoothing_catches_a_row_that_leaves_the_subspace():
     model = discriminant.fit(SUM, SPECIES, 3, smoothing=1e-6)
     inside, outside = (
-        discriminant.mahalanobis_sq(model, SUM + [0, 0, 0, s]).min(1) for s in (0, 0.1)
+        discriminant.mahalanobis_sq(model, SUM + np.array([0, 0, 0, s])).min(1) for s in (0, 0.1)
     )
     assert outside.min() > 10 * inside.max()
 

@@ -14,6 +14,7 @@ from mvjax.estimators._discriminant_analysis import (
 )
 from mvjax.estimators._gaussian import GaussianDiscriminant, GaussianDiscriminantCV, GaussianNB
 from mvjax.estimators._impute import GaussianImputer
+from mvjax.estimators._mixture import GaussianMixture
 from mvjax.estimators._regression import LinearRegression, Ridge, RidgeCV
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "GaussianDiscriminant",
     "GaussianDiscriminantCV",
     "GaussianImputer",
+    "GaussianMixture",
     "GaussianNB",
     "LedoitWolf",
     "LinearDiscriminantAnalysis",

@@ -9,8 +9,9 @@ import numpy as np
 
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import working_dtype
-from mvjax._core.host_types import NumpyOrJax
-from mvjax.discriminant import Discriminant
+from mvjax._core.host_types import NumbersLike, NumpyOrJax
+from mvjax._linalg.arithmetic import matmul
+from mvjax.discriminant import Discriminant, form_of
 from mvjax.moments import Moments
 
 Norm = Literal["frobenius", "spectral"]
@@ -55,3 +56,22 @@ def quadratic_score_shift(model: Discriminant) -> float:
 def centroid_score_shift(priors: np.ndarray) -> float:
     """log Σ P(k)²: what scikit-learn's centroid scores gain by not normalising squared priors."""
     return np.log(np.square(priors).sum())
+
+
+def precisions(model: Discriminant) -> jax.Array:
+    """The inverse of each covariance: matrices, or their diagonals for the diagonal kinds."""
+    whiteners = model.whiteners
+    return whiteners**2 if form_of(model.kind).diagonal else matmul(whiteners.mT, whiteners)
+
+
+def precision_factors(model: Discriminant) -> jax.Array:
+    """The upper triangles U, or the diagonals, with U Uᵀ each covariance's inverse."""
+    return model.whiteners if form_of(model.kind).diagonal else model.whiteners.mT
+
+
+def mixture_covariances(precisions: NumbersLike, covariance_type: str, d: int) -> np.ndarray:
+    """The covariances for a mixture's ``precisions_init``, with d variances for a spherical one."""
+    given = np.asarray(precisions, float)
+    if covariance_type in ("full", "tied"):
+        return np.linalg.inv(given)
+    return 1 / given if covariance_type == "diag" else np.outer(1 / given, np.ones(d))

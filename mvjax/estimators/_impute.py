@@ -62,7 +62,7 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
             with self._precision_scope():
                 found, varying = (
                     int(self.model_.rank),
-                    np.count_nonzero(self.covariance_.diagonal()),
+                    int(np.count_nonzero(self.covariance_.diagonal())),
                 )
             if found < min(varying, len(rows.X) - 1):
                 warn(

@@ -1,0 +1,71 @@
+"""One step of EM in one visit: score a block, and sum it by its posteriors."""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from mvjax._core.dtypes import promote
+from mvjax._passes.class_sums import Sums, SumsAbout, class_sums
+from mvjax._passes.class_sums.xla import sum_soft_block
+from mvjax._passes.dispatch import Pass
+from mvjax._passes.distances import Classes, distances, xla
+from mvjax._rows.batch import Batch
+from mvjax._rows.blocks import sum_blocks
+from mvjax._rows.config import XlaConfig
+
+
+class Components(NamedTuple):
+    """Classes whose scores are log p(x, k), and the sums to take of the rows."""
+
+    classes: Classes
+    about: SumsAbout
+
+
+class MixtureSums(NamedTuple):
+    """The class sums, with each row's posteriors as its memberships; and Σ w·log p(x)."""
+
+    sums: Sums
+    log_likelihood: Float[Array, ""]
+
+
+def reference(components: Components, batch: Batch) -> MixtureSums:
+    """The sums over all rows."""
+    batch = batch.zero_unweighted_extremes()
+    memberships, log_likelihood = _posteriors(
+        distances.reference(components.classes, batch.X), batch
+    )
+    sums = class_sums.reference(components.about, batch._replace(labels=memberships))
+    return MixtureSums(sums, log_likelihood)
+
+
+def run_xla(components: Components, batch: Batch, config: XlaConfig) -> MixtureSums:
+    """Sum ``batch`` a block at a time. Memberships exist for one block only."""
+    size = xla.block_rows(components.classes.means, components.classes.covariances, config)
+    return sum_blocks(functools.partial(_sum_block, config=config), components, batch, size)
+
+
+def _sum_block(components: Components, batch: Batch, config: XlaConfig) -> MixtureSums:
+    components, x = promote(components, batch.zero_unweighted_extremes().X)
+    classes = components.classes
+    exact = config._replace(products="float32")  # these scores are part of a fit
+    scores = (
+        classes.offsets[None]
+        - xla.squared_distances(x, classes.means, classes.covariances, exact) / 2
+    )
+    memberships, log_likelihood = _posteriors(config.barrier(scores), batch)
+    soft = batch._replace(X=x, labels=config.barrier(memberships))
+    return MixtureSums(sum_soft_block(components.about, soft, config), log_likelihood)
+
+
+def _posteriors(scores: Float[Array, "n k"], batch: Batch) -> tuple[Array, Array]:
+    top = lax.stop_gradient(scores.max(1, keepdims=True))
+    relative = jnp.exp(scores - top)
+    total = relative.sum(1, keepdims=True)
+    log_density = (top + jnp.log(total))[:, 0]
+    return relative / total, (batch.weights_or_ones(scores.dtype) * log_density).sum()
+
+
+mixture_sums = Pass("mixture_sums", reference, run_xla, sums=True)

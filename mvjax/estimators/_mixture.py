@@ -1,0 +1,237 @@
+"""scikit-learn's Gaussian mixture."""
+
+from typing import Literal, Self, get_args
+
+import jax
+import numpy as np
+from sklearn.base import DensityMixin
+from sklearn.cluster import KMeans, kmeans_plusplus
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import assert_all_finite, check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from mvjax import discriminant, mixture
+from mvjax._core import checks
+from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._estimation.regularisation import Regularisation
+from mvjax._rows.staging import HostBatch
+from mvjax.estimators import _conventions
+from mvjax.estimators._base import Estimator, atomic, attribute, not_finite, warn
+from mvjax.mixture import Mixture
+
+CovarianceType = Literal["full", "tied", "diag", "spherical"]
+Start = Literal["kmeans", "k-means++", "random", "random_from_data"]
+
+_KINDS: dict[CovarianceType, discriminant.Kind] = {
+    "full": "quadratic",
+    "tied": "linear",
+    "diag": "naive_bayes",
+    "spherical": "naive_bayes",  # shrunk in full, so that each component has one variance
+}
+
+
+class GaussianMixture(DensityMixin, Estimator):
+    """A mixture of normals, fitted by EM. A ``random_state`` gives scikit-learn's starts.
+
+    Args:
+        n_components: How many normals to mix.
+        covariance_type: ``"full"``, ``"tied"``, ``"diag"`` or ``"spherical"``.
+        tol: Stop once the mean log-density changes by less than this.
+        reg_covar: What is added to each variance.
+        max_iter: The most EM steps for each start.
+        n_init: How many starts to run. The likeliest result is kept.
+        init_params: How rows are first assigned to components.
+        weights_init, means_init, precisions_init: Parameters that replace those of the start.
+        random_state: The seed of the starts, and of ``sample``.
+        warm_start: Whether ``fit`` goes on from the last fit.
+        verbose, verbose_interval: Whether to print the log-density, and after how many steps.
+    """
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        *,
+        covariance_type: CovarianceType = "full",
+        tol: float = 1e-3,
+        reg_covar: float = 1e-6,
+        max_iter: int = 100,
+        n_init: int = 1,
+        init_params: Start = "kmeans",
+        weights_init: NumbersLike | None = None,
+        means_init: NumbersLike | None = None,
+        precisions_init: NumbersLike | None = None,
+        random_state: int | np.random.RandomState | None = None,
+        warm_start: bool = False,
+        verbose: int = 0,
+        verbose_interval: int = 10,
+    ) -> None:
+        self.n_components = n_components
+        self.covariance_type = covariance_type
+        self.tol = tol
+        self.reg_covar = reg_covar
+        self.max_iter = max_iter
+        self.n_init = n_init
+        self.init_params = init_params
+        self.weights_init = weights_init
+        self.means_init = means_init
+        self.precisions_init = precisions_init
+        self.random_state = random_state
+        self.warm_start = warm_start
+        self.verbose = verbose
+        self.verbose_interval = verbose_interval
+
+    weights_ = attribute(lambda self: self.model_.weights)
+    means_ = attribute(lambda self: self.model_.means)
+    covariances_ = attribute(lambda self: self._shaped(self.model_.covariances))
+    precisions_ = attribute(
+        lambda self: self._shaped(_conventions.precisions(self.model_.components))
+    )
+    precisions_cholesky_ = attribute(
+        lambda self: self._shaped(_conventions.precision_factors(self.model_.components))
+    )
+
+    def fit(self, X: RowsLike, y: object = None) -> Self:
+        """Run EM from each start, and keep the likeliest result."""
+        return self._fit_from(vars(self).get("model_") if self.warm_start else None, X)
+
+    def fit_predict(self, X: RowsLike, y: object = None) -> NumpyOrJax:
+        """Fit, and give the most probable component of each row."""
+        return self.fit(X).predict(X)
+
+    def predict(self, X: RowsLike) -> NumpyOrJax:
+        """The most probable component of each row."""
+        return self._score(mixture.predict, X, failed=_has_no_label)
+
+    def predict_proba(self, X: RowsLike) -> NumpyOrJax:
+        """Each row's posterior probability of each component."""
+        return self._score(mixture.predict_proba, X, failed=not_finite)
+
+    def score_samples(self, X: RowsLike) -> NumpyOrJax:
+        """Each row's log-density."""
+        return self._score(mixture.logpdf, X, failed=not_finite)
+
+    def score(self, X: RowsLike, y: object = None) -> float:
+        """The rows' mean log-density."""
+        return float(np.mean(np.asarray(self.score_samples(X)), dtype=float))
+
+    def bic(self, X: RowsLike) -> float:
+        """The Bayesian information criterion on these rows. Lower is better."""
+        densities = np.asarray(self.score_samples(X), float)
+        return float(self._n_parameters() * np.log(len(densities)) - 2 * densities.sum())
+
+    def aic(self, X: RowsLike) -> float:
+        """Akaike's information criterion on these rows. Lower is better."""
+        densities = np.asarray(self.score_samples(X), float)
+        return float(2 * self._n_parameters() - 2 * densities.sum())
+
+    def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """Random rows and their components, in the order of the components."""
+        check_is_fitted(self)
+        checks.whole_number("n_samples", n_samples, 1)
+        seed = check_random_state(self.random_state).randint(2**31)
+        with self._precision_scope():
+            X, labels = jax.device_get(mixture.sample(jax.random.key(seed), self.model_, n_samples))
+        order = np.argsort(labels, stable=True)
+        return X[order], labels[order]
+
+    @atomic
+    def _fit_from(self, earlier: Mixture | None, X: RowsLike) -> Self:
+        rows = self._training_batch(X, None)
+        self._check_arguments(len(rows.X))
+        rng = check_random_state(self.random_state)
+        with self._precision_scope():
+            starts = [earlier] if earlier else (self._start(rows, rng) for _ in range(self.n_init))
+            runs = [self._run(start, rows) for start in starts]
+            model, self.lower_bounds_ = max(runs, key=lambda run: float(run[0].log_likelihood))
+            self._set_model(model, final=True)
+        self.n_iter_, self.lower_bound_ = len(self.lower_bounds_), float(model.log_likelihood)
+        self.converged_ = bool(model.converged)
+        if self.max_iter and not self.converged_:
+            warn(
+                "Best performing initialization did not converge: raise max_iter or tol.",
+                ConvergenceWarning,
+            )
+        return self
+
+    def _check_arguments(self, n_rows: int) -> None:
+        checks.choice("covariance_type", self.covariance_type, get_args(CovarianceType))
+        checks.choice("init_params", self.init_params, get_args(Start))
+        for name, least in ("n_components", 1), ("n_init", 1), ("max_iter", 0):
+            checks.whole_number(name, getattr(self, name), least)
+        if not (self.tol >= 0 and self.reg_covar >= 0):
+            raise ValueError(
+                f"tol and reg_covar must not be negative; got {self.tol} and {self.reg_covar}."
+            )
+        if n_rows < max(2, self.n_components):
+            raise ValueError(
+                "Expected n_samples >= n_components, and at least 2, but got "
+                f"n_components = {self.n_components}, n_samples = {n_rows}."
+            )
+
+    def _options(self) -> Regularisation:
+        spherical = self.covariance_type == "spherical"
+        return Regularisation.given(shrinkage=float(spherical), ridge=float(self.reg_covar))
+
+    def _run(self, model: Mixture, rows: HostBatch) -> tuple[Mixture, list[float]]:
+        """EM from ``model``, and the mean log-density before each step."""
+        bounds: list[float] = []
+        self._raise_if_faulty(model)
+        while len(bounds) < self.max_iter and not (bounds and model.converged):
+            model = mixture.advance(model, rows, self._options(), float(self.tol))
+            self._raise_if_faulty(model)
+            bounds.append(float(model.log_likelihood))
+            if self.verbose and len(bounds) % self.verbose_interval == 0:
+                print(f"  Iteration {len(bounds)}: mean log-density {bounds[-1]:.5f}")
+        return model, bounds
+
+    def _start(self, rows: HostBatch, rng: np.random.RandomState) -> Mixture:
+        kind = _KINDS[self.covariance_type]
+        given = {"weights": self.weights_init, "means": self.means_init}
+        if self.precisions_init is not None:
+            given["covariances"] = _conventions.mixture_covariances(
+                self.precisions_init, self.covariance_type, rows.X.shape[1]
+            )
+        dtype = np.float64 if self._double_ else np.float32
+        parameters = {name: np.asarray(a, dtype) for name, a in given.items() if a is not None}
+        if len(parameters) < 3:
+            form = discriminant.form_of(kind)._asdict()
+            moments = self._moments_of(self._assign(rows, rng), self.n_components, **form)
+            first = mixture.of_moments(moments, kind, self._options())
+            if not parameters:
+                return first
+            covariances = first.covariances[0] if kind == "linear" else first.covariances
+            found = {"weights": first.weights, "means": first.means, "covariances": covariances}
+            parameters = jax.device_get(found) | parameters
+        if (shape := parameters["means"].shape) != (self.n_components, rows.X.shape[1]):
+            raise ValueError(f"means_init must have a row for each component; got shape {shape}.")
+        return mixture.from_parameters(**parameters, kind=kind)
+
+    def _assign(self, rows: HostBatch, rng: np.random.RandomState) -> HostBatch:
+        """The rows with their first memberships, drawn from ``rng`` as scikit-learn draws them."""
+        X, k = np.asarray(rows.X), self.n_components
+        assert_all_finite(X, input_name="X")
+        if self.init_params == "kmeans":
+            return HostBatch(X, KMeans(k, n_init=1, random_state=rng).fit(X).labels_)
+        if self.init_params == "random":
+            shares = rng.uniform(size=(len(X), k))
+            return HostBatch(X, shares / shares.sum(1, keepdims=True))
+        if self.init_params == "k-means++":
+            _, chosen = kmeans_plusplus(X, k, random_state=rng)
+        else:
+            chosen = rng.choice(len(X), k, replace=False)
+        return HostBatch(X[chosen], np.arange(k, dtype=np.int32))
+
+    def _shaped(self, each: jax.Array) -> jax.Array:
+        """An array for each covariance, without the axes that ``covariance_type`` repeats along."""
+        if self.covariance_type == "spherical":
+            return each[:, 0]
+        return each[0] if self.covariance_type == "tied" else each
+
+    def _n_parameters(self) -> int:
+        k, d = self.model_.means.shape
+        unused = k * (d - 1) if self.covariance_type == "spherical" else 0
+        return discriminant.n_parameters(self.model_.components) - unused
+
+
+def _has_no_label(_: object, labels: NumpyOrJax) -> NumpyOrJax:
+    return labels < 0

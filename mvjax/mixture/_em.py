@@ -1,0 +1,198 @@
+"""Expectation-maximisation."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from mvjax._core import checks, status
+from mvjax._core.checks import Rows, Weights
+from mvjax._core.compiled import compiled
+from mvjax._core.dtypes import cast_floats, epsilon, working_dtype
+from mvjax._core.transforms import worst_case
+from mvjax._estimation.regularisation import Regularisation
+from mvjax._linalg.arithmetic import Compensated, safe_log
+from mvjax._passes.class_sums import SumsAbout
+from mvjax._passes.distances import Classes
+from mvjax._passes.mixture_sums import Components, mixture_sums
+from mvjax._rows.batch import Batch
+from mvjax._rows.staging import HostBatch, reduce_rows, rows_to_stream
+from mvjax.discriminant import Discriminant, Kind, form_of
+from mvjax.mixture._model import Mixture, of_moments
+from mvjax.mixture._start import start
+from mvjax.moments import Moments, from_sums
+
+
+def fit(
+    key: PRNGKeyArray,
+    X: Rows,
+    n_components: int,
+    *,
+    kind: Kind = "quadratic",
+    weights: Weights = None,
+    shrinkage: ArrayLike = 0.0,
+    ridge: ArrayLike = 0.0,
+    smoothing: ArrayLike = 1e-6,
+    n_init: int = 1,
+    max_iter: int = 100,
+    tol: ArrayLike = 1e-3,
+) -> Mixture:
+    """Fit a mixture of normals by EM, from k-means++ starts.
+
+    A component that collapses on a few rows keeps the variance that ``smoothing`` and ``ridge``
+    give it; with neither, the mixture gets ``Status.SINGULAR_CLASS``. One whose weight falls below
+    eps² is emptied: its weight is 0 from then on, and it is never predicted.
+
+    Args:
+        key: A JAX random key, for the starts.
+        X: n × d rows. A memory map is read a chunk at a time, outside ``jit``.
+        n_components: How many normals to mix.
+        kind: One of the discriminants' kinds that has a covariance. For a spherical covariance
+            of its own in each component, use ``"naive_bayes"`` with ``shrinkage=1``.
+        weights: How many copies of each row there are; by default one.
+        shrinkage, ridge, smoothing: As in :func:`mvjax.discriminant.fit`, at every step.
+        n_init: How many starts to run, under ``vmap``. The likeliest result is kept.
+        max_iter: The most steps to take. Reverse-mode derivatives go through those taken.
+        tol: Stop once the mean log-density changes by less than this; 0 takes every step.
+
+    Returns:
+        The mixture. Its ``converged`` says whether EM finished.
+
+    >>> bool(mv.mixture.fit(jax.random.key(0), X, 3).converged)
+    True
+    """
+    checks.whole_number("n_init", n_init, 1)
+    checks.whole_number("max_iter", max_iter, 1)
+    rows = rows_to_stream(X, weights)
+    options = Regularisation.given(shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
+    if isinstance(rows, Batch):
+        return _fit_on_device(key, rows, options, tol, n_components, kind, n_init, max_iter)
+    runs = []
+    for own_key in jax.random.split(key, n_init):
+        model = start(own_key, rows, n_components, kind, options)
+        while model.n_iter < max_iter and not _is_finished(model):
+            model = advance(model, rows, options, tol)
+        runs.append(model)
+    return _likeliest(jax.tree.map(lambda *each: jnp.stack(each), *runs))
+
+
+def step(
+    model: Mixture,
+    X: Rows,
+    *,
+    weights: Weights = None,
+    shrinkage: ArrayLike = 0.0,
+    ridge: ArrayLike = 0.0,
+    smoothing: ArrayLike = 1e-6,
+) -> tuple[Mixture, Float[Array, ""]]:
+    """One step of EM, in one visit to the rows and with nothing of size n × k stored.
+
+    Args:
+        model: The mixture so far, from :func:`init`, :func:`from_parameters` or a step.
+        X, weights, shrinkage, ridge, smoothing: As in :func:`fit`.
+
+    Returns:
+        The improved mixture, and the rows' mean log-density under ``model``.
+
+    >>> model, before = mv.mixture.step(mv.mixture.init(jax.random.key(0), X, 3), X)
+    >>> bool(mv.mixture.step(model, X)[1] > before)
+    True
+    """
+    options = Regularisation.given(shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
+    result = advance(model, rows_to_stream(X, weights), options, 0.0)
+    return result, result.log_likelihood
+
+
+def advance(
+    model: Mixture, rows: Batch | HostBatch, options: Regularisation, tol: ArrayLike
+) -> Mixture:
+    """:func:`step`, for rows that have been checked, noting whether it has converged."""
+    expected = reduce_rows(_expect, rows, model.components)
+    moments, log_likelihood = _conclude(expected)
+    return _follow(model, of_moments(moments, model.components.kind, options), log_likelihood, tol)
+
+
+class _Expected(NamedTuple):
+    """The moments of the components, by the rows' posteriors; and Σ w·log p(x)."""
+
+    moments: Moments
+    log_likelihood: Compensated
+
+    def merge(self, other: "_Expected") -> "_Expected":
+        return _Expected(
+            self.moments.merge(other.moments), self.log_likelihood.plus(other.log_likelihood)
+        )
+
+
+@compiled()
+def _expect(batch: Batch, components: Discriminant) -> _Expected:
+    checks.points(batch.X, components, components.means.shape[-1])
+    components = cast_floats(components, working_dtype(components, batch.X))
+    structure, form = components.structure, form_of(components.kind)._asdict()
+    offsets = safe_log(components.priors) + structure.log_normaliser
+    classes = Classes(
+        means=components.means, covariances=structure, offsets=offsets, output="scores"
+    )
+    centres = lax.stop_gradient(components.means)  # the moments do not depend on them
+    about = SumsAbout(centres=centres, **form)
+    sums, log_likelihood = mixture_sums(Components(classes, about), batch)
+    fault = status.first(components.fault, status.of_weights(batch.weights))
+    return _Expected(from_sums(centres, sums, fault, **form), Compensated.exactly(log_likelihood))
+
+
+@compiled()
+def _conclude(expected: _Expected) -> tuple[Moments, Float[Array, ""]]:
+    """The moments with their emptied components' weight at zero, and the mean log-density."""
+    moments, total = expected.moments, expected.moments.weight.sum()
+    weight = jnp.where(moments.weight < epsilon(total) ** 2 * total, 0, moments.weight)
+    log_likelihood = status.nan_if_faulty(moments.fault, expected.log_likelihood.value / total)
+    return moments.replace(weight=weight), log_likelihood
+
+
+@compiled()
+def _follow(before: Mixture, after: Mixture, log_likelihood: Array, tol: ArrayLike) -> Mixture:
+    (tol,) = checks.scalars(log_likelihood, tol=tol)
+    change = log_likelihood - before.log_likelihood.astype(log_likelihood.dtype)
+    return after.replace(
+        n_iter=before.n_iter + 1, log_likelihood=log_likelihood, converged=jnp.abs(change) < tol
+    )
+
+
+@compiled("k", "kind", "n_init", "max_iter")
+def _fit_on_device(
+    key: PRNGKeyArray,
+    rows: Batch,
+    options: Regularisation,
+    tol: ArrayLike,
+    k: int,
+    kind: Kind,
+    n_init: int,
+    max_iter: int,
+) -> Mixture:
+    @jax.checkpoint
+    def unless_finished(model: Mixture) -> Mixture:
+        # Under vmap the step runs while any start needs it, and those that are finished stay.
+        stay = functools.partial(jnp.where, _is_finished(model))
+        return jax.tree.map(stay, model, advance(model, rows, options, tol))
+
+    def one_step(model: Mixture, _: None) -> tuple[Mixture, None]:
+        return lax.cond(worst_case(~_is_finished(model)), unless_finished, lambda m: m, model), None
+
+    def run(key: PRNGKeyArray) -> Mixture:
+        return lax.scan(one_step, start(key, rows, k, kind, options), length=max_iter)[0]
+
+    keys = jax.random.split(key, n_init)
+    return run(keys[0]) if n_init == 1 else _likeliest(jax.vmap(run)(keys))
+
+
+def _is_finished(model: Mixture) -> Bool[Array, ""]:
+    return model.converged | (model.status != 0)
+
+
+def _likeliest(stack: Mixture) -> Mixture:
+    best = jnp.where(stack.status == 0, stack.log_likelihood, -jnp.inf).argmax()
+    return jax.tree.map(lambda a: a[best], stack)

@@ -1,0 +1,129 @@
+"""The record of a mixture, and the ways to make one without EM."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, Real
+
+from mvjax import discriminant
+from mvjax._core import checks, status
+from mvjax._core.compiled import compiled, staged
+from mvjax._core.records import Record
+from mvjax._estimation.regularisation import Regularisation
+from mvjax._linalg.cholesky import is_symmetric
+from mvjax._passes.class_sums import Sums
+from mvjax.discriminant import Discriminant, Kind, form_of
+from mvjax.moments import Moments, from_sums
+
+
+class Mixture(Record):
+    """A mixture of normals.
+
+    Attributes:
+        components: The normals as a classifier, whose priors are the mixing weights.
+        weights, means, covariances, rank: Those of ``components``.
+        n_iter: How many EM steps were taken.
+        log_likelihood: The rows' mean log-density before the last step; −∞ before any.
+        converged: Whether :func:`fit` stopped because that had ceased to change.
+    """
+
+    components: Discriminant
+    n_iter: Int[Array, ""]
+    log_likelihood: Float[Array, ""]
+    converged: Bool[Array, ""]
+
+    @property
+    def weights(self) -> Float[Array, " k"]:
+        return self.components.priors
+
+    @property
+    def means(self) -> Float[Array, "k d"]:
+        return self.components.means
+
+    @property
+    def covariances(self) -> Float[Array, "#k d d"] | Float[Array, "#k d"]:
+        return self.components.covariances
+
+    @property
+    def rank(self) -> Int[Array, ""]:
+        return self.components.rank
+
+
+@staged("kind")
+def from_parameters(
+    weights: Real[ArrayLike, " k"],
+    means: Real[ArrayLike, "k d"],
+    covariances: Real[ArrayLike, "..."],
+    *,
+    kind: Kind = "quadratic",
+) -> Mixture:
+    """The mixture with known parameters, to score with or to start EM from.
+
+    Args:
+        weights: The mixing weights, rescaled to sum to 1.
+        means: k × d means.
+        covariances: k × d × d for the quadratic kind, d × d for the linear, k × d for naive
+            Bayes, d for the diagonal linear, and one number for the spherical.
+        kind: As in :func:`fit`.
+
+    Returns:
+        The mixture.
+
+    >>> model = mv.mixture.from_parameters([1, 3], [[0.0], [5.0]], 1.0, kind="spherical")
+    >>> model.weights.tolist()
+    [0.25, 0.75]
+    """
+    return of_moments(_as_moments(weights, means, covariances, kind), kind, Regularisation())
+
+
+def of_moments(moments: Moments, kind: Kind, options: Regularisation) -> Mixture:
+    """The mixture with a component for each class of ``moments``."""
+    components = discriminant.estimate(moments, None, kind, None, options)
+    return _unstepped(components)
+
+
+def check_kind(kind: Kind) -> None:
+    """Refuse a kind that has no covariance, and so no density."""
+    if kind in ("nearest_mean", "inner_product"):
+        raise ValueError(f"kind={kind!r} has no covariance to fit a mixture with: use 'spherical'.")
+    form_of(kind)
+
+
+@compiled()
+def _unstepped(components: Discriminant) -> Mixture:
+    return Mixture(
+        components=components,
+        n_iter=jnp.int32(0),
+        log_likelihood=jnp.full((), -jnp.inf, components.means.dtype),
+        converged=jnp.array(False),
+        fault=components.fault,
+    )
+
+
+@compiled("kind")
+def _as_moments(
+    weights: ArrayLike, means: ArrayLike, covariances: ArrayLike, kind: Kind
+) -> Moments:
+    check_kind(kind)
+    weights, means, covariances = checks.floats(
+        weights=weights, means=means, covariances=covariances
+    )
+    if means.ndim != 2 or weights.shape != means.shape[:1]:
+        raise ValueError(
+            f"Expected k weights and k × d means; got {weights.shape} and {means.shape}."
+        )
+    (k, d), form = means.shape, form_of(kind)
+    one = (d,) if form.diagonal else (d, d)
+    shape = () if kind == "spherical" else one if form.pooled else (k, *one)
+    if covariances.shape != shape:
+        raise ValueError(
+            f"kind={kind!r} takes covariances of shape {shape}; got {covariances.shape}."
+        )
+    scales = weights.sum(keepdims=True) if form.pooled else weights
+    covariances = jnp.broadcast_to(covariances, (len(scales), *one))
+    symmetric = jnp.isfinite(covariances) if form.diagonal else jax.vmap(is_symmetric)(covariances)
+    fault = status.first(status.of_weights(weights), status.of_parameters(means, symmetric))
+    second = lax.expand_dims(scales, range(1, covariances.ndim)) * covariances
+    sums = Sums(jnp.sign(weights), weights, jnp.zeros_like(means), second)
+    return from_sums(means, sums, fault, **form._asdict())

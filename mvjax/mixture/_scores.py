@@ -1,0 +1,139 @@
+"""What one does with a fitted mixture."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from mvjax import discriminant, gaussian
+from mvjax._core import checks, status
+from mvjax._core.checks import Points, Policy, Rows, Weights
+from mvjax._core.compiled import compiled
+from mvjax._rows.batch import Batch
+from mvjax.mixture._model import Mixture
+
+
+@compiled("missing")
+def logpdf(model: Mixture, X: Points, *, missing: Policy = "error") -> Float[Array, "*n"]:
+    """The log-density log Σₖ wₖ N(x; mₖ, Sₖ).
+
+    Args:
+        model: The mixture.
+        X: Points of d features, with any leading axes.
+        missing: With ``"marginalize"``, a row with NaNs is scored exactly, on its other features.
+
+    Returns:
+        A value for each point; NaN for one that cannot be scored.
+
+    >>> mv.mixture.logpdf(mv.mixture.fit(jax.random.key(0), X, 3), X).shape
+    (150,)
+    """
+    return jax.nn.logsumexp(discriminant.log_joint(model.components, X, missing=missing), axis=-1)
+
+
+@compiled("missing")
+def predict(model: Mixture, X: Points, *, missing: Policy = "error") -> Int[Array, "*n"]:
+    """The most probable component of each point.
+
+    Args:
+        model, X, missing: As in :func:`logpdf`.
+
+    Returns:
+        An int32 label for each point; −1 for one that cannot be scored.
+
+    >>> len(jnp.unique(mv.mixture.predict(mv.mixture.fit(jax.random.key(0), X, 3), X)))
+    3
+    """
+    return discriminant.predict(model.components, X, missing=missing)
+
+
+@compiled("missing")
+def predict_proba(model: Mixture, X: Points, *, missing: Policy = "error") -> Float[Array, "*n k"]:
+    """The posterior probability of each component.
+
+    Args:
+        model, X, missing: As in :func:`logpdf`.
+
+    Returns:
+        k probabilities for each point; NaN for one that cannot be scored.
+
+    >>> mv.mixture.predict_proba(mv.mixture.fit(jax.random.key(0), X, 3), X).shape
+    (150, 3)
+    """
+    return discriminant.predict_proba(model.components, X, missing=missing)
+
+
+@compiled("n")
+def sample(
+    key: PRNGKeyArray, model: Mixture, n: int
+) -> tuple[Float[Array, "n d"], Int[Array, " n"]]:
+    """Random draws from the mixture.
+
+    Args:
+        key: A JAX random key.
+        model: The mixture.
+        n: How many rows to draw.
+
+    Returns:
+        n × d rows, and the component that each came from.
+
+    >>> model = mv.mixture.fit(jax.random.key(0), X, 3)
+    >>> rows, labels = mv.mixture.sample(jax.random.key(1), model, 10)
+    >>> rows.shape, labels.shape
+    ((10, 4), (10,))
+    """
+    checks.not_a_stack(model)
+    checks.whole_number("n", n, 0)
+    (k, d), (for_labels, for_rows) = model.means.shape, jax.random.split(key)
+    labels = jax.random.choice(for_labels, k, (n,), p=model.weights).astype(jnp.int32)
+
+    def draw_own(rows: Array, label: Array) -> tuple[Array, None]:
+        drawn = gaussian.sample(for_rows, discriminant.component(model.components, label), n)
+        return jnp.where((labels == label)[:, None], drawn, rows), None
+
+    rows = jnp.zeros((n, d), model.means.dtype)
+    return lax.scan(draw_own, rows, jnp.arange(k, dtype=jnp.int32))[0], labels
+
+
+@compiled()
+def bic(model: Mixture, X: Rows, *, weights: Weights = None) -> Float[Array, ""]:
+    """The Bayesian information criterion −2 log L + p log n, for p free parameters.
+
+    Args:
+        model: The mixture.
+        X: n × d rows.
+        weights: How many copies of each row there are; by default one.
+
+    Returns:
+        One number. Lower is better.
+
+    >>> round(float(mv.mixture.bic(mv.mixture.fit(jax.random.key(0), X, 3), X)), -1)
+    580.0
+    """
+    deviance, n = _deviance(model, X, weights)
+    return deviance + discriminant.n_parameters(model.components) * jnp.log(n)
+
+
+@compiled()
+def aic(model: Mixture, X: Rows, *, weights: Weights = None) -> Float[Array, ""]:
+    """Akaike's information criterion −2 log L + 2p, for p free parameters.
+
+    Args:
+        model, X, weights: As in :func:`bic`.
+
+    Returns:
+        One number. Lower is better.
+
+    >>> round(float(mv.mixture.aic(mv.mixture.fit(jax.random.key(0), X, 3), X)), -1)
+    450.0
+    """
+    deviance, _ = _deviance(model, X, weights)
+    return deviance + 2 * discriminant.n_parameters(model.components)
+
+
+def _deviance(model: Mixture, X: Rows, weights: Weights) -> tuple[Array, Array]:
+    """−2 log L, and the rows' weight."""
+    rows = Batch.checked(X, weights=weights).zero_unweighted_extremes()
+    densities = logpdf(model, rows.X)
+    w = rows.weights_or_ones(densities.dtype)
+    return status.nan_if_faulty(status.of_weights(w), -2 * (w * densities).sum()), w.sum()

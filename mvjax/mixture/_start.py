@@ -1,0 +1,111 @@
+"""Where EM starts: k-means++ and a few steps of k-means, on a random sample of the rows."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mvjax._core import checks, status
+from mvjax._core.checks import Rows, Weights
+from mvjax._core.compiled import compiled
+from mvjax._estimation.regularisation import Regularisation
+from mvjax._linalg.arithmetic import matmul, safe_divide, safe_sqrt
+from mvjax._linalg.structures import Diagonal
+from mvjax._passes.distances import Classes, distances
+from mvjax._passes.outputs import Output
+from mvjax._rows.batch import Batch
+from mvjax._rows.sample import draw_rows
+from mvjax._rows.staging import HostBatch, rows_to_stream
+from mvjax.discriminant import Kind, form_of
+from mvjax.mixture._model import Mixture, check_kind, of_moments
+from mvjax.moments import Moments, summarise
+
+_KMEANS_STEPS = 10
+
+
+def init(
+    key: PRNGKeyArray,
+    X: Rows,
+    n_components: int,
+    *,
+    kind: Kind = "quadratic",
+    weights: Weights = None,
+    shrinkage: ArrayLike = 0.0,
+    ridge: ArrayLike = 0.0,
+    smoothing: ArrayLike = 1e-6,
+) -> Mixture:
+    """A start for EM, from k-means++ on the standardised columns of a sample of the rows.
+
+    Args:
+        key: A JAX random key.
+        X, n_components, kind, weights, shrinkage, ridge, smoothing: As in :func:`fit`.
+
+    Returns:
+        A mixture whose components have the clusters' means and their pooled covariance. It is a
+        constant to derivatives.
+
+    >>> mv.mixture.init(jax.random.key(0), X, 3).means.shape
+    (3, 4)
+    """
+    options = Regularisation.given(shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
+    return start(key, rows_to_stream(X, weights), n_components, kind, options)
+
+
+def start(
+    key: PRNGKeyArray, rows: Batch | HostBatch, k: int, kind: Kind, options: Regularisation
+) -> Mixture:
+    """:func:`init`, for rows that have been checked."""
+    check_kind(kind)
+    checks.whole_number("n_components", k, 1, len(rows.X))
+    for_sample, for_seeds = jax.random.split(key)
+    sample = draw_rows(for_sample, rows, max(4096, 64 * k))
+    moments = _cluster_moments(for_seeds, sample, k, kind)
+    return of_moments(moments, kind, jax.tree.map(lax.stop_gradient, options).replace(pooling=1.0))
+
+
+@compiled("k", "kind")
+def _cluster_moments(key: PRNGKeyArray, sample: Batch, k: int, kind: Kind) -> Moments:
+    sample = lax.stop_gradient(sample.zero_unweighted_extremes())
+    overall = summarise(sample, diagonal=True)
+    x = (sample.X.astype(overall.mean.dtype) - overall.mean[None]) * safe_divide(
+        1.0, safe_sqrt(overall.variance())
+    )[None]
+    standardised = Batch(x, weights=sample.weights_or_ones(x.dtype))
+
+    def move_to_means(centres: Array, _: None) -> tuple[Array, None]:
+        clusters = summarise(
+            standardised._replace(labels=_to(centres, x, "labels")), k, diagonal=True
+        )
+        return jnp.where(clusters.weight[:, None] > 0, clusters.mean, centres), None
+
+    centres, _ = lax.scan(move_to_means, _seeds(key, standardised, k), length=_KMEANS_STEPS)
+    moments = summarise(
+        sample._replace(labels=_to(centres, x, "labels")), k, **form_of(kind)._asdict()
+    )
+    return moments.replace(fault=status.first(overall.fault, moments.fault))
+
+
+def _seeds(key: PRNGKeyArray, batch: Batch, k: int) -> Float[Array, "k d"]:
+    """Greedy k-means++: each seed is the best of a few rows, drawn by their squared distances."""
+    x, w = batch.X, batch.weights_or_ones(batch.X.dtype)
+    trials = 2 + int(math.log(k))
+
+    def add_seed(squared: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
+        candidates = x[jax.random.categorical(key, jnp.log(w * squared), shape=(trials,))]
+        after = jnp.minimum(squared[:, None], _to(candidates, x, "distances"))
+        best = matmul(w, after).argmin()
+        return after[:, best], candidates[best]
+
+    # No two standardised rows are so far apart, so the first seed is drawn by weight alone.
+    far = jnp.full_like(w, 4 * jnp.square(x).sum(1).max() + 1)
+    return lax.scan(add_seed, far, jax.random.split(key, k))[1]
+
+
+def _to(centres: Array, x: Array, output: Output) -> Array:
+    """The Euclidean distances, or the nearest, of ``centres`` for each row."""
+    ones = jnp.ones_like(centres[:1])
+    unit, offsets = Diagonal(values=ones, scales=ones), jnp.zeros_like(centres[:, 0])
+    return distances(Classes(means=centres, covariances=unit, offsets=offsets, output=output), x)

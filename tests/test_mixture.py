@@ -1,0 +1,170 @@
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from scipy import special
+from sklearn import mixture as reference
+from sklearn.metrics import adjusted_rand_score
+from support import IRIS, WEIGHTS, blobs, check_derivatives, close, log_joint, repeated
+
+import mvjax as mv
+from mvjax import mixture
+from mvjax.estimators import GaussianMixture
+
+KEY = jax.random.key(0)
+START = np.array([0.2, 0.3, 0.5]), IRIS[::50], np.tile(np.eye(4), (3, 1, 1))
+ATTRIBUTES = "weights_", "means_", "covariances_", "precisions_", "precisions_cholesky_"
+
+
+def plain_step(X, weights, means, covariances):
+    joint = log_joint(X, means, covariances, weights)
+    shares = special.softmax(joint, axis=1).T
+    means = np.array([np.average(X, 0, s) for s in shares])
+    covariances = np.array([np.cov(X.T, aweights=s, ddof=0) for s in shares])
+    return (shares.mean(1), means, covariances), special.logsumexp(joint, axis=1).mean()
+
+
+def test_a_weighted_step_is_the_textbook_one():
+    rows = np.where(WEIGHTS[:, None] == 0, np.nan, IRIS)
+    model, likelihood = mixture.step(
+        mixture.from_parameters(*START), rows, weights=WEIGHTS, smoothing=0.0
+    )
+    expected, expected_likelihood = plain_step(*repeated(WEIGHTS, IRIS), *START)
+    for actual, wanted in zip(
+        (model.weights, model.means, model.covariances), expected, strict=True
+    ):
+        close(actual, wanted)
+    close(likelihood, expected_likelihood)
+
+
+@pytest.mark.parametrize(
+    ("covariance_type", "start"),
+    [
+        ("full", "kmeans"),
+        ("tied", "random"),
+        ("diag", "k-means++"),
+        ("spherical", "random_from_data"),
+    ],
+)
+def test_the_wrapper_follows_scikit_learn_from_the_same_start(covariance_type, start):
+    X = IRIS + np.random.default_rng(0).uniform(-0.05, 0.05, IRIS.shape)  # no two distances tie
+    options = {"covariance_type": covariance_type, "init_params": start, "random_state": 0}
+    ours, theirs = (m(3, **options).fit(X) for m in (GaussianMixture, reference.GaussianMixture))
+    for name in ATTRIBUTES:
+        close(getattr(ours, name), getattr(theirs, name), 1e-7)
+    # scikit-learn's first bound has cancelled digits where a start has one row a component.
+    close(ours.lower_bounds_[1:], theirs.lower_bounds_[1:], 1e-7)
+    assert (ours.n_iter_, ours.converged_) == (theirs.n_iter_, theirs.converged_)
+    for name in "score_samples", "predict_proba", "bic", "aic":
+        close(getattr(ours, name)(IRIS), getattr(theirs, name)(IRIS), 1e-7)
+
+    given = {
+        "weights_init": START[0],
+        "means_init": START[1],
+        "precisions_init": theirs.precisions_,
+    }
+    with warnings.catch_warnings(action="ignore"):
+        ours, theirs = (
+            m(3, covariance_type=covariance_type, max_iter=2, warm_start=True, **given)
+            .fit(IRIS)
+            .fit(IRIS)
+            for m in (GaussianMixture, reference.GaussianMixture)
+        )
+    close(ours.covariances_, theirs.covariances_, 1e-7)
+
+
+def test_the_wrapper_keeps_the_likeliest_start():
+    options = {"init_params": "random", "n_init": 3, "random_state": 1}
+    ours, theirs = (m(3, **options).fit(IRIS) for m in (GaussianMixture, reference.GaussianMixture))
+    close(ours.means_, theirs.means_, 1e-7)
+
+
+def test_several_starts_find_the_clusters_in_float32_whatever_the_units():
+    X, y = blobs(6000)
+    X = ((X + 8 * np.eye(4)[y]) * [1e3, 1, 1e-3, 1] + [0, 1e3, 0, 0]).astype(np.float32)
+    model = mixture.fit(KEY, X, 3, n_init=2)
+    assert (model.converged, model.means.dtype) == (True, np.float32)
+    assert adjusted_rand_score(y, mixture.predict(model, X)) > 0.99
+
+
+def test_densities_criteria_and_samples():
+    model = mixture.from_parameters(START[0], 3 * START[1], START[2] * [[[1]], [[2]], [[3]]])
+    joint = log_joint(IRIS, model.means, model.covariances, START[0])
+    total = special.logsumexp(joint, axis=1).sum()
+    close(mixture.bic(model, IRIS), 44 * np.log(150) - 2 * total)
+    close(mixture.aic(model, IRIS), 88 - 2 * total)
+    rows, labels = map(np.asarray, mixture.sample(KEY, model, 30_000))
+    close(np.bincount(labels) / 30_000, START[0], 0.02)
+    close(rows[labels == 2].mean(0), 3 * START[1][2], 0.005)
+    close(np.cov(rows[labels == 2].T), 3 * np.eye(4), 0.05)
+
+
+def test_reverse_mode_through_a_fixed_number_of_steps():
+    def function(X, ridge):
+        def one(model, _):
+            return mixture.step(model, X, ridge=ridge)
+
+        return jax.lax.scan(
+            one, mixture.from_parameters(*START[:2], np.ones((3, 4)), kind="naive_bayes"), length=3
+        )[0].means
+
+    check_derivatives(function, IRIS, 0.1)
+
+
+def test_the_gradient_of_a_converged_fit_is_that_of_its_fixed_point():
+    def function(X):
+        return mixture.fit(KEY, X, 2, kind="naive_bayes", tol=0.0, max_iter=40).means
+
+    check_derivatives(function, IRIS)
+
+
+def test_a_component_that_empties_or_collapses():
+    far = mixture.from_parameters(START[0], START[1] + [[0], [0], [1e3]], START[2])
+    emptied, _ = mixture.step(mixture.step(far, IRIS)[0], IRIS)
+    assert (emptied.status, emptied.weights[2]) == (0, 0)
+    assert np.isfinite(mixture.logpdf(emptied, IRIS)).all()
+
+    rows = np.r_[IRIS[:-2], START[1][[2, 2]] + 1e3]
+    collapsed, _ = mixture.step(far, rows)
+    close(collapsed.covariances[2], 1e-6 * np.diag(rows.var(0)), 1e-6)
+    assert mixture.step(far, rows, smoothing=0.0)[0].status == mv.Status.SINGULAR_CLASS
+
+
+def test_bad_input_is_named():
+    with pytest.raises(ValueError, match="NaN"):
+        mv.check(
+            mixture.step(mixture.from_parameters(*START), np.where(IRIS == 5.9, np.nan, IRIS))[0]
+        )
+    with pytest.raises(ValueError, match="no covariance"):
+        mixture.fit(KEY, IRIS, 3, kind="nearest_mean")
+    with pytest.raises(ValueError, match="n_components"):
+        mixture.fit(KEY, IRIS[:2], 3)
+
+
+def test_a_memory_map_and_shards_give_the_same_steps(tmp_path):
+    X, y = blobs(600_000)
+    np.save(tmp_path / "rows.npy", X + 6 * np.eye(4)[y])
+    mapped = np.load(tmp_path / "rows.npy", mmap_mode="r")
+    streamed = mixture.fit(KEY, mapped, 3, kind="naive_bayes")
+    assert adjusted_rand_score(y[:150], mixture.predict(streamed, mapped[:150])) > 0.9
+    mesh = jax.make_mesh(
+        (4,), ("rows",), axis_types=(AxisType.Explicit,), devices=jax.devices("cpu")
+    )
+    sharded = jax.device_put(np.array(mapped), NamedSharding(mesh, PartitionSpec("rows")))
+    close(mixture.step(streamed, sharded)[0].means, mixture.step(streamed, mapped)[0].means)
+    close(
+        np.sort(mixture.fit(KEY, sharded, 3, kind="naive_bayes").means, 0),
+        np.sort(streamed.means, 0),
+        1e-2,
+    )
+
+
+def test_a_step_stores_nothing_of_size_n_by_k():
+    model = mixture.from_parameters(
+        np.ones(32, "f"), np.eye(32, 8, dtype="f"), np.ones((32, 8), "f"), kind="naive_bayes"
+    )
+    rows = jax.ShapeDtypeStruct((4_000_000, 8), np.float32)
+    plan = jax.jit(mixture.step).lower(model, rows).compile().memory_analysis()
+    assert plan.temp_size_in_bytes < 4 * 4_000_000 * 32 / 8
