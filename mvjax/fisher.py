@@ -86,7 +86,7 @@ def fit(
 
     Args:
         X: n × d rows.
-        y: Each row's class, from 0.
+        y: Each row's class, from 0; or n × k memberships, which multiply its weight.
         n_classes: How many classes there are, those with no rows included.
         n_components: How many directions to keep: at most, and by default, min(k − 1, d).
         weights: How many copies of each row there are; by default one.

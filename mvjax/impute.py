@@ -19,6 +19,7 @@ from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import epsilon, working_dtype
 from mvjax._core.records import Record
 from mvjax._core.status import Fault, Status
+from mvjax._core.transforms import varying_like
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul, safe_divide, safe_sqrt
 from mvjax._linalg.cholesky import inverse_cholesky
@@ -122,7 +123,9 @@ def fit(
     model = lax.while_loop(
         lambda now: ~now.converged & (now.n_iter < jnp.asarray(max_iter, jnp.int32)),
         step,
-        start.replace(covariance=from_diagonal(variance), converged=jnp.array(False)),
+        varying_like(
+            start.replace(covariance=from_diagonal(variance), converged=jnp.array(False)), mean
+        ),
     )
     lost = status.flag(~jnp.isfinite(model.mean), Status.SINGULAR)
     return model.replace(fault=status.first(fault, lost))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
@@ -137,7 +138,7 @@ def whole_number(name: str, value: int, least: int, most: float = math.inf) -> N
 def size_limit(what: str, shape: tuple[int, ...], dtype: DTypeLike, remedy: str) -> None:
     """Refuse, before allocating, an array past the ``max_entries`` option."""
     entries, limit = math.prod(shape), options.current().max_entries
-    if entries > limit:
+    if not jax.export.is_symbolic_dim(entries) and entries > limit:
         gigabytes = min(entries, 10**300) * jnp.dtype(dtype).itemsize / 1e9
         raise ValueError(
             f"{what} would need {' × '.join(f'{size:,}' for size in shape)} entries "

@@ -82,7 +82,9 @@ _MESSAGES = {
         "A label is out of range: y must hold whole numbers in [0, n_classes). "
         "Encode the labels, or raise n_classes."
     ),
-    Status.BAD_WEIGHT: "A weight is negative or not finite. Use zero to leave a row out.",
+    Status.BAD_WEIGHT: (
+        "A weight is negative or not finite, or a membership is. Use zero to leave a row out."
+    ),
     Status.BAD_CATEGORY: (
         "A value is negative, out of range, NaN or infinity{column}. Binary features lie in "
         "[0, 1], and categories are whole numbers in [0, n_categories). "

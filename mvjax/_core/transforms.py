@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
@@ -77,3 +78,11 @@ def worst_case(level: Array) -> Array:
     the same answer, branching on this instead runs only the one that the batch needs.
     """
     return _batch_maximum(lax.stop_gradient(level))
+
+
+def varying_like(start: Result, rows: Array) -> Result:
+    """``start``, typed as differing between devices wherever ``rows`` are, to begin a loop with.
+
+    Inside ``shard_map``, a loop's state must have that type before the first step, as after it.
+    """
+    return jax.tree.map(lambda a: jnp.where(jnp.zeros_like(rows, bool, shape=()), a, a), start)

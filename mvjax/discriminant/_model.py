@@ -63,7 +63,7 @@ def fit(
 
     Args:
         X: n × d rows.
-        y: Each row's class, from 0.
+        y: Each row's class, from 0; or n × k memberships, which multiply its weight.
         n_classes: How many classes there are, those with no rows included.
         kind: One of :data:`KINDS`, which says how the covariances are constrained.
         weights: How many copies of each row there are; by default one.

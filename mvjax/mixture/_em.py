@@ -13,7 +13,7 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Rows, Weights
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats, epsilon, working_dtype
-from mvjax._core.transforms import worst_case
+from mvjax._core.transforms import varying_like, worst_case
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._linalg.arithmetic import Compensated, safe_log
 from mvjax._passes.class_sums import SumsAbout
@@ -183,7 +183,8 @@ def _fit_on_device(
         return lax.cond(worst_case(~_is_finished(model)), unless_finished, lambda m: m, model), None
 
     def run(key: PRNGKeyArray) -> Mixture:
-        return lax.scan(one_step, start(key, rows, k, kind, options), length=max_iter)[0]
+        first = start(key, rows, k, kind, options)
+        return lax.scan(one_step, varying_like(first, first.means), length=max_iter)[0]
 
     keys = jax.random.split(key, n_init)
     return run(keys[0]) if n_init == 1 else _likeliest(jax.vmap(run)(keys))

@@ -40,6 +40,8 @@ def compute(X: Points, *, weights: Weights = None, diagonal: bool = False) -> Mo
     """
     X = checks.real("X", X)
     if X.ndim > 2:
+        shape = (*X.shape[:-2], *X.shape[-1:] * (1 if diagonal else 2))
+        checks.size_limit("The scatters", shape, working_dtype(X), "Take fewer problems at a time")
         shared = weights is None or jnp.ndim(weights) == 1
         each = jax.vmap(
             lambda X, w: compute(X, weights=w, diagonal=diagonal), (0, None if shared else 0)
