@@ -46,6 +46,20 @@ MENDED_BY_MORE_ROWS = {
     Status.ILL_CONDITIONED,
 }
 
+# What a new fit must not inherit. It overwrites its other results, and a subclass's own stay.
+FITTED_STATE = {
+    "model_",
+    "moments_",
+    "counts_",
+    "classes_",
+    "n_features_in_",
+    "feature_names_in_",
+    "loo_error_",
+    "_double_",
+    "_singular_",
+    "_wide_rows_",
+}
+
 
 def atomic(method: Method) -> Method:
     """Run a fitting method on a draft, which replaces the estimator's state only if it succeeds."""
@@ -54,7 +68,7 @@ def atomic(method: Method) -> Method:
     def fit(self: "Estimator", *args: object, **kwargs: object) -> "Estimator":
         draft = copy.copy(self)
         if method.__name__ != "partial_fit":
-            draft.__dict__ = {name: v for name, v in vars(self).items() if not name.endswith("_")}
+            draft.__dict__ = {name: v for name, v in vars(self).items() if name not in FITTED_STATE}
         method(draft, *args, **kwargs)
         self.__dict__ = draft.__dict__
         return self
