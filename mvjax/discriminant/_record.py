@@ -1,12 +1,16 @@
 """The record of a fitted classifier."""
 
-from typing import Any
+from typing import Any, Self
 
+import jax
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mvjax._core.records import Record, internal, static
 from mvjax._linalg.structures import Covariances, Diagonal, Full
 from mvjax.discriminant._kinds import Kind, form_of
+
+_BEHIND_SLOPES = {"means", "centre", "structure", "covariances", "whiteners"}
 
 
 class Discriminant(Record):
@@ -45,6 +49,27 @@ class Discriminant(Record):
     def rank(self) -> Int[Array, ""]:
         return self.structure.rank.max(-1)
 
+    def replace(self, **changes: object) -> Self:
+        """A copy with some fields changed. ``slopes`` follow the others, unless they are given."""
+        model = super().replace(**changes)
+        if model.slopes is None or "slopes" in changes or not changes.keys() & _BEHIND_SLOPES:
+            return model
+        operands = model.structure, model.means, model.centre
+        leaves = [model.means, model.centre, *jax.tree.leaves(model.structure)]
+        if not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves):
+            return model  # a tree of placeholders, such as vmap's in_axes
+        *batch, d = model.structure.variances.shape
+        centre = (*batch[:-1], d)
+        if model.centre.shape != centre or model.means.shape != (*model.priors.shape, d):
+            raise ValueError(
+                f"means and centre must have shapes {(*model.priors.shape, d)} and {centre}; "
+                f"got {model.means.shape} and {model.centre.shape}."
+            )
+        slopes = _slopes
+        for _ in batch[:-1]:
+            slopes = jax.vmap(slopes)
+        return model.replace(slopes=slopes(*operands))
+
     @classmethod
     def _from_released_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """Hold ``covariances`` and ``whiteners``, if they are among ``fields``, as a structure."""
@@ -59,3 +84,7 @@ class Discriminant(Record):
         else:
             structure = Full.from_whiteners(covariances, whiteners)
         return fields | {"structure": structure, "null_space": None}
+
+
+def _slopes(structure: Covariances, means: Array, centre: Array) -> Float[Array, "k d"]:
+    return structure.first().solve(means - centre[None])

@@ -1,0 +1,55 @@
+"""A wrapper as the name of one of mvjax's own classes, and its attributes as plain data."""
+
+import importlib
+from typing import Any
+
+from mvjax._core.records import Record
+from mvjax._save.shapes import check_record
+
+_REQUESTS = "_metadata_request"  # where scikit-learn keeps what ``set_fit_request`` sets
+
+
+def name_of(value: object) -> str | None:
+    """The wrapper that ``value`` is, or derives from, if any."""
+    own = (c.__name__ for c in type(value).__mro__ if c.__module__.startswith("mvjax.estimators."))
+    return next((name for name in own if name in _classes()), None)
+
+
+def state_of(wrapper: object) -> dict[str, Any]:
+    """A wrapper's attributes, with its metadata requests as ``{method: {argument: alias}}``."""
+    state = dict(vars(wrapper))
+    if _REQUESTS in state:
+        methods = vars(state[_REQUESTS]).items()
+        state[_REQUESTS] = {name: m.requests for name, m in methods if hasattr(m, "requests")}
+    return state
+
+
+def restore(name: str, state: dict[str, Any]) -> object:
+    """The wrapper for which :func:`name_of` and :func:`state_of` gave these."""
+    wrapper = _classes()[name]()  # built first, so arguments newer than the file get their defaults
+    if _REQUESTS in state:
+        requests = wrapper._get_metadata_request()
+        for method, aliases in state[_REQUESTS].items():
+            if aliases:
+                vars(requests)[method].requests.update(aliases)
+        state[_REQUESTS] = requests
+    if "model_" in state:
+        _check_fitted(state)
+    vars(wrapper).update(state)
+    return wrapper
+
+
+def _check_fitted(state: dict[str, Any]) -> None:
+    """Raise unless the model has as many features and classes as the wrapper names."""
+    d = state["n_features_in_"]
+    if not isinstance(state["model_"], Record) or not isinstance(state["_double_"], bool):
+        raise ValueError("model_ is not a record, or its precision is not stated")
+    if len(state.get("feature_names_in_", range(d))) != d:
+        raise ValueError(f"there are not {d} feature names")
+    classes = {"k": len(state["classes_"])} if "classes_" in state else {}
+    check_record(state["model_"], d=d, **classes)
+
+
+def _classes() -> dict[str, Any]:
+    estimators = importlib.import_module("mvjax.estimators")  # late: it imports scikit-learn
+    return {name: getattr(estimators, name) for name in estimators.__all__}
