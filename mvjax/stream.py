@@ -7,16 +7,17 @@
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import TypeVar, cast
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 
-from mvjax._core.compiled import as_jit_argument
+from mvjax._core.arrays import as_numbers, column_names, is_array, reads_by_slice
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Record
-from mvjax._rows.staging import Stager, merge_summaries
+from mvjax._rows.staging import Chunk, Stager, merge_summaries
 
 __all__ = ["apply", "reduce"]
 
@@ -41,7 +42,9 @@ def reduce(
         summarise: ``moments.compute``, ``moments.by_class``, ``regression.joint_moments`` or
             ``discrete.count``. It is called as ``summarise(*batch, weights=..., **options)``.
         source: One batch, or any iterable of them. A batch is an array or a memory map ``X`` of
-            any length, or a tuple ``(X, y)``, in which ``y`` may be n × k memberships.
+            any length, or a tuple ``(X, y)``, in which ``y`` may be n × k memberships. Within
+            an iterable, a list ``[X, y]`` is a tuple too. Any axes of ``X`` before its rows are
+            a batch of problems. Data frames must all have the same columns, in the same order.
         weighted: Whether each batch is a tuple that ends with its weights.
         progress: Show a progress bar, which needs the ``progress`` extra.
         **options: Passed to ``summarise``.
@@ -55,14 +58,15 @@ def reduce(
     if "weights" in options:
         raise TypeError("Weights go last in each batch: pass (X, y, weights) and weighted=True.")
     stager, total = Stager(), None
-    with _progress_bar(source, progress) as advance:
+    source, n_rows = _measured(source, axis=-2)
+    with _progress_bar(n_rows, progress) as advance:
         for batch in _batches(source):
             if weighted and len(batch) < 2:
                 raise ValueError(
                     "With weighted=True, each batch must be a tuple ending in weights."
                 )
             arrays, weights = (batch[:-1], batch[-1]) if weighted else (batch, None)
-            for chunk in stager.chunks(arrays, weights, mask=True):
+            for chunk in _chunks(stager, arrays, weights):
                 part = summarise(*chunk.arrays, weights=chunk.weights, **options)
                 if not hasattr(part, "merge"):
                     raise TypeError(
@@ -90,7 +94,7 @@ def apply(
     Args:
         score: A function with a result for each row, such as ``discriminant.predict``.
         model: The fitted model that ``score`` takes.
-        source: An array, a memory map or an iterable of arrays.
+        source: As in :func:`reduce`. Only the first array of each batch is read.
         out: An array or a writable memory map, with a line for each row.
         progress: Show a progress bar, which needs the ``progress`` extra.
         **options: Passed to ``score``.
@@ -102,16 +106,16 @@ def apply(
     (150,)
     """
     stager, parts, done = Stager(), [], 0
-    n_rows = len(cast(Sized, source)) if _is_batch(source) else None
+    source, n_rows = _measured(source)
     if out is not None and n_rows is not None and len(out) != n_rows:
         raise ValueError(f"out has {len(out)} rows, but the source has {n_rows}.")
 
     def launch() -> Iterator[tuple[int, NumpyOrJax]]:
-        for (X,) in _batches(source):
+        for X, *_ in _batches(source):
             for chunk in stager.chunks((X,), None, mask=False):
                 yield chunk.n_rows, stager.launched(score(model, *chunk.arrays, **options))
 
-    with _progress_bar(source, progress) as advance:
+    with _progress_bar(n_rows, progress) as advance:
         for rows, result in _prefetch_one(launch()):
             values = np.asarray(result)[:rows]
             if out is None and n_rows is not None:
@@ -140,24 +144,75 @@ def _can_hold(dtype: np.dtype, values: np.ndarray) -> bool:
     return values.dtype.kind != "f" and np.array_equal(values.astype(dtype), values)
 
 
-def _is_batch(source: Source) -> bool:
-    """Whether ``source`` is one batch, and not an iterable of them."""
-    return isinstance(source, tuple) or hasattr(source, "shape")
+def _measured(source: Source, axis: int = 0) -> tuple[Iterable[OneBatch], int | None]:
+    """``source`` as an iterable of batches and, if it is one batch, its length along ``axis``."""
+    if isinstance(source, tuple) or is_array(source) or reads_by_slice(source):
+        batch = next(_batches([cast(OneBatch, source)]))
+        return [batch], batch[0].shape[axis]
+    return cast(Iterable[OneBatch], source), None
 
 
 def _batches(source: Source) -> Iterator[tuple[NumpyOrJax, ...]]:
-    """Each batch of ``source``, as a tuple of arrays that can be sliced."""
-    for batch in [source] if _is_batch(source) else cast(Iterable[OneBatch], source):
-        parts = batch if isinstance(batch, tuple) else (batch,)
-        yield tuple(
-            cast(NumpyOrJax, part) if _sliceable(part) else as_jit_argument(part) for part in parts
-        )
+    """Each batch of an iterable, as a tuple of arrays that can be sliced."""
+    first_names: dict[int, list[Hashable]] = {}
+    for number, batch in enumerate(cast(Iterable[OneBatch], source)):
+        parts = _parts(batch)
+        for position, part in enumerate(parts):
+            if (names := column_names(part)) is not None:
+                _check_columns(names, first_names.setdefault(position, names), number)
+        arrays = tuple(part if reads_by_slice(part) else as_numbers(part) for part in parts)
+        if len(shape := getattr(arrays[0], "shape", ())) < 2:
+            raise ValueError(
+                f"Batch {number} must start with rows × features; got shape {shape}. "
+                "A list is a source of batches: pass one batch as a tuple, (X, y)."
+            )
+        yield arrays
 
 
-def _sliceable(part: object) -> bool:
-    """Whether ``part`` is a plain array, perhaps on disk, that can be read a slice at a time."""
-    special = hasattr(part, "iloc") or hasattr(part, "toarray") or hasattr(part, "mask")
-    return hasattr(part, "dtype") and not special
+def _parts(batch: OneBatch) -> Sequence[Any]:
+    """The arrays of a batch. A list holds several if it starts with a matrix, and not a row."""
+    if isinstance(batch, list) and batch and is_array(batch[0]):
+        first = batch[0] if reads_by_slice(batch[0]) else as_numbers(batch[0])
+        return batch if len(first.shape) >= 2 else (batch,)
+    return batch if isinstance(batch, tuple) else (batch,)
+
+
+def _check_columns(names: list[Hashable], expected: list[Hashable], number: int) -> None:
+    """Refuse a frame whose columns are not those of the first, in their order."""
+    for column, pair in enumerate(itertools.zip_longest(names, expected)):
+        if pair[0] is not pair[1] and pair[0] != pair[1]:
+            found, wanted = ("missing" if name is None else repr(name) for name in pair)
+            raise ValueError(
+                f"Column {column} is {found} in batch {number}, but was {wanted} before. "
+                "Select the same columns, in the same order, from every frame."
+            )
+
+
+def _chunks(
+    stager: Stager, arrays: Sequence[NumpyOrJax], weights: NumpyOrJax | None
+) -> Iterator[Chunk]:
+    """Padded chunks of a batch, cut along its rows, which any axes of problems precede."""
+    lead = tuple(arrays[0].shape[:-1])
+    if len(lead) == 1:
+        yield from stager.chunks(arrays, weights, mask=True)
+        return
+    given = [*arrays, weights]
+    # An array without the problems' axes is shared by them all.
+    axes = [len(lead) - 1 if a is not None and a.shape[: len(lead)] == lead else 0 for a in given]
+    *by_row, row_weights = map(_move_axis, given, axes, itertools.repeat(0))
+    for chunk in stager.chunks(by_row, row_weights, mask=True):
+        *parts, mask = map(_move_axis, [*chunk.arrays, chunk.weights], itertools.repeat(0), axes)
+        if weights is None and mask is not None:
+            mask = np.broadcast_to(mask, (*lead[:-1], len(mask)))
+        yield Chunk(chunk.n_rows, parts, mask)
+
+
+def _move_axis(array: NumpyOrJax | None, source: int, destination: int) -> NumpyOrJax | None:
+    if array is None:
+        return None
+    if isinstance(array, jax.Array):
+        return jax.numpy.moveaxis(array, source, destination)
+    return np.moveaxis(np.asarray(array), source, destination)
 
 
 def _prefetch_one(items: Iterable[Item]) -> Iterator[Item]:
@@ -170,13 +225,12 @@ def _prefetch_one(items: Iterable[Item]) -> Iterator[Item]:
 
 
 @contextlib.contextmanager
-def _progress_bar(source: Source, shown: bool) -> Iterator[Callable[[int], object]]:
+def _progress_bar(total: int | None, shown: bool) -> Iterator[Callable[[int], object]]:
     """Yield a function to call with each number of rows done."""
     if not shown:
         yield lambda rows: None
         return
     from tqdm.auto import tqdm
 
-    total = len(next(_batches(source))[0]) if _is_batch(source) else None
     with tqdm(total=total, unit="row", unit_scale=True) as bar:
         yield bar.update

@@ -9,11 +9,19 @@ import jax
 import numpy as np
 from jax import lax
 
-from mvjax._core.records import is_concrete
+from mvjax._core.arrays import as_numbers
+from mvjax._core.records import Struct, is_concrete
 from mvjax._core.transforms import worst_case
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_READY = (Struct, jax.Array)
+_COPIED_BYTES = 2**16  # to copy so little is quicker than to wait for the result
+
+
+class Scratch(np.ndarray):
+    """Memory of mvjax's own, whose owner waits for its readers before writing to it again."""
 
 
 @jax.tree_util.register_static
@@ -24,34 +32,63 @@ class _StaticString(str):
 # Any: it takes whatever a user passes, and returns unchanged what it does not recognise.
 def as_jit_argument(value: Any) -> Any:
     """``value`` in a form that ``jit`` takes, with nothing lost on the way."""
-    if isinstance(value, jax.Array):
+    if type(value) is np.ndarray and value.dtype.char in "fd" and value.dtype.isnative:
+        return value
+    if value is None or isinstance(value, _READY):
         return value
     if isinstance(value, str):
         return _StaticString(value)
-    if hasattr(value, "toarray"):
-        raise TypeError("Sparse input is not supported: convert it with .toarray().")
     if hasattr(value, "get_params"):
         raise TypeError(
             f"{type(value).__name__} is a wrapper: pass its model_, or use its methods."
         )
-    if isinstance(value, np.ma.MaskedArray):
-        return np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
-    if type(value) in (list, tuple, range):
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
-            return jax.numpy.asarray(value)
-    elif not hasattr(value, "__array__"):
-        return value
-    array = np.asarray(value)
-    if array.dtype.kind in "SUT":
-        raise TypeError("JAX has no strings: number the labels from 0, or use mvjax.estimators.")
-    if array.dtype == object:  # a frame of mixed or nullable columns
-        frame = hasattr(value, "to_numpy")
-        return value.to_numpy(float, na_value=np.nan) if frame else array.astype(float)
-    if array.dtype.kind in "iu" and array.itemsize == 8 and array.size:
-        # Without x64, JAX would wrap these round to plausible small integers.
-        wraps = array.max() >= 2**31 or array.min() < -(2**31)
-        return array.astype(float) if wraps else array
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return as_numbers(value)
+
+
+def borrows_arrays(function: Callable[P, R]) -> Callable[P, R]:
+    """Let the caller overwrite NumPy arguments as soon as ``function`` returns.
+
+    JAX reads NumPy's memory in place, and later. So small arrays are copied, and for large ones the
+    call waits for its result. Under a transformation there is none to wait for, and all are copied.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        in_place: list[np.ndarray] = []
+
+        def guard(value: Any) -> Any:
+            if not isinstance(value, np.ndarray):
+                # Tuples carry batches of rows. Records hold JAX's arrays, and are slow to walk.
+                return jax.tree.map(guard, value) if isinstance(value, tuple) else value
+            if type(value.base) is Scratch:
+                return value
+            if value.nbytes <= _COPIED_BYTES or _needs_copy(value, (args, kwargs)):
+                return value.copy()
+            in_place.append(value)
+            return value
+
+        result = function(*map(guard, args), **{name: guard(v) for name, v in kwargs.items()})  # type: ignore[arg-type]
+        if not in_place:
+            return result
+        return jax.block_until_ready(jax.tree.map(lambda a: _unshared(a, in_place), result))
+
+    return call
+
+
+def _needs_copy(array: np.ndarray, arguments: object) -> bool:
+    """Whether the call is traced, unless ``array`` is a memory map, which may not fit in memory."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments))
+    return traced and not isinstance(array, np.memmap)
+
+
+def _unshared(result: Any, arguments: list[np.ndarray]) -> Any:
+    """``result``, copied if it lies in the memory of one of ``arguments``."""
+    if not is_concrete(result):
+        return result
+    if isinstance(result, jax.Array) and [d.platform for d in result.devices()] != ["cpu"]:
+        return result
+    memory = np.asarray(jax.device_get(result))
+    return result.copy() if any(np.may_share_memory(memory, a) for a in arguments) else result
 
 
 def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -67,6 +104,7 @@ def staged(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         names = list(inspect.signature(function).parameters)
+        guarded = borrows_arrays(function)
 
         def prepare(name: str, value: object) -> object:
             if name not in static:
@@ -80,7 +118,7 @@ def staged(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             positional = [*map(prepare, names, args), *args[len(names) :]]
             named = {name: prepare(name, value) for name, value in kwargs.items()}
-            return function(*positional, **named)  # type: ignore[arg-type]
+            return guarded(*positional, **named)  # type: ignore[arg-type]
 
         return call
 

@@ -43,9 +43,24 @@ class Status(enum.IntEnum):
     BAD_POSITION = 22
     BAD_FACTOR = 23
     BAD_PRECISION = 24
+    LARGE_INTEGERS = 25
+    SMALL_WEIGHTS = 26
+    LARGE_WEIGHTS = 27
 
 
 _MESSAGES = {
+    Status.LARGE_INTEGERS: (
+        "Some integers, such as timestamps, are too large for their differences to survive at this "
+        "precision{column}. Subtract an origin from them, or use float64."
+    ),
+    Status.SMALL_WEIGHTS: (
+        "The weights are so small that weighted sums underflow at this precision. "
+        "Divide them by the largest, or use float64."
+    ),
+    Status.LARGE_WEIGHTS: (
+        "The weights are so large that weighted sums overflow at this precision. "
+        "Divide them by the largest, or use float64."
+    ),
     Status.CANCELLED: (
         "What subtraction leaves{label}{column} cannot be told from rounding error: the rows taken "
         "away held nearly all the weight or variance. Summarise the rest anew, or use float64."

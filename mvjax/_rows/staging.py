@@ -6,10 +6,11 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from numpy.typing import DTypeLike
+from jax.sharding import NamedSharding, PartitionSpec
 
+from mvjax._core.arrays import fits_int32
 from mvjax._core.checks import Rows, Weights
-from mvjax._core.compiled import as_jit_argument
+from mvjax._core.compiled import Scratch, as_jit_argument
 from mvjax._core.host_types import NumpyOrJax
 from mvjax._rows.batch import Batch
 
@@ -17,6 +18,9 @@ Summary = TypeVar("Summary")
 Result = TypeVar("Result")
 
 CHUNK_BYTES = 2**23
+
+_MOST_SMALL_LENGTHS, _MOST_LENGTHS = 8, 32
+_compiled_lengths: set[int] = set()
 
 
 class HostBatch(NamedTuple):
@@ -78,11 +82,45 @@ def chunk_rows(X: NumpyOrJax) -> int:
     return padded_length(max(CHUNK_BYTES // (4 * d), min(4 * d, 16 * CHUNK_BYTES // (4 * d)), 1))
 
 
-def device_dtype(dtype: DTypeLike) -> np.dtype:
-    """The type in which JAX would hold ``dtype``; a float where integers might wrap."""
-    dtype = np.dtype(dtype).newbyteorder("=")
+def stays_on_device(X: jax.Array) -> bool:
+    """Whether to compile for this very number of rows, and not pad them on the host.
+
+    Even to pad or slice on a device compiles for each length, and compiled code is never freed. So
+    only the first few lengths get their own code, with some places kept for large arrays.
+    """
+    n, is_large = len(X), X.nbytes > CHUNK_BYTES
+    if isinstance(X, jax.core.Tracer) or n in _compiled_lengths or n == padded_length(n):
+        return True
+    if len(X.devices()) > 1 and (
+        is_large or not X.is_fully_addressable or not isinstance(X.sharding, NamedSharding)
+    ):
+        return True
+    if len(_compiled_lengths) < (_MOST_LENGTHS if is_large else _MOST_SMALL_LENGTHS):
+        _compiled_lengths.add(n)
+        return True
+    return False
+
+
+def put_beside(X: jax.Array, values: np.ndarray) -> jax.Array:
+    """``values``, which have a line for each row of ``X``, on the devices that hold those rows."""
+    sharding = X.sharding
+    if isinstance(sharding, NamedSharding):
+        sharding = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:1]))
+    return jax.device_put(values, sharding if X.committed else None)
+
+
+def pad_rows(array: np.ndarray) -> np.ndarray:
+    """``array``, with its last row repeated up to :func:`padded_length`."""
+    return array.take(np.arange(padded_length(len(array))), axis=0, mode="clip")
+
+
+def device_dtype(array: np.ndarray) -> np.dtype:
+    """The type in which JAX would hold ``array``; a float where its integers would wrap."""
+    dtype = array.dtype.newbyteorder("=")
     held = jax.dtypes.canonicalize_dtype(dtype)
-    return np.dtype(np.float32) if dtype.kind in "iu" and held != dtype else held
+    if dtype.kind in "iu" and held != dtype:
+        return np.dtype(np.int32 if fits_int32(array) else np.float32)
+    return held
 
 
 class Stager:
@@ -93,7 +131,7 @@ class Stager:
     """
 
     def __init__(self) -> None:
-        self._buffers: list[dict[int, np.ndarray]] = [{}, {}]
+        self._buffers: list[dict[int, Scratch]] = [{}, {}]
         self._readers: list[object] = [None, None]
 
     def chunks(
@@ -112,7 +150,9 @@ class Stager:
             lengths = [len(a) for a in given if a is not None]
             raise ValueError(f"The arrays of a batch must have one length; got {lengths}.")
         if isinstance(X, jax.Array):
-            yield from [Chunk(n, arrays, weights)] if n else []
+            # The source may refill a host array before the device has read it.
+            own = [a if a is None or isinstance(a, jax.Array) else _copy(a) for a in given]
+            yield from [Chunk(n, own[:-1], own[-1])] if n else []
             return
         for start in range(0, n, size):
             jax.block_until_ready(self._readers[0])
@@ -133,20 +173,31 @@ class Stager:
 
     def _fill(self, slot: int, part: NumpyOrJax, length: int) -> np.ndarray:
         """Copy ``part`` into buffer number ``slot``, and pad it with zeros to ``length`` rows."""
-        dtype, shape = device_dtype(part.dtype), (length, *part.shape[1:])
+        part = np.asarray(part)
+        dtype, shape = device_dtype(part), (length, *part.shape[1:])
         size, buffers = math.prod(shape) * dtype.itemsize, self._buffers[0]
-        if slot not in buffers or len(buffers[slot]) < size:
-            raw = np.empty(size + 64, np.uint8)
-            buffers[slot] = raw[-raw.ctypes.data % 64 :][:size]
-        staged = buffers[slot][:size].view(dtype).reshape(shape)
+        if slot not in buffers or len(buffers[slot]) < size + 64:
+            buffers[slot] = Scratch(size + 64, np.uint8)
+        staged = np.ndarray(shape, dtype, buffers[slot], -buffers[slot].ctypes.data % 64)
         staged[: len(part)], staged[len(part) :] = part, 0
         return staged
 
 
+def _copy(array: np.ndarray) -> np.ndarray:
+    array = np.asarray(array)
+    return array.astype(device_dtype(array))
+
+
+def _lasting(value: Rows | None) -> NumpyOrJax:
+    """``value`` as an array. A frame is copied: :func:`borrows_arrays` cannot see its memory."""
+    array = as_jit_argument(value)
+    return array.copy() if isinstance(array, np.ndarray) and array is not value else array
+
+
 def rows_to_stream(X: Rows, weights: Weights) -> Batch | HostBatch:
     """A user's rows and weights, checked. A memory map stays on the host, to be read in chunks."""
-    weights = as_jit_argument(weights)
+    weights = _lasting(weights)
     if not isinstance(X, np.memmap):
-        return Batch.checked(as_jit_argument(X), weights=weights)
+        return Batch.checked(_lasting(X), weights=weights)
     jax.eval_shape(Batch.checked, X, None, weights)
     return HostBatch(X, weights=None if weights is None else np.asarray(weights))

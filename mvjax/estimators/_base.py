@@ -17,8 +17,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from mvjax import stream
 from mvjax._core import checks
+from mvjax._core.arrays import in_standard_types
 from mvjax._core.checks import Policy
-from mvjax._core.compiled import as_jit_argument
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Record
 from mvjax._core.status import Status, check
@@ -118,12 +118,12 @@ class Estimator(BaseEstimator):
 
     def _validate_rows(self, X: RowsLike, *, reset: bool) -> NumpyOrJax:
         """Check shape and names, with no copy. The pass itself finds values that are not finite."""
-        if isinstance(X, jax.Array):
-            return validate_data(self, checks.rows(X), reset=reset, skip_check_array=True)
         unnamed = not reset and "feature_names_in_" not in vars(self)
         if type(X) is np.ndarray and unnamed and self._is_ready_to_score(X):
             return X  # the full check would outlast scoring one row
-        X = as_jit_argument(X) if np.ma.isMaskedArray(X) else X
+        X = in_standard_types(X)
+        if isinstance(X, jax.Array):
+            return validate_data(self, checks.rows(X), reset=reset, skip_check_array=True)
         array = validate_data(self, X, reset=reset, ensure_all_finite=False)
         if array.dtype.kind not in "fiub":  # what is left of lists that hold None
             array = check_array(array, dtype=float, ensure_all_finite=False)
@@ -140,6 +140,7 @@ class Estimator(BaseEstimator):
         self._double_ = vars(self).get("_double_", False) or is_double(X)
         if sample_weight is None:
             return HostBatch(X)
+        sample_weight = in_standard_types(sample_weight)
         if not isinstance(sample_weight, jax.Array):
             sample_weight = np.asarray(sample_weight, float)
         if sample_weight.shape not in ((), (len(X),)):
@@ -198,17 +199,17 @@ class Estimator(BaseEstimator):
         X, model = self._validate_rows(X, reset=False), self.model_ if model is None else model
         result: NumpyOrJax
         with self._precision_scope(X):
-            if isinstance(X, jax.Array):
-                result = score(model, X, **options)
-                bad = jax.device_get(
-                    _any_failed(failed, result)
-                )  # the one value that leaves the device
-            else:
-                if len(X) == staging.padded_length(len(X)) <= 16:
-                    result = np.array(score(model, X, **options))
-                else:
-                    result = stream.apply(functools.partial(score, **options), model, X)
+            if not isinstance(X, jax.Array):
+                result = _score_on_host(score, model, X, options)
                 bad = failed(np, result).any()
+            elif staging.stays_on_device(X):
+                result = score(model, X, **options)
+                # The one value that leaves the device.
+                bad = jax.device_get(_any_failed(failed, result))
+            else:
+                with jax.transfer_guard("allow"):
+                    values = _score_on_host(score, model, np.asarray(X), options)
+                result, bad = staging.put_beside(X, values), failed(np, values).any()
             if bad:
                 self._raise_if_faulty(model)
                 row = int(np.argwhere(failed(np, np.asarray(result)))[0, 0])
@@ -234,6 +235,15 @@ class Estimator(BaseEstimator):
     def _invalid_values(self, values: np.ndarray) -> list[tuple[str, np.ndarray]]:
         """Further reasons that a row cannot be scored, and the columns where each holds."""
         return []
+
+
+def _score_on_host(
+    score: ScoreFunction, model: Record, X: np.ndarray, options: dict[str, Policy]
+) -> np.ndarray:
+    """``score`` host rows, padded to one of a few lengths."""
+    if len(X) == staging.padded_length(len(X)) <= 16:
+        return np.array(score(model, X, **options))
+    return stream.apply(functools.partial(score, **options), model, X)
 
 
 def status_of(record: Record) -> Status:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from mvjax._core import checks, status
 from mvjax._core.checks import Rows, Weights
-from mvjax._core.compiled import compiled
+from mvjax._core.compiled import borrows_arrays, compiled
 from mvjax._core.dtypes import cast_floats, epsilon, working_dtype
 from mvjax._core.transforms import varying_like, worst_case
 from mvjax._estimation.regularisation import Regularisation
@@ -27,6 +27,7 @@ from mvjax.mixture._start import start
 from mvjax.moments import Moments, from_sums
 
 
+@borrows_arrays
 def fit(
     key: PRNGKeyArray,
     X: Rows,
@@ -80,6 +81,7 @@ def fit(
     return _likeliest(jax.tree.map(lambda *each: jnp.stack(each), *runs))
 
 
+@borrows_arrays
 def step(
     model: Mixture,
     X: Rows,

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mvjax._core import checks, status
 from mvjax._core.checks import Rows, Weights
-from mvjax._core.compiled import compiled
+from mvjax._core.compiled import borrows_arrays, compiled
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._linalg.arithmetic import matmul, safe_divide, safe_sqrt
 from mvjax._linalg.structures import Diagonal
@@ -26,6 +26,7 @@ from mvjax.moments import Moments, summarise
 _KMEANS_STEPS = 10
 
 
+@borrows_arrays
 def init(
     key: PRNGKeyArray,
     X: Rows,

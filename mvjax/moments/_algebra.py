@@ -11,6 +11,7 @@ from mvjax._core import checks, status
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats, working_dtype
 from mvjax._linalg.arithmetic import Compensated, safe_divide, two_sum
+from mvjax.moments._range import of_merged
 from mvjax.moments._record import (
     Moments,
     Totals,
@@ -52,7 +53,8 @@ def merge(a: Moments, b: Moments) -> Moments:
         mean=start.plus(Compensated.exactly(share[..., None] * step)),
         scatter=left.scatter.plus(Compensated(added, right.scatter.error)),
     )
-    return from_totals(totals, status.first(a.fault, b.fault), **form)
+    fault = of_merged(a.fault, b.fault, weight.value, totals.count.value)
+    return from_totals(totals, fault, **form)
 
 
 @compiled()

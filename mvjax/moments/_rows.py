@@ -19,6 +19,7 @@ from mvjax._passes.class_sums.centring import sums_about_means
 from mvjax._rows.batch import Batch
 from mvjax._rows.shards import on_shards
 from mvjax._rows.staging import HostBatch, reduce_rows
+from mvjax.moments import _range
 from mvjax.moments._algebra import merge
 from mvjax.moments._record import Moments, Totals, from_totals, scatter_of_steps
 
@@ -157,7 +158,17 @@ def _of_batch(
 def _of_shard(frame: Frame | None, batch: Batch, k: int, diagonal: bool, pooled: bool) -> Moments:
     form = {"diagonal": diagonal, "pooled": pooled}
     centres, sums = sums_about_means(batch, frame, k, **form)
-    return from_sums(centres, sums, batch.fault(k), **form)
+    fault = batch.fault(k)
+    if batch.weights is not None:
+        fault = status.first(fault, _range.of_large_weights(sums.weight))
+    moments = from_sums(centres, sums, fault, **form)
+    faults = _range.of_integers(batch, moments) if frame is None else []
+    if batch.weights is not None:
+        # A class may rightly have next to no share in every row.
+        weight = sums.weight.sum() if batch.is_soft else sums.weight
+        small = _range.are_small(weight, sums.count.max() if batch.is_soft else sums.count)
+        faults.append(status.flag(small, status.Status.SMALL_WEIGHTS))
+    return moments.replace(fault=status.first(moments.fault, *faults))
 
 
 def from_sums(centres: Array, sums: Sums, fault: Fault, *, diagonal: bool, pooled: bool) -> Moments:

@@ -1,0 +1,66 @@
+"""Faults of weights and integers that are valid, but beyond what the float type can sum."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from mvjax._core import status
+from mvjax._core.status import Fault, Status
+from mvjax._core.transforms import worst_case
+from mvjax._rows.batch import Batch
+from mvjax.moments._record import Moments, diagonal_of
+
+_SPACINGS = 32  # a deviation of this many floats' spacings keeps the variance right to 1e-4
+
+
+def of_large_weights(weight: Array) -> Fault:
+    """A fault if a sum of weights leaves no room to multiply by it."""
+    info = jnp.finfo(weight.dtype)
+    return status.flag(weight > float(info.max * info.eps), Status.LARGE_WEIGHTS)
+
+
+def are_small(weight: Array, count: Array) -> Bool[Array, "..."]:
+    """Whether the mean weight is so small that its products with squares may underflow."""
+    info = jnp.finfo(weight.dtype)
+    return (weight > 0) & (weight < count * float(info.tiny / info.eps**2))
+
+
+def of_merged(a: Fault, b: Fault, weight: Array, count: Array) -> Fault:
+    """The first fault of two summaries. Small weights are none once others outweigh them."""
+    still_small = are_small(weight, count).reshape(*a.shape[:-1], -1).any(-1)
+
+    def unless_small(fault: Fault, dropped: Array | bool) -> Fault:
+        dropped = (fault[..., 0] == int(Status.SMALL_WEIGHTS)) & dropped
+        none = jnp.broadcast_to(jnp.array([0, -1, -1], fault.dtype), fault.shape)
+        return jnp.where(dropped[..., None], none, fault)
+
+    others = unless_small(a, True), unless_small(b, True)
+    return status.first(*others, unless_small(a, ~still_small), unless_small(b, ~still_small))
+
+
+def of_integers(batch: Batch, moments: Moments) -> list[Fault]:
+    """Faults for columns of integers whose variation within a class is lost in becoming floats."""
+    info, k, faults = jnp.finfo(moments.mean.dtype), len(moments.weight), []
+    for start, values in (0, batch.X), (batch.X.shape[1], batch.targets):
+        if values is None or values.dtype.kind not in "iu" or 8 * values.itemsize <= info.nmant:
+            continue
+        columns = slice(start, start + values.shape[1])
+        spacing = jnp.abs(moments.mean[:, columns]) * float(info.eps)
+        weight = moments.weight.sum(keepdims=True) if moments.pooled else moments.weight
+        squares = diagonal_of(moments).scatter[:, columns]
+        at_risk = (spacing >= 2) & (squares < weight[:, None] * (_SPACINGS * spacing) ** 2)
+
+        def varying(at_risk: Array, values: Array = values) -> Array:
+            labels = (
+                jnp.asarray(batch.labels).argmax(1) if batch.is_soft else batch.label_indices(k)
+            )
+            labels = jnp.where(batch.has_weight(), labels, k)
+            highest = jax.ops.segment_max(values, labels, k)
+            return at_risk & (highest > jax.ops.segment_min(values, labels, k))
+
+        # Only integers that are this large pay for reading the rows again.
+        lost = lax.cond(worst_case(at_risk.any()), varying, lambda none: none, at_risk).any(0)
+        column = start + status.first_index(lost)
+        faults.append(status.flag(lost, Status.LARGE_INTEGERS, column=column))
+    return faults
