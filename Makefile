@@ -10,7 +10,7 @@ H100_VENV := $(if $(filter file,$(origin VENV)),.venv-h100,$(VENV))
 H100_PYTHON ?= python3.12
 installed = $(VENV)/installed-$(1)-$(EXTRAS)
 
-.PHONY: demo test test-quick test-rounding mutations lint bench kernel-check gpu-report reference
+.PHONY: demo test test-quick test-rounding test-sklearn mutations lint bench kernel-check gpu-report reference
 
 demo: $(call installed,progress)
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,10 @@ test-quick: $(call installed,dev)
 # The other lanes turn XLA's optimisations off to compile sooner. Users' code rounds with them on.
 test-rounding: $(call installed,dev)
 	XLA_FLAGS= $(BIN)/python -m pytest -q -m rounding $(PYTEST)
+
+# scikit-learn's own tests, on our classes. ONLY=naive_bayes narrows it to one file.
+test-sklearn: $(call installed,dev)
+	$(BIN)/python tests/sklearn_suite.py -q $(ONLY)
 
 # The kernel's fault needs JAX 0.11.2 or later: add PYTHON=python3.13 VENV=.venv-newest.
 mutations: $(call installed,dev)

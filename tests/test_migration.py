@@ -35,7 +35,7 @@ METHODS = [
 ]
 SIGNLESS = {"transform", "scalings_", "rotations_"}
 # docs/migration.md gives the reason for each.
-DIFFERENT = {"epsilon_", "n_iter_", "solver_"}
+DIFFERENT = {"n_iter_", "solver_"}
 FROM_THE_SOLVER = {
     "coef_",
     "intercept_",
@@ -56,6 +56,8 @@ CASES = [
     (QDA, {}, TWO),
     (QDA, {"solver": "eigen", "shrinkage": "auto"}, UNEVEN),
     ("GaussianNB", {"var_smoothing": 0.0, "priors": [0.2, 0.3, 0.5]}, UNEVEN),
+    ("GaussianNB", {}, UNEVEN),
+    ("GaussianNB", {"var_smoothing": 0.1}, UNEVEN),
     ("NearestCentroid", {}, UNEVEN),
     ("NearestCentroid", {"shrink_threshold": 2.0, "priors": "empirical"}, UNEVEN),
     ("NearestCentroid", {"priors": [0.1, 0.9]}, TWO),
@@ -81,7 +83,9 @@ def test_arguments_and_methods(name):
         return [(p.name, p.kind, p.default) for p in inspect.signature(cls).parameters.values()]
 
     theirs, ours = THEIRS[name], getattr(E, name)
-    assert arguments(ours)[: len(arguments(theirs))] == arguments(theirs)
+    # An explicit 1e-9 means what it means in scikit-learn, so the default has to be another value.
+    expected = [(n, k, None if n == "var_smoothing" else v) for n, k, v in arguments(theirs)]
+    assert arguments(ours)[: len(expected)] == expected
     assert {method for method in dir(theirs) if not method.startswith("_")} <= set(dir(ours))
 
 
@@ -106,6 +110,8 @@ def test_results(name, arguments, y):
         for a, b in pairs:
             if np.asarray(b).dtype.kind != "f":
                 np.testing.assert_array_equal(a, b)
+            elif item == "epsilon_":
+                close(a, np.full(4, b))
             elif item == "predict_log_proba":  # scikit-learn takes the log of a rounded probability
                 close(np.exp(a), np.exp(b))
             else:

@@ -29,6 +29,8 @@ class NearestCentroid(GaussianClassifier):
         missing: Whether NaN in a row to score is an ``"error"``, or left out (``"marginalize"``).
     """
 
+    _rescaled_priors = "The priors do not sum to 1. Normalizing such that it sums to one."
+
     def __init__(
         self,
         metric: Literal["euclidean"] = "euclidean",

@@ -10,11 +10,12 @@ from sklearn.utils import Tags, assert_all_finite, check_consistent_length, colu
 from sklearn.utils.multiclass import check_classification_targets
 
 from mvjax._core import checks
+from mvjax._core.arrays import in_standard_types
 from mvjax._core.checks import Policy
 from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Record
 from mvjax._rows.shards import on_shards
-from mvjax._rows.staging import HostBatch
+from mvjax._rows.staging import HostBatch, put_beside, stays_on_device
 from mvjax.estimators._base import Estimator, ScoreFunction, atomic, attribute, warn
 
 
@@ -24,6 +25,9 @@ class Classifier(ClassifierMixin, Estimator):
     _functions: ModuleType  # mvjax.discriminant or mvjax.discrete
     missing: Policy
     classes_: np.ndarray
+    # scikit-learn's classes word these differently, and programs match on the words.
+    _negative_priors = "priors must be non-negative"
+    _rescaled_priors = "The priors do not sum to 1. Renormalizing."
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -48,9 +52,11 @@ class Classifier(ClassifierMixin, Estimator):
         if classes is None and known is None:
             raise ValueError("classes must be passed on the first call to partial_fit.")
         listed = np.unique(column_or_1d(known if classes is None else classes))
-        _check_two_classes(listed)
         if known is not None and not np.array_equal(listed, known):
-            raise ValueError(f"classes={listed!r} is not the same as on the last call: {known!r}.")
+            raise ValueError(
+                f"classes={listed!r} is not the same as on last call to partial_fit: {known!r}."
+            )
+        _check_two_classes(listed)
         return self._update(X, y, listed if known is None else known, sample_weight, final=False)
 
     def predict(self, X: RowsLike) -> NumpyOrJax:
@@ -61,6 +67,8 @@ class Classifier(ClassifierMixin, Estimator):
         if isinstance(codes, jax.Array) and self.classes_.dtype.kind in "fiub":
             table = self.classes_.astype(jax.dtypes.canonicalize_dtype(self.classes_.dtype))
             if np.array_equal(table, self.classes_):
+                if not stays_on_device(codes):
+                    return put_beside(codes, table.take(jax.device_get(codes)))
                 return _decode_labels(jax.device_put(table), codes)
         return self.classes_.take(jax.device_get(codes))
 
@@ -89,16 +97,22 @@ class Classifier(ClassifierMixin, Estimator):
     def _as_decision_function(self, scores: NumpyOrJax, shift: float = 0.0) -> NumpyOrJax:
         """Scores in scikit-learn's shape: for two classes, the second's lead over the first."""
         with self._precision_scope(scores):
+            if isinstance(scores, jax.Array) and not stays_on_device(scores):
+                values = self._as_decision_function(jax.device_get(scores), shift)
+                return put_beside(scores, np.asarray(values))
             return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores + float(shift)
 
     def _validate_priors(self, priors: NumbersLike | None) -> Any:
         """``priors``, once checked. Any: compiled functions take lists, though not so typed."""
         if priors is not None and np.shape(priors) != self.classes_.shape:
             raise ValueError(
-                f"priors must have one entry for each of {len(self.classes_)} classes: {priors!r}."
+                "Number of priors must match number of classes: priors must have one entry for "
+                f"each of {len(self.classes_)} classes; got {priors!r}."
             )
+        if priors is not None and np.asarray(priors).min() < 0:
+            raise ValueError(f"{self._negative_priors}; got {priors!r}.")
         if priors is not None and abs(np.asarray(priors).sum() - 1) > 1e-5:
-            warn("The priors do not sum to 1. Renormalizing.")
+            warn(self._rescaled_priors)
         return priors
 
     def _update(
@@ -135,6 +149,7 @@ def read_labels(y: LabelsLike) -> tuple[np.ndarray, np.ndarray]:
     """``y`` as checked labels, and the distinct ones; on the host, since JAX has no strings."""
     if y is None:
         raise ValueError("A classifier requires y to be passed, but the target y is None.")
+    y = in_standard_types(y)
     labels = column_or_1d(jax.device_get(y) if isinstance(y, jax.Array) else y, warn=True)
     try:
         assert_all_finite(labels, input_name="y")
@@ -163,7 +178,8 @@ def _encode_labels(y: LabelsLike, classes: np.ndarray | None) -> tuple[np.ndarra
         _check_two_classes(classes)
     if len(unlisted := seen[~np.isin(seen, classes)]):
         raise ValueError(
-            f"y has labels {unlisted.tolist()} that are not in classes={classes.tolist()}."
+            f"The target labels {unlisted.tolist()} in y do not exist in the initial classes "
+            f"{classes.tolist()}."
         )
     as_given = labels.dtype.kind in "iu" and np.array_equal(classes, np.arange(len(classes)))
     return classes, (labels if as_given else np.searchsorted(classes, labels)).astype(np.int32)

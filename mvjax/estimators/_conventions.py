@@ -12,7 +12,7 @@ from mvjax._core.dtypes import working_dtype
 from mvjax._core.host_types import NumbersLike, NumpyOrJax
 from mvjax._linalg.arithmetic import matmul
 from mvjax.discriminant import Discriminant, form_of
-from mvjax.moments import Moments
+from mvjax.moments import Moments, total
 
 Norm = Literal["frobenius", "spectral"]
 
@@ -36,6 +36,21 @@ def with_covariances(moments: Moments, covariances: list[np.ndarray]) -> Moments
     """The class ``moments``, changed so that their covariances are those given."""
     stack = jnp.array(covariances, moments.mean.dtype)
     return moments.replace(scatter=moments.weight[:, None, None] * stack)
+
+
+@compiled()
+def smoothed(moments: Moments, share: float | None) -> tuple[Moments, jax.Array]:
+    """Diagonal class ``moments`` with naive Bayes's ε added to each variance, and ε by column.
+
+    ε is ``share`` of the largest overall variance. With None it is 1e-9 of that, but at most 1e-4
+    of the column's own, so that a column in large units cannot drown the others.
+    """
+    variances = total(moments).variance()
+    if share is None:
+        added = jnp.minimum(1e-9 * variances.max(), 1e-4 * variances)
+    else:
+        added = jnp.full_like(variances, jnp.asarray(share, variances.dtype) * variances.max())
+    return moments.replace(scatter=moments.scatter + moments.weight[:, None] * added[None]), added
 
 
 def principal_variances(model: Discriminant) -> list[jax.Array]:
@@ -67,6 +82,18 @@ def precisions(model: Discriminant) -> jax.Array:
 def precision_factors(model: Discriminant) -> jax.Array:
     """The upper triangles U, or the diagonals, with U Uᵀ each covariance's inverse."""
     return model.whiteners if form_of(model.kind).diagonal else model.whiteners.mT
+
+
+def are_precisions(precisions: NumbersLike, *, matrices: bool) -> bool:
+    """Whether these are symmetric positive-definite ``matrices``, or else positive numbers."""
+    given = np.asarray(precisions, float)
+    if not matrices:
+        return bool((given > 0).all())
+    try:
+        scales = np.linalg.norm(np.linalg.cholesky(given), axis=-1)
+    except np.linalg.LinAlgError:
+        return False
+    return bool((abs(given - given.mT) <= 1e-3 * scales[..., None] * scales[..., None, :]).all())
 
 
 def mixture_covariances(precisions: NumbersLike, covariance_type: str, d: int) -> np.ndarray:

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from mvjax import gaussian, moments
-from mvjax._core import checks
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.status import Status
 from mvjax._estimation.intensity import ledoit_wolf_intensity, oas_intensity
@@ -19,10 +18,15 @@ from mvjax.estimators._base import (
     attribute,
     not_finite,
     status_of,
+    warn,
     warn_if_unresolved,
     warn_of_small_weights,
 )
 from mvjax.moments import about_origin
+
+
+class UnknownNormError(ValueError, NotImplementedError):
+    """Caught both as mvjax's other bad arguments are, and as scikit-learn's unknown norm is."""
 
 
 class EmpiricalCovariance(Estimator):
@@ -79,12 +83,15 @@ class EmpiricalCovariance(Estimator):
         squared: bool = True,
     ) -> float:
         """The distance to ``comp_cov``; ``scaling`` divides its square by the feature count."""
-        checks.choice("norm", norm, ("frobenius", "spectral"))
+        if norm not in ("frobenius", "spectral"):
+            raise UnknownNormError(f"norm must be 'frobenius' or 'spectral'; got {norm!r}.")
         error = np.asarray(comp_cov) - self.covariance_
         return _conventions.matrix_norm(error, norm, scaled=scaling, squared=squared)
 
     def _update(self, X: RowsLike, sample_weight: NumbersLike | None, *, final: bool) -> Self:
         rows = self._training_batch(X, sample_weight)
+        if final and len(rows.X) == 1:
+            warn("Only one sample available. You may want to reshape your data array.")
         with self._precision_scope():
             self._merge_into("moments_", self._moments_of(rows))
             summary = about_origin(self.moments_) if self.assume_centered else self.moments_

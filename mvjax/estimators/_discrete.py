@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +43,10 @@ class _DiscreteNB(NaiveBayes):
         self._merge_into("counts_", counts)
         alpha = np.asarray(self.alpha, float)
         if not self.force_alpha and 0 <= alpha.min() < 1e-10:
-            warn("alpha is under 1e-10, and is raised to it. Use force_alpha=True to keep it.")
+            warn(
+                "alpha too small will result in numeric errors, setting alpha = 1.0e-10. Use "
+                "force_alpha=True to keep it."
+            )
             alpha = np.maximum(alpha, 1e-10)
         priors = self._validate_priors(self.class_prior)
         priors = 1.0 if priors is None and not self.fit_prior else priors
@@ -161,12 +165,14 @@ class CategoricalNB(_DiscreteNB):
         least = np.asarray(1 if self.min_categories is None else self.min_categories)
         if least.dtype.kind not in "iu" or least.shape not in ((), X.shape[1:]) or least.min() < 1:
             raise ValueError(
-                f"min_categories must be a positive whole number, or one for each of {X.shape[1]} "
-                f"features; got {self.min_categories!r}."
+                f"'min_categories' should have shape () or ({X.shape[1]},), and hold positive "
+                f"whole numbers; got {self.min_categories!r}."
             )
         counted = X if weights is None or weights.all() else np.asarray(X)[np.asarray(weights) != 0]
         check_non_negative(np.atleast_2d(counted.min(initial=0)), "CategoricalNB (input X)")
-        largest = np.nan_to_num(np.asarray(counted.max(0, initial=0), float), posinf=0)
+        if counted is not X:  # bagging gives weight 0 to rows that it will later score
+            X = np.nan_to_num(np.asarray(X), posinf=0)
+        largest = np.nan_to_num(np.asarray(X.max(0, initial=0), float), posinf=0)
         sizes = np.maximum(np.minimum(largest, 2**62).astype(int) + 1, least)
         if "counts_" in vars(self):  # keep the shape, and so the compiled code, from batch to batch
             sizes = np.maximum(sizes, self.counts_.n_categories)
@@ -187,6 +193,16 @@ class CategoricalNB(_DiscreteNB):
         unknown = (values < 0) | (values >= self.n_categories_) | (values % 1 > 0)
         cause = "an unknown category (see min_categories, and unknown='marginalize')"
         return [(cause, unknown & (self.unknown == "error"))]
+
+    def _raise_for_row(self, X: NumpyOrJax, row: int, missing: Policy | None) -> NoReturn:
+        try:
+            super()._raise_for_row(X, row, missing)
+        except ValueError as error:
+            if self.unknown == "error" and (np.asarray(X[row]) < 0).any():
+                error.args = (
+                    f"Negative values in data passed to CategoricalNB (input X). {error}",
+                )
+            raise
 
     def _by_feature(self, table: jax.Array) -> list[np.ndarray]:
         return np.split(np.asarray(table), np.cumsum(self.counts_.n_categories)[:-1], axis=1)

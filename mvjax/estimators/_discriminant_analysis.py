@@ -1,19 +1,22 @@
 """scikit-learn's linear and quadratic discriminant analysis."""
 
+import copy
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from mvjax import discriminant, fisher
 from mvjax._core import checks
 from mvjax._core.checks import Policy
 from mvjax._core.compiled import as_jit_argument
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._core.records import Record
+from mvjax._core.status import Status
 from mvjax._estimation.intensity import moments_of, shrink_standardised
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._rows.staging import HostBatch
@@ -23,6 +26,7 @@ from mvjax.estimators._base import (
     attribute,
     not_finite,
     raise_unsupported,
+    status_of,
     warn_of_small_weights,
 )
 from mvjax.estimators._classifier import fitted_priors
@@ -50,9 +54,14 @@ class _DiscriminantAnalysis(GaussianClassifier):
         """Fit ``model_``, with the class covariances that the arguments call for."""
         build = functools.partial(self._fit_model, kind=kind, final=final, floor=self.tol)
         if self.covariance_estimator is not None:
-            if self.shrinkage or rows.weights is not None or not final:
+            if self.shrinkage:
+                raise ValueError(
+                    "covariance_estimator and shrinkage parameters are not None. Only one of the "
+                    "two can be set: together they are not supported."
+                )
+            if not final:
                 raise_unsupported(
-                    "covariance_estimator", self.covariance_estimator, _ESTIMATOR_STANDS_ALONE
+                    "covariance_estimator", self.covariance_estimator, "partial_fit keeps no rows"
                 )
             self._add_moments(rows)
             build(self._from_covariance_estimator(rows), None, options=options)
@@ -73,11 +82,30 @@ class _DiscriminantAnalysis(GaussianClassifier):
     def _from_covariance_estimator(self, rows: HostBatch) -> Moments:
         """``moments_``, with each class's covariance as ``covariance_estimator`` gives it."""
         X, y = np.asarray(rows.X), np.asarray(rows.labels)
-        each = (clone(self.covariance_estimator).fit(X[y == k]) for k in np.unique(y))
-        return _conventions.with_covariances(self.moments_, [e.covariance_ for e in each])
+        weights = np.ones(len(X)) if rows.weights is None else np.asarray(rows.weights)
+        members = ((y == k) & (weights > 0) for k in range(len(self.classes_)))
+        covariances = [self._class_covariance(X[each], weights[each]) for each in members]
+        return _conventions.with_covariances(self.moments_, covariances)
 
-
-_ESTIMATOR_STANDS_ALONE = "it cannot be combined with shrinkage, sample_weight or partial_fit"
+    def _class_covariance(self, X: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """What ``covariance_estimator`` makes of one class's rows, each ``weights`` times over."""
+        if not len(X):
+            return np.zeros((X.shape[1], X.shape[1]))
+        # Any: it needs only a fit method, so it may not be one that scikit-learn can clone.
+        estimator: Any = copy.copy(self.covariance_estimator)
+        if (weights == 1).all():
+            estimator.fit(X)
+        elif has_fit_parameter(estimator, "sample_weight"):
+            estimator.fit(X, sample_weight=weights)
+        elif (weights % 1 == 0).all():
+            estimator.fit(X.repeat(weights.astype(int), axis=0))
+        else:
+            raise_unsupported(
+                "covariance_estimator", estimator, "it takes no weights, and these are not whole"
+            )
+        if not hasattr(estimator, "covariance_"):
+            raise ValueError(f"{type(estimator).__name__} does not have a covariance_ attribute.")
+        return np.atleast_2d(estimator.covariance_)
 
 
 class LinearDiscriminantAnalysis(
@@ -153,7 +181,12 @@ class LinearDiscriminantAnalysis(
         checks.choice("solver", self.solver, ("svd", "lsqr", "eigen"))
         most = min(len(self.classes_) - 1, rows.X.shape[1])
         self._n_components_ = most if self.n_components is None else self.n_components
-        checks.whole_number("n_components", self._n_components_, 1, most)
+        checks.whole_number("n_components", self._n_components_, 1)
+        if self._n_components_ > most:
+            raise ValueError(
+                "n_components cannot be larger than min(n_features, n_classes - 1): it must be "
+                f"at most {most}; got {self.n_components}."
+            )
         if self.shrinkage is not None and np.ndim(self.shrinkage):
             raise_unsupported("shrinkage", self.shrinkage, "it must be one number")
         self._estimate(rows, "linear", Regularisation(), final=final)
@@ -220,3 +253,15 @@ class QuadraticDiscriminantAnalysis(_DiscriminantAnalysis):
             raise ValueError(f"reg_param must lie in [0, 1]; got {self.reg_param!r}.")
         options = Regularisation.given(scale=1 - self.reg_param, ridge=self.reg_param)
         self._estimate(rows, "quadratic", options, final=final)
+
+    def _raise_if_faulty(self, record: Record) -> None:
+        try:
+            super()._raise_if_faulty(record)
+        except ValueError as error:
+            if status_of(record) != Status.SINGULAR_CLASS:
+                raise
+            k = int(record.fault[1])
+            cause = f"The covariance matrix of class {self.classes_[k]} is not full rank."
+            if "moments_" in vars(self) and self.moments_.count[k] == 1:
+                cause += f" y has only 1 sample in class {self.classes_[k]}."
+            raise np.linalg.LinAlgError(f"{cause} {error}") from None  # a kind of ValueError

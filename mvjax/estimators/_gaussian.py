@@ -21,6 +21,7 @@ from mvjax._estimation.wide import WideScatter, is_wide, wide_scatter
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.discriminant import Kind, form_of
+from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     Folds,
     atomic,
@@ -358,15 +359,18 @@ class GaussianNB(NaiveBayes, GaussianClassifier):
 
     Args:
         priors: A probability for each class; by default its share of the rows.
-        var_smoothing: The share of each column's overall variance that its class variances gain.
+        var_smoothing: The share of the largest column variance that every variance gains. By
+            default 1e-9, but no column gains more than 1e-4 of its own overall variance.
         missing: Whether NaN in a row to score is an ``"error"``, or left out (``"marginalize"``).
     """
+
+    _negative_priors = "Priors must be non-negative"
 
     def __init__(
         self,
         *,
         priors: NumbersLike | None = None,
-        var_smoothing: float = 1e-9,
+        var_smoothing: float | None = None,
         missing: Policy = "error",
     ) -> None:
         self.priors = priors
@@ -377,9 +381,27 @@ class GaussianNB(NaiveBayes, GaussianClassifier):
     var_ = attribute(lambda self: self.model_.covariances)
     class_count_ = attribute(lambda self: self.moments_.weight)
     class_prior_ = fitted_priors
-    epsilon_ = attribute(lambda self: self.var_smoothing * moments.total(self.moments_).variance())
+
+    @attribute
+    def epsilon_(self) -> NumpyOrJax:
+        """What each column's variances gained."""
+        if self.var_smoothing is not None and self._is_from_first_release():
+            return self.var_smoothing * moments.total(self.moments_).variance()
+        return self._epsilon_
+
+    def _is_from_first_release(self) -> bool:
+        """Whether the first release fitted this, with a share of each column's own variance."""
+        return self.__sklearn_is_fitted__() and "_epsilon_" not in vars(self)
 
     def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
+        share = self.var_smoothing
+        if share is not None and not 0 <= share < np.inf:
+            raise ValueError(f"var_smoothing must be finite and not negative; got {share!r}.")
         self._add_moments(rows, diagonal=True)
-        options = Regularisation.given(smoothing=self.var_smoothing)
-        self._fit_model(self.moments_, None, "naive_bayes", options, final=final, floor=0)
+        summary = self.moments_
+        if share is None or not self._is_from_first_release():
+            summary, self._epsilon_ = _conventions.smoothed(summary, share)
+            # Any smoothing above zero lifts variances clear of rounding, which ε alone may not.
+            share = 0.0 if share == 0 else 1e-30
+        options = Regularisation.given(smoothing=share)
+        self._fit_model(summary, None, "naive_bayes", options, final=final, floor=0)

@@ -13,10 +13,19 @@ from sklearn.utils.validation import check_is_fitted
 from mvjax import discriminant, mixture
 from mvjax._core import checks
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._core.records import Record
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._rows.staging import HostBatch
 from mvjax.estimators import _conventions
-from mvjax.estimators._base import Estimator, atomic, attribute, not_finite, warn
+from mvjax.estimators._base import (
+    MENDED_BY_MORE_ROWS,
+    Estimator,
+    atomic,
+    attribute,
+    not_finite,
+    status_of,
+    warn,
+)
 from mvjax.mixture import Mixture
 
 CovarianceType = Literal["full", "tied", "diag", "spherical"]
@@ -28,6 +37,11 @@ _KINDS: dict[CovarianceType, discriminant.Kind] = {
     "diag": "naive_bayes",
     "spherical": "naive_bayes",  # shrunk in full, so that each component has one variance
 }
+_COLLAPSED = (
+    "Fitting the mixture model failed because some components have ill-defined empirical "
+    "covariance (for instance caused by singleton or collapsed samples). Try to decrease the "
+    "number of components, increase reg_covar, or scale the input data."
+)
 
 
 class GaussianMixture(DensityMixin, Estimator):
@@ -127,7 +141,7 @@ class GaussianMixture(DensityMixin, Estimator):
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Random rows and their components, in the order of the components."""
         check_is_fitted(self)
-        checks.whole_number("n_samples", n_samples, 1)
+        checks.whole_number("Invalid value for 'n_samples': it", n_samples, 1)
         seed = check_random_state(self.random_state).randint(2**31)
         with self._precision_scope():
             X, labels = jax.device_get(mixture.sample(jax.random.key(seed), self.model_, n_samples))
@@ -138,6 +152,7 @@ class GaussianMixture(DensityMixin, Estimator):
     def _fit_from(self, earlier: Mixture | None, X: RowsLike) -> Self:
         rows = self._training_batch(X, None)
         self._check_arguments(len(rows.X))
+        self._check_start(rows.X.shape[1])
         rng = check_random_state(self.random_state)
         with self._precision_scope():
             starts = [earlier] if earlier else (self._start(rows, rng) for _ in range(self.n_init))
@@ -148,7 +163,8 @@ class GaussianMixture(DensityMixin, Estimator):
         self.converged_ = bool(model.converged)
         if self.max_iter and not self.converged_:
             warn(
-                "Best performing initialization did not converge: raise max_iter or tol.",
+                "Best performing initialization did not converge. Try different init parameters, "
+                "or increase max_iter, tol, or check for degenerate data.",
                 ConvergenceWarning,
             )
         return self
@@ -167,6 +183,39 @@ class GaussianMixture(DensityMixin, Estimator):
                 "Expected n_samples >= n_components, and at least 2, but got "
                 f"n_components = {self.n_components}, n_samples = {n_rows}."
             )
+
+    def _check_start(self, d: int) -> None:
+        """Check the parameters that were given to start from."""
+        k, form = self.n_components, self.covariance_type
+        shapes = {"full": (k, d, d), "tied": (d, d), "diag": (k, d), "spherical": (k,)}
+        for name, given, shape in [
+            ("weights", self.weights_init, (k,)),
+            ("means", self.means_init, (k, d)),
+            (f"{form} precision", self.precisions_init, shapes[form]),
+        ]:
+            if given is not None and np.shape(given) != shape:
+                raise ValueError(
+                    f"The parameter '{name}' should have the shape of {shape}, but got "
+                    f"{np.shape(given)}."
+                )
+        if self.weights_init is not None and (weights := np.asarray(self.weights_init)).min() < 0:
+            raise ValueError(
+                "The parameter 'weights' should be in the range [0, 1], but got max value "
+                f"{weights.max():.5f}, min value {weights.min():.5f}."
+            )
+        if self.precisions_init is not None:
+            matrices = form in ("full", "tied")
+            if not _conventions.are_precisions(self.precisions_init, matrices=matrices):
+                wanted = "symmetric, positive-definite" if matrices else "positive"
+                raise ValueError(f"'{form} precision' should be {wanted}.")
+
+    def _raise_if_faulty(self, record: Record) -> None:
+        try:
+            super()._raise_if_faulty(record)
+        except ValueError as error:
+            if status_of(record) in MENDED_BY_MORE_ROWS:
+                error.args = (f"{_COLLAPSED} {error}",)
+            raise
 
     def _options(self) -> Regularisation:
         spherical = self.covariance_type == "spherical"
@@ -202,8 +251,6 @@ class GaussianMixture(DensityMixin, Estimator):
             covariances = first.covariances[0] if kind == "linear" else first.covariances
             found = {"weights": first.weights, "means": first.means, "covariances": covariances}
             parameters = jax.device_get(found) | parameters
-        if (shape := parameters["means"].shape) != (self.n_components, rows.X.shape[1]):
-            raise ValueError(f"means_init must have a row for each component; got shape {shape}.")
         return mixture.from_parameters(**parameters, kind=kind)
 
     def _assign(self, rows: HostBatch, rng: np.random.RandomState) -> HostBatch:

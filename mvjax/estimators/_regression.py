@@ -6,17 +6,21 @@ from typing import Any, Literal, Self, get_args
 
 import jax
 import numpy as np
+from sklearn import get_config
 from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.metrics import get_scorer
 from sklearn.model_selection import GridSearchCV
 from sklearn.utils import check_array, check_consistent_length
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 from sklearn.utils.validation import check_is_fitted
 
 from mvjax import moments, regression
 from mvjax._core import checks
+from mvjax._core.arrays import as_numbers, in_standard_types
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.status import Status
 from mvjax._rows.batch import Batch
-from mvjax._rows.staging import HostBatch
+from mvjax._rows.staging import HostBatch, pad_rows, put_beside, stays_on_device
 from mvjax.estimators._base import (
     Estimator,
     Folds,
@@ -39,19 +43,19 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
     moments_: moments.Moments
 
     coef_ = attribute(lambda self: self._validated_model().coef.T)
-    intercept_ = attribute(
-        lambda self: self._validated_model().intercept if self.fit_intercept else 0.0
-    )
+
+    @attribute
+    def intercept_(self) -> jax.Array | float:
+        """The constant term: one for each column of ``y``, or a number if ``y`` is a vector."""
+        if not self.fit_intercept:
+            return 0.0
+        intercept = self._validated_model().intercept
+        return intercept.reshape(-1) if vars(self).get("_target_columns_") else intercept
 
     @atomic
     def fit(self, X: RowsLike, y: NumbersLike, sample_weight: NumbersLike | None = None) -> Self:
         """Fit, reading the rows again to refine if their conditioning calls for it."""
-        rows = self._regression_batch(X, y, sample_weight)
-        with self._precision_scope():
-            if len(rows.X) >= rows.X.shape[1]:
-                self.moments_ = self._moments_of(_with_target_matrix(rows))
-            self._fit_targets(functools.partial(self._solve_from_rows, rows), rows, final=True)
-        return self
+        return self._fit_rows(self._regression_batch(X, y, sample_weight), self._choose_ridges)
 
     @atomic
     def partial_fit(
@@ -70,7 +74,7 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
                 n_targets=_target_matrix(rows).shape[1],
                 intercept=self.fit_intercept,
             )
-            self._fit_targets(solve, rows, final=False)
+            self._fit_targets(solve, rows, self._choose_ridges(rows), final=False)
             if status_of(self.model_) == Status.OK and self.model_.whitener is not None:
                 warn_if_unresolved(self.moments_, self.model_.whitener, self.model_.rank)
         return self
@@ -78,6 +82,15 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
     def predict(self, X: RowsLike) -> NumpyOrJax:
         """``X @ coef_.T + intercept_``, computed about the mean."""
         return self._score(regression.predict, X, failed=not_finite)
+
+    def _fit_rows(self, rows: HostBatch, choose_ridges: Callable[[HostBatch], NumbersLike]) -> Self:
+        """Fit to all the rows at once."""
+        with self._precision_scope():
+            if len(rows.X) >= rows.X.shape[1]:
+                self.moments_ = self._moments_of(_with_target_matrix(rows))
+            solve = functools.partial(self._solve_from_rows, rows)
+            self._fit_targets(solve, rows, choose_ridges(rows), final=True)
+        return self
 
     def _choose_ridges(self, rows: HostBatch) -> NumbersLike:
         """Check the arguments, and return one ridge or one a target."""
@@ -93,8 +106,11 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         """The checked rows and weights, with the targets in the precision of the fit."""
         if y is None:
             raise ValueError("A regression requires y to be passed, but the target y is None.")
+        if len(shape := getattr(sample_weight, "shape", ())) > 1:
+            raise ValueError(f"Sample weights must be 1D array or scalar; got shape {shape}.")
         rows = self._training_batch(X, sample_weight)
         dtype = np.float64 if self._double_ else np.float32
+        y = in_standard_types(y)
         if isinstance(y, jax.Array):
             targets = y
         else:
@@ -117,13 +133,20 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         return model
 
     def _fit_targets(
-        self, solve: Callable[..., regression.Regression], rows: HostBatch, *, final: bool
+        self,
+        solve: Callable[..., regression.Regression],
+        rows: HostBatch,
+        alpha: NumbersLike,
+        *,
+        final: bool,
     ) -> None:
         """Set ``model_`` from ``solve(ridge=...)``, called once for each ridge."""
-        ridges, t = np.ravel(self._choose_ridges(rows)).astype(float), _target_matrix(rows).shape[1]
+        ridges, t = np.ravel(alpha).astype(float), _target_matrix(rows).shape[1]
+        self._target_columns_ = _targets(rows).ndim == 2
         if len(ridges) not in (1, t):
             raise ValueError(
-                f"alpha must be a number, or one for each of {t} targets; got {ridges}."
+                f"Number of targets and number of penalties do not correspond: {len(ridges)} != "
+                f"{t}. alpha must be a number, or one for each target."
             )
         model = regression.join_targets([solve(ridge=ridge) for ridge in ridges])
         self._set_model(
@@ -193,8 +216,22 @@ class LinearRegression(_LeastSquares):
         self.predict(X)  # raises for a row that cannot be scored
         X = self._validate_rows(X, reset=False)
         with self._precision_scope(X):
-            bounds = regression.interval(self.model_, X, weighting=weighting, **options)
-        return bounds if isinstance(X, jax.Array) else jax.device_get(bounds)
+            if isinstance(X, jax.Array) and stays_on_device(X):
+                return regression.interval(self.model_, X, weighting=weighting, **options)
+            if options.get("weights") is not None:
+                weights = jax.device_get(as_numbers(options["weights"]))
+                if np.shape(weights) != (len(X),):
+                    raise ValueError(
+                        f"weights must hold one value a row, shape {(len(X),)}; "
+                        f"got shape {np.shape(weights)}."
+                    )
+                options["weights"] = pad_rows(weights)
+            rows = pad_rows(jax.device_get(X))
+            padded = regression.interval(self.model_, rows, weighting=weighting, **options)
+            bounds = jax.tree.map(lambda a: a[: len(X)], jax.device_get(padded))
+            if isinstance(X, jax.Array):
+                return jax.tree.map(lambda a: put_beside(X, a), bounds)
+            return bounds
 
     def _choose_ridges(self, rows: HostBatch) -> float:
         if self.positive:
@@ -298,14 +335,54 @@ class RidgeCV(_Penalised):
 
     partial_fit = property()  # type: ignore[assignment]  # leaving rows out needs them all
 
-    def _choose_ridges(self, rows: HostBatch) -> NumbersLike:
+    @atomic
+    def fit(
+        self,
+        X: RowsLike,
+        y: NumbersLike,
+        sample_weight: NumbersLike | None = None,
+        **params: object,
+    ) -> Self:
+        """Choose ``alpha_``, and fit. Routing takes ``params`` to ``cv`` and ``scoring``."""
+        if params and not _routes_metadata():
+            raise ValueError(
+                f"Passing {sorted(params)} to RidgeCV.fit is only supported if "
+                "enable_metadata_routing=True, which sklearn.set_config sets."
+            )
+        rows = self._regression_batch(X, y, sample_weight)
+        return self._fit_rows(rows, lambda rows: self._choose_ridges(rows, **params))
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Where ``fit`` sends metadata: to this estimator, its scorer and its splitter."""
+        return (
+            MetadataRouter(owner=self)
+            .add_self_request(self)
+            .add(
+                scorer=self._scorer(),
+                method_mapping=MethodMapping().add(caller="fit", callee="score"),
+            )
+            .add(splitter=self.cv, method_mapping=MethodMapping().add(caller="fit", callee="split"))
+        )
+
+    def _scorer(self) -> Callable[..., float] | None:
+        """``scoring`` as a scorer. Under metadata routing, the default asks for the weights."""
+        if self.scoring is None and _routes_metadata():
+            return get_scorer("r2").set_score_request(sample_weight=True)
+        return get_scorer(self.scoring)
+
+    def _choose_ridges(self, rows: HostBatch, **params: object) -> NumbersLike:
         checks.choice("gcv_mode", self.gcv_mode, (None, "auto", "svd", "eigen"))
+        for i, alpha in enumerate(np.ravel(self.alphas)):
+            if isinstance(alpha, np.number) and alpha < 0:
+                raise ValueError(f"alphas[{i}] == {alpha}, must be > 0.0, or exactly 0.")
         if self.store_cv_results:
             raise_unsupported(
                 "store_cv_results", True, "errors are summed a block at a time; see loo_error_"
             )
         if self.cv is not None:
-            return self._grid_search(rows)
+            return self._grid_search(rows, params)
+        if params:
+            raise_unsupported("cv", None, f"leaving one row out cannot use {sorted(params)}")
         checks.choice("Without cv, scoring", self.scoring, (None, "neg_mean_squared_error"))
         if len(rows.X) < 2:
             raise ValueError("Leaving one row out needs two or more; got 1 sample.")
@@ -320,17 +397,23 @@ class RidgeCV(_Penalised):
         self.alpha_, self.best_score_ = alphas[np.argmin(errors, 0)], -np.min(errors, 0)
         return self.alpha_
 
-    def _grid_search(self, rows: HostBatch) -> float:
+    def _grid_search(self, rows: HostBatch, params: dict[str, object]) -> float:
         if self.alpha_per_target:
             raise_unsupported("alpha_per_target", True, "it needs cv=None")
         ridge, grid = Ridge(fit_intercept=self.fit_intercept), {"alpha": np.ravel(self.alphas)}
+        if _routes_metadata():
+            ridge.set_fit_request(sample_weight=True)
         search = GridSearchCV(
-            ridge, grid, scoring=self.scoring, cv=self.cv, refit=False, error_score="raise"
+            ridge, grid, scoring=self._scorer(), cv=self.cv, refit=False, error_score="raise"
         )
         weighting = {} if rows.weights is None else {"sample_weight": rows.weights}
-        search.fit(rows.X, _targets(rows), **weighting)
+        search.fit(rows.X, _targets(rows), **weighting, **params)
         self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
         return self.alpha_
+
+
+def _routes_metadata() -> bool:
+    return get_config()["enable_metadata_routing"]
 
 
 def _targets(rows: HostBatch) -> NumpyOrJax:
