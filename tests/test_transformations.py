@@ -148,9 +148,9 @@ def test_a_grid_of_options_is_compiled_once():
     jax.monitoring.register_event_duration_secs_listener(record)
     try:
         first = scores(0.1, 0.2)
-        assert len(compiled) == 2  # one program for each bare call
+        assert len(compiled) == 3  # the fit's two stages, and the scores
         second = scores(0.7, 0.0)
-        assert len(compiled) == 2
+        assert len(compiled) == 3
     finally:
         jax.monitoring.unregister_event_duration_listener(record)
     assert not np.allclose(first, second)

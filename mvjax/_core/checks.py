@@ -26,7 +26,8 @@ POLICIES = ("error", "marginalize")
 
 def real(name: str, value: ArrayLike) -> Array:
     """``value`` as an array, in the type that it came in."""
-    array = jnp.asarray(value)
+    # For NumPy, jnp.asarray would compile a program for each new shape.
+    array = jax.device_put(value) if isinstance(value, np.ndarray) else jnp.asarray(value)
     if jnp.iscomplexobj(array):
         raise ValueError(f"Complex data not supported: {name} is {array.dtype}.")
     return array

@@ -11,6 +11,7 @@ from jax import lax
 
 from mvjax._core.arrays import as_numbers
 from mvjax._core.records import Struct, is_concrete
+from mvjax._core.sharded_batches import call_batching_on_shards
 from mvjax._core.transforms import worst_case
 
 P = ParamSpec("P")
@@ -104,7 +105,7 @@ def staged(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         names = list(inspect.signature(function).parameters)
-        guarded = borrows_arrays(function)
+        guarded = borrows_arrays(functools.partial(call_batching_on_shards, function))
 
         def prepare(name: str, value: object) -> object:
             if name not in static:

@@ -131,10 +131,6 @@ def _tail(rows: Rows, start: int) -> Rows:
     return jax.tree.map(lambda a: lax.slice_in_dim(a, start, None), rows)
 
 
-def _stack(rows: Rows, count: int, size: int) -> Rows:
-    return jax.tree.map(lambda a: a[: count * size].reshape(count, size, *a.shape[1:]), rows)
-
-
 def _map_in_place(
     function: BlockFunction[Operands, Rows, Result], size: int, operands: Operands, rows: Rows
 ) -> Result:
@@ -173,12 +169,12 @@ def _map_by_scan(
     function: BlockFunction[Operands, Rows, Result], size: int, operands: Operands, rows: Rows
 ) -> Result:
     count, rest = divmod(count_rows(rows), size)
-    function = jax.checkpoint(function, prevent_cse=False)  # keep no residual but the rows
-    blocks = lax.map(functools.partial(function, operands), _stack(rows, count, size))
+    of_block = _of_numbered_block(function, operands, rows, size)
+    blocks = lax.map(of_block, _numbered_blocks(rows, count, size))
     body = jax.tree.map(lambda a: lax.collapse(a, 0, 2), blocks)
     if not rest:
         return body
-    tail = function(operands, _tail(rows, count * size))
+    tail = jax.checkpoint(function)(operands, _tail(rows, count * size))
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), body, tail)
 
 
@@ -186,13 +182,46 @@ def _sum_by_scan(
     function: BlockFunction[Operands, Rows, Result], size: int, operands: Operands, rows: Rows
 ) -> Result:
     count, rest = divmod(count_rows(rows), size)
-    function = jax.checkpoint(function, prevent_cse=False)
+    of_block = _of_numbered_block(function, operands, rows, size)
     if rest:
-        start = function(operands, _tail(rows, count * size))
+        start = jax.checkpoint(function)(operands, _tail(rows, count * size))
     else:
         start = zeros_like_result(function, operands, _slice(rows, 0, size))
 
-    def step(total: Result, block: Rows) -> tuple[Result, None]:
-        return add(total, function(operands, block)), None
+    def step(total: Result, block: tuple[Array, Rows]) -> tuple[Result, None]:
+        return add(total, of_block(block)), None
 
-    return lax.scan(step, start, _stack(rows, count, size))[0]
+    return lax.scan(step, start, _numbered_blocks(rows, count, size))[0]
+
+
+def _numbered_blocks(rows: Rows, count: int, size: int) -> tuple[Array, Rows]:
+    stacked = jax.tree.map(lambda a: a[: count * size].reshape(count, size, *a.shape[1:]), rows)
+    return jnp.arange(count, dtype=jnp.int32), stacked
+
+
+def _of_numbered_block(
+    function: BlockFunction[Operands, Rows, Result], operands: Operands, rows: Rows, size: int
+) -> Callable[[tuple[Array, Rows]], Result]:
+    """``function`` of a block that keeps no residual but the rows.
+
+    The block's values are sliced in place, and only its derivative comes from the stack. So the
+    stack, which would be a copy of the rows, is never read, and the compiler drops it.
+    """
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def of_block(operands: Operands, fixed: Rows, number: Array, stacked: Rows) -> Result:
+        return function(
+            operands, jax.tree.map(_valued_as, _slice(fixed, number * size, size), stacked)
+        )
+
+    fixed = lax.stop_gradient(rows)
+    return lambda block: of_block(operands, fixed, *block)
+
+
+@jax.custom_jvp
+def _valued_as(value: Array, same: Array) -> Array:
+    """``value``, with the derivative of ``same``, which equals it."""
+    return value
+
+
+_valued_as.defjvp(lambda primals, tangents: (_valued_as(*primals), tangents[1]))
