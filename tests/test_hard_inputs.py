@@ -450,3 +450,8 @@ def test_ordinary_mistakes_name_their_cause(call, message):
 def test_weights_that_sum_to_one_draw_a_warning_from_shrinkage(estimator):
     with pytest.warns(UserWarning, match="counts copies"):
         estimator().fit(IRIS, sample_weight=np.full(150, 1 / 150))
+
+
+def test_a_singular_pooled_covariance_is_named_before_a_class_of_one_row():
+    X, y = np.random.default_rng(0).random((6, 8)), np.array([0, 1, 1, 2, 2, 2])
+    assert mv.discriminant.fit(X, y, 3).status == mv.Status.ZERO_VARIANCE

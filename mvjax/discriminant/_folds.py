@@ -211,7 +211,7 @@ def _each_model(
             model = estimate(fold.training, fold.training_rows, kind, fold.priors, options)
             return use(model), jnp.array(False)
         attempt = first_attempt(fold.training, kind, fold.priors, options, True)
-        return use(attempt.model), attempt.doubtful
+        return use(attempt.model), attempt.doubtful & (attempt.model.status == 0)
 
     return lax.map(jax.checkpoint(one), family)
 

@@ -304,7 +304,9 @@ def _assemble(
     else:
         factored = factor_full(covariances, layout, can_reread=can_reread)
     model = _of_factors(kind, layout, factored, 1.0 if kind in MEANS_ONLY else priors, fault)
-    return Attempt(model, factored.doubtful & (model.status == 0), layout, blend)
+    # Care also shows whether a singular class is the effect of a singular pooled covariance.
+    unsettled = (model.status == 0) | (model.status == Status.SINGULAR_CLASS.value)
+    return Attempt(model, factored.doubtful & unsettled, layout, blend)
 
 
 def _of_factors(
@@ -341,9 +343,11 @@ def _refactor(
 @compiled()
 def _with_factors(model: Discriminant, factored: Factored) -> Discriminant:
     structure, offsets = factored.structure, model.means - model.centre[None]
+    is_effect = model.status == Status.SINGULAR_CLASS.value
+    finds_cause = is_effect & (factored.fault[0] == Status.ZERO_VARIANCE.value)
     return model.replace(
         structure=structure,
         null_space=factored.null_space,
         slopes=structure.first().solve(offsets) if len(structure) == 1 else None,
-        fault=status.first(model.fault, factored.fault),
+        fault=jnp.where(finds_cause, factored.fault, status.first(model.fault, factored.fault)),
     )
