@@ -104,8 +104,8 @@ FAULTS = [
     Fault(
         "distances are expanded however far away a class is",
         "_passes/distances/xla.py",
-        "32 * d)).any()",
-        "jnp.inf)).any()",
+        "32 * d)",
+        "jnp.inf)",
         xla_form("linear_decisions-far-CPU"),
     ),
     Fault(
