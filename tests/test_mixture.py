@@ -79,6 +79,9 @@ def test_the_wrapper_keeps_the_likeliest_start():
     options = {"init_params": "random", "n_init": 3, "random_state": 1}
     ours, theirs = (m(3, **options).fit(IRIS) for m in (GaussianMixture, reference.GaussianMixture))
     close(ours.means_, theirs.means_, 1e-7)
+    rows, labels = ours.sample(37)
+    assert rows.shape == (37, 4)
+    assert (np.diff(labels) >= 0).all()
 
 
 def test_several_starts_find_the_clusters_in_float32_whatever_the_units():

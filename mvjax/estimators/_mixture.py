@@ -15,7 +15,7 @@ from mvjax._core import checks
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Record
 from mvjax._estimation.regularisation import Regularisation
-from mvjax._rows.staging import HostBatch
+from mvjax._rows.staging import HostBatch, padded_length
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     MENDED_BY_MORE_ROWS,
@@ -144,8 +144,9 @@ class GaussianMixture(DensityMixin, Estimator):
         checks.whole_number("Invalid value for 'n_samples': it", n_samples, 1)
         seed = check_random_state(self.random_state).randint(2**31)
         with self._precision_scope():
-            X, labels = jax.device_get(mixture.sample(jax.random.key(seed), self.model_, n_samples))
-        order = np.argsort(labels, stable=True)
+            drawn = mixture.sample(jax.random.key(seed), self.model_, padded_length(n_samples))
+        X, labels = jax.device_get(drawn)
+        order = np.argsort(labels[:n_samples], stable=True)
         return X[order], labels[order]
 
     @atomic
