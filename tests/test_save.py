@@ -183,7 +183,8 @@ def test_any_array_of_the_wrong_shape_or_type_is_refused(path):
     for name in members.keys() - {"mvjax.npy"}:
         array = np.load(io.BytesIO(members[name]))
         longer = np.concatenate([array, array], -1) if array.ndim else array[None]
-        for wrong in longer, array[None], array.astype(int if array.dtype == float else float):
+        other_type = {"f": int, "i": bool, "b": float}[array.dtype.kind]
+        for wrong in longer, array[None], array.astype(other_type):
             with pytest.raises(ValueError, match="damaged"):
                 opened(zipped(members | {name: npy(wrong)}))
 
@@ -244,6 +245,24 @@ def test_stacks_round_trip(batch):
         one = mv.load(FORMAT_2 / f"{name}.npz")
         stack = jax.tree.map(lambda a: np.broadcast_to(a, batch + a.shape), one)
         chex.assert_trees_all_equal(opened(saved(stack)), stack, strict=True)
+
+
+MAPPED = {
+    "cast": lambda: jax.tree.map(
+        lambda a: a.astype("float32"), mv.discriminant.fit(IRIS, SPECIES, 3)
+    ),
+    "one_class": lambda: jax.tree.map(lambda a: a[1], mv.moments.by_class(IRIS, SPECIES, 3)),
+    "last_axis": lambda: jax.vmap(mv.gaussian.fit, out_axes=-1)(IRIS.reshape(3, 50, 4)),
+}
+"""What the first release ran to write tests/format-1-mapped. Never write those files again."""
+
+
+@pytest.mark.parametrize("name", MAPPED)
+def test_records_that_users_cast_sliced_or_stacked_open_from_either_format(name):
+    record = MAPPED[name]()
+    chex.assert_trees_all_equal(opened(saved(record)), record, strict=True)
+    released = mv.load(FORMAT_1.with_name("format-1-mapped") / f"{name}.npz")
+    chex.assert_trees_all_close(*(jax.tree.leaves(r)[:4] for r in (released, record)), rtol=1e-6)
 
 
 def test_a_record_that_would_not_open_is_not_saved():

@@ -10,7 +10,7 @@ from mvjax._core.records import RECORDS, Record, to_device
 from mvjax._linalg.structures import Covariances
 from mvjax._save import wrappers
 from mvjax._save.archive import Arrays
-from mvjax._save.shapes import check_record
+from mvjax._save.shapes import build_record
 
 Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
 
@@ -43,7 +43,7 @@ def encode(value: object, arrays: Arrays) -> Json:
         case dict():
             return ["dict", fields(value)]
         case Record():
-            check_record(value)  # so that nothing is written that would not open
+            build_record(type(value), vars(value))  # so that nothing is written that would not open
             return ["record", [type(value).__name__, fields(vars(value))]]
         case Covariances():
             return ["structure", [type(value).__name__, fields(vars(value))]]
@@ -79,10 +79,7 @@ def decode(node: Any, arrays: Arrays) -> Any:
         case ["dict", values]:
             return fields(values)
         case ["record", [name, values]]:
-            with jax.enable_x64(True):  # a record of format 1 derives fields, in its own type
-                record = RECORDS[name](**fields(values))
-            check_record(record)
-            return record
+            return build_record(RECORDS[name], fields(values))
         case ["structure", [name, values]]:
             return {cls.__name__: cls for cls in Covariances.__subclasses__()}[name](
                 **fields(values)

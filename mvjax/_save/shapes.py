@@ -1,12 +1,13 @@
 """Whether a record's fields have the types and shapes that their annotations declare."""
 
+import contextlib
 import dataclasses
 import types
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import jax
 import numpy as np
-from jaxtyping import AbstractArray, Array, Float, Shaped, jaxtyped
+from jaxtyping import AbstractArray, Array, Float, Int, Real, Shaped, jaxtyped
 
 from mvjax._core.records import Record, Struct
 from mvjax._linalg.low_rank import LowRank
@@ -18,6 +19,33 @@ from mvjax.moments import Moments
 from mvjax.regression import Summary
 
 Shape = tuple[int, ...]
+Tree = TypeVar("Tree")
+
+
+# Any: a file may hold anything.
+def build_record(cls: type[Record], fields: dict[str, Any]) -> Record:
+    """The record with these fields, checked. A stack's axis may be the first or the last."""
+
+    def along(axis: int) -> Record:
+        record = cls(**_move_axis(fields, axis, 0))
+        check_record(record)
+        return _move_axis(record, 0, axis)
+
+    with jax.enable_x64(True):  # a record of format 1 derives fields, in its own type
+        try:
+            return along(0)
+        except (TypeError, ValueError):
+            with contextlib.suppress(TypeError, ValueError):
+                return along(-1)
+            raise
+
+
+def _move_axis(tree: Tree, source: int, destination: int) -> Tree:
+    def move(leaf: object) -> object:
+        moves = source != destination and isinstance(leaf, jax.Array | np.ndarray)
+        return np.moveaxis(leaf, source, destination) if moves else leaf  # type: ignore[arg-type]
+
+    return jax.tree.map(move, tree)
 
 
 def check_record(record: Record, **lengths: int) -> None:
@@ -25,6 +53,8 @@ def check_record(record: Record, **lengths: int) -> None:
 
     A stack of records, as from ``vmap``, has its fault's leading axes on every array.
     """
+    if np.ndim(record.fault) == 0:  # a class taken with jax.tree.map, which slices the fault too
+        record = record.replace(fault=np.broadcast_to(record.fault, 3))
     with jaxtyped("context"):  # type: ignore[call-overload]
         _bind(**lengths)
         _check_fields(record, np.shape(record.fault)[:-1])
@@ -109,4 +139,6 @@ def _is_array(value: object, annotation: Any, batch: Shape) -> bool:
     one = jax.ShapeDtypeStruct(shape[len(batch) :], dtype)
     # All of a structure's arrays hold as many covariances: one, or one for each class.
     axes = annotation.dim_str.replace("#k", "stack")
-    return shape[: len(batch)] == batch and isinstance(one, annotation.dtype[Any, axes])
+    # Casting a whole record with jax.tree.map makes floats of its integers too, and it still works.
+    kind = Real if annotation.dtype is Int else annotation.dtype
+    return shape[: len(batch)] == batch and isinstance(one, kind[Any, axes])
