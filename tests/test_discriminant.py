@@ -207,6 +207,30 @@ def test_cross_validation_equals_refitting():
         close(result.log_loss[f, i, j], -expected[np.arange(held.sum()), SPECIES[held]].mean())
 
 
+@pytest.mark.parametrize("target", ["diagonal", np.eye(4) + 0.5], ids=["diagonal", "given"])
+def test_cross_validation_shrinks_toward_a_target(target):
+    (X, y), folds, shrinkages = blobs(600), np.arange(600).reshape(3, 200), [0.1, 0.5, 0.9]
+    result = discriminant.cross_validate(X, y, 3, folds, shrinkage=shrinkages, target=target)
+    means, S, priors = class_parameters(X[200:], y[200:])
+    toward = S * np.eye(4) if isinstance(target, str) else target
+    for loss, share in zip(result.log_loss[0], shrinkages, strict=True):
+        expected = log_posterior(X[:200], means, (1 - share) * S + share * toward, priors)
+        close(loss, -expected[np.arange(200), y[:200]].mean())
+
+
+def test_the_searching_wrapper_scores_and_refits_with_its_target():
+    options = {"poolings": [0.0], "shrinkages": [0.5], "target": "diagonal"}
+    searches = [
+        mv.estimators.GaussianDiscriminantCV(**options, scoring="neg_log_loss").fit(
+            IRIS * units, SPECIES
+        )
+        for units in (1, np.array([1, 1e3, 1, 1e-3]))
+    ]
+    close(searches[0].cv_scores_, searches[1].cv_scores_)
+    _, S, _ = class_parameters(IRIS, SPECIES)
+    close(searches[0].model_.covariances, (S + S * np.eye(4)) / 2)
+
+
 @pytest.mark.parametrize("units", [1.0, [1e-6, 1.0, 1e6, 1.0]], ids=["alike", "far apart"])
 def test_cross_validation_on_shared_axes_equals_refitting(units):
     X, y = blobs(600)

@@ -19,6 +19,7 @@ from mvjax._core.records import Record, Struct, static
 from mvjax._core.status import Fault, Status
 from mvjax._core.transforms import differentiate_as, worst_case
 from mvjax._estimation.regularisation import Regularisation, blend_of
+from mvjax._estimation.targets import Target, target_fault
 from mvjax._linalg import rank
 from mvjax._passes.held_out import CandidatesOnAxes, Tally, tally, tally_on_axes
 from mvjax._rows.batch import Batch
@@ -55,14 +56,15 @@ def cross_validate(
     priors: PerClass | None = None,
     pooling: Real[ArrayLike, "*grid"] = 0.0,
     shrinkage: Real[ArrayLike, "*grid"] = 0.0,
+    target: Target = "spherical",
     ridge: Real[ArrayLike, "*grid"] = 0.0,
     ddof: ArrayLike = 0,
 ) -> CrossValidation:
     """Score a grid of candidates on each fold, with a model merged from the other folds' moments.
 
     Args:
-        X, y, n_classes, kind, weights, priors, ddof: As in :func:`fit`. With soft labels, a
-            held-out row is scored against every class, weighted by its membership.
+        X, y, n_classes, kind, weights, priors, target, ddof: As in :func:`fit`. With soft labels,
+            a held-out row is scored against every class, weighted by its membership.
         folds: The row numbers of each fold, padded with −1 where they differ in length. No row
             may be in two.
         pooling, shrinkage, ridge: Arrays of values, which broadcast to form the grid.
@@ -81,7 +83,9 @@ def cross_validate(
             "folds must hold row numbers, one line for each of two folds or more; "
             f"got {folds.dtype} of shape {folds.shape}."
         )
-    grid = Regularisation(ddof=ddof, pooling=pooling, shrinkage=shrinkage, ridge=ridge)
+    grid = Regularisation.given(
+        ddof=ddof, pooling=pooling, shrinkage=shrinkage, target=target, ridge=ridge
+    )
     search = _Search(
         rows=rows, folds=folds, priors=priors, grid=grid, kind=kind, n_classes=n_classes
     )
@@ -129,7 +133,8 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
     families = jax.tree.map(lambda a: a.ravel()[order].reshape(family.size, -1), grid)
     score: Callable[..., _Scores] = functools.partial(_tally_by_models, kind)
     worth_axes = len(order) > 2 * family.size and folds.shape[1] > 16 * d
-    if kind == "quadratic" and worth_axes and not careful:
+    keeps_axes = isinstance(search.grid.target, str) and search.grid.target == "spherical"
+    if kind == "quadratic" and keeps_axes and worth_axes and not careful:
         score = differentiate_as(_tally_by_axes, lambda _, *args: _tally_by_models(kind, *args))
 
     def rows_outside(fold: Array) -> Batch:
@@ -139,7 +144,14 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
     def score_fold(each: tuple[Array, Moments]) -> _Scores:
         numbers, training = each
         training_rows = rows_outside(numbers) if careful else None
-        fold = _Fold(training, training_rows, rows_of(numbers), search.priors, search.grid.ddof)
+        fold = _Fold(
+            training,
+            training_rows,
+            rows_of(numbers),
+            search.priors,
+            search.grid.target,
+            search.grid.ddof,
+        )
         scores = lax.map(functools.partial(score, fold), families)
         weight = fold.held_out.total_weight(search.n_classes, dtype)
         return scores._replace(tally=jax.tree.map(lambda a: a / weight, scores.tally))
@@ -149,6 +161,7 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
         _of_folds(folds, n),
         everything.fault,
         status.of_options(blends=[grid.pooling, grid.shrinkage], penalties=[grid.ridge]),
+        target_fault(search.grid.target, everything.mean),
     )
     accuracy, loss = (
         status.nan_if_faulty(
@@ -192,6 +205,7 @@ class _Fold(NamedTuple):
     training_rows: Batch | None  # given if models may read them again
     held_out: Batch
     priors: PerClass | None
+    target: Target
     ddof: ArrayLike
 
 
@@ -206,7 +220,7 @@ def _each_model(
     """``use`` of each candidate's model, and whether that is too near singular to be trusted."""
 
     def one(candidate: _Candidate) -> tuple[Result, Array]:
-        options = Regularisation(ddof=fold.ddof, **candidate._asdict())
+        options = Regularisation(ddof=fold.ddof, target=fold.target, **candidate._asdict())
         if fold.training_rows is not None:
             model = estimate(fold.training, fold.training_rows, kind, fold.priors, options)
             return use(model), jnp.array(False)

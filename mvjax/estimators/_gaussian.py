@@ -256,6 +256,7 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
         kind: Which classifier to fit, as in :func:`mvjax.discriminant.fit`.
         poolings: The values of ``pooling`` to try.
         shrinkages: The values of ``shrinkage`` to try with each.
+        target: What they shrink toward: ``"spherical"``, ``"diagonal"`` or a d × d covariance.
         ridge: What is then added to each variance.
         priors: A probability for each class; by default its share of the rows.
         ddof: 0 for maximum likelihood; 1 for the unbiased divisor.
@@ -270,12 +271,15 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
         cv_scores_: Every score, as folds × poolings × shrinkages.
     """
 
+    target: Target = "spherical"  # that of estimators saved before there was a choice
+
     def __init__(
         self,
         kind: Kind = "quadratic",
         *,
         poolings: NumbersLike = (0.0, 0.25, 0.5, 0.75, 1.0),
         shrinkages: NumbersLike = (0.0, 0.01, 0.1, 0.3, 0.6),
+        target: Target = "spherical",
         ridge: float = 0.0,
         priors: NumbersLike | None = None,
         ddof: float = 0,
@@ -286,6 +290,7 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
         self.kind = kind
         self.poolings = poolings
         self.shrinkages = shrinkages
+        self.target = target
         self.ridge = ridge
         self.priors = priors
         self.ddof = ddof
@@ -312,6 +317,7 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
             weights=rows.weights,
             pooling=poolings[:, None],
             shrinkage=shrinkages[None],
+            target=self.target,
             kind=self.kind,
             ridge=self.ridge,
             priors=self._validate_priors(self.priors),
@@ -337,7 +343,11 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
         i, j = np.unravel_index(np.nanargmax(means), means.shape)
         self.pooling_, self.shrinkage_, self.best_score_ = poolings[i], shrinkages[j], means[i, j]
         options = Regularisation.given(
-            ddof=self.ddof, pooling=self.pooling_, shrinkage=self.shrinkage_, ridge=self.ridge
+            ddof=self.ddof,
+            pooling=self.pooling_,
+            shrinkage=self.shrinkage_,
+            target=self.target,
+            ridge=self.ridge,
         )
         self._fit_model(self.moments_, rows, self.kind, options, final=True)
 
