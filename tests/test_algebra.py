@@ -59,6 +59,20 @@ def test_subtract_in_float32_and_its_statuses():
         assert M.subtract(of(ones), wrong).status == mv.Status.NOT_A_SUBSET
 
 
+def test_subtract_reports_a_lost_row_and_a_lost_direction():
+    def status_without_first(rows):
+        rows = np.float32(rows)
+        return M.subtract(M.compute(rows), M.compute(rows[:1])).status
+
+    assert status_without_first([[1e9, 1e9], [1.25, 2.5]]) == mv.Status.CANCELLED
+    assert status_without_first([[100, 100], [1.25, 2.5]]) == mv.Status.OK
+    X = np.random.default_rng(0).standard_normal((200, 4))
+    X[0] = 300, -210, 270, 240
+    assert status_without_first(X) == mv.Status.OK
+    X[1:, 3] = X[1:, 2] + 0.02 * X[1:, 3]
+    assert status_without_first(X) == mv.Status.CANCELLED
+
+
 def test_classes_columns_and_statistics():
     m = of(np.ones(150))
     close(M.resize(m, 5).scatter, np.pad(m.scatter, [(0, 2), (0, 0), (0, 0)]))

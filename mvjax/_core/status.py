@@ -63,7 +63,7 @@ _MESSAGES = {
     ),
     Status.CANCELLED: (
         "What subtraction leaves{label}{column} cannot be told from rounding error: the rows taken "
-        "away held nearly all the weight or variance. Summarise the rest anew, or use float64."
+        "away held all, or nearly all, the weight or the variance there. Summarise the rest anew."
     ),
     Status.NOT_A_SUBSET: (
         "Subtraction leaves a negative weight or variance{label}, or a mean or variance with no "
@@ -122,8 +122,8 @@ _MESSAGES = {
     ),
     Status.SINGULAR_CLASS: (
         "The covariance is singular{label}{column}: it has too few rows, or zero variance in some "
-        "direction. Use pooling, shrinkage or a ridge (reg_param in scikit-learn's terms), or a "
-        "kind that shares one covariance."
+        "direction. Use pooling, shrinkage, smoothing or a ridge (reg_param in scikit-learn's "
+        "terms), or a kind that shares one covariance."
     ),
     Status.ZERO_VARIANCE: (
         "The pooled covariance is singular{column}: there is zero variance within classes in a "

@@ -28,7 +28,7 @@ def from_statistics(
         weight: The number of rows, or the sum of their weights: one number, or one for each class.
         mean: d entries, or k × d for classes.
         covariance: d × d, or k × d × d for classes; 1 × d × d if it is pooled over them. An array
-            of the shape of ``mean`` holds variances, and gives diagonal moments.
+            of the shape of ``mean`` holds variances, even if k = d, and gives diagonal moments.
         ddof: What was taken from the weight to give the covariance's divisor.
 
     Returns:

@@ -29,8 +29,8 @@ _MARGIN = 32
 def subtract(a: Moments, b: Moments) -> Moments:
     """The moments of the rows of ``a`` without those of ``b``: the inverse of :func:`merge`.
 
-    What is left keeps the rounding error of ``a``. If that hides a weight or a column's variance,
-    the status is ``CANCELLED``. If ``b`` cannot have been part of ``a``, it is ``NOT_A_SUBSET``.
+    What is left keeps the rounding error of ``a``. If that hides a weight or a variance, the
+    status is ``CANCELLED``. If ``b`` cannot have been part of ``a``, it is ``NOT_A_SUBSET``.
 
     Args:
         a: The moments of all the rows.
@@ -80,6 +80,9 @@ def subtract(a: Moments, b: Moments) -> Moments:
     storing = a.weight[:, None] * jnp.square(4 * epsilon(step) * a.mean)
     moved = b.weight[:, None] * jnp.square(step) > noise + storing
     lost = (squares < noise) & ~has_no_scatter[:, None]
+    # One row has no variance to judge the error by, so its own values must stand above it.
+    mean_noise = _MARGIN * safe_divide(a.weight, weight.value)[:, None] * _mean_noise(a)
+    lost_row = (count.value == 1)[:, None] & (jnp.abs(rest.mean) < mean_noise)
     fault = status.first(
         rest.fault,
         _flag_class(weight.value < -weight_noise, Status.NOT_A_SUBSET),
@@ -88,6 +91,8 @@ def subtract(a: Moments, b: Moments) -> Moments:
         _flag_class(_per_scatter(emptied, a.pooled) & ~has_no_scatter, Status.NOT_A_SUBSET),
         _flag_class(_is_indefinite(rest, noise), Status.NOT_A_SUBSET),
         _flag_class(lost.any(1), Status.CANCELLED, status.first_index(lost[lost.any(1).argmax()])),
+        _flag_class(lost_row.any(1) & has_no_scatter, Status.CANCELLED),
+        _flag_class(_hides_a_direction(rest, noise / _MARGIN) & ~has_no_scatter, Status.CANCELLED),
     )
     totals = totals._replace(scatter=_zero_where(has_no_scatter, totals.scatter))
     return from_totals(totals, fault, **form)
@@ -96,12 +101,29 @@ def subtract(a: Moments, b: Moments) -> Moments:
 def _scatter_noise(whole: Moments, shift: Float[Array, "k d"]) -> Float[Array, "#k d"]:
     """The rounding error of what is left: from the whole's scatter, and from its mean."""
     squares = diagonal_of(whole).scatter
-    weight = whole.weight.sum(keepdims=True) if whole.pooled else whole.weight
-    deviation = safe_sqrt(safe_divide(squares, weight))
-    in_mean = epsilon(shift) * (4 * deviation + jnp.abs(whole.mean) / _MARGIN)
-    from_mean = 2 * whole.weight[:, None] * jnp.abs(shift) * in_mean
+    from_mean = 2 * whole.weight[:, None] * jnp.abs(shift) * _mean_noise(whole)
     from_mean = from_mean.sum(0, keepdims=True) if whole.pooled else from_mean
     return rank.resolution(squares) * squares + from_mean
+
+
+def _mean_noise(whole: Moments) -> Float[Array, "k d"]:
+    """The rounding error of the means, which are held in doubled precision."""
+    weight = whole.weight.sum(keepdims=True) if whole.pooled else whole.weight
+    deviation = safe_sqrt(safe_divide(diagonal_of(whole).scatter, weight))
+    return epsilon(deviation) * (4 * deviation + jnp.abs(whole.mean) / _MARGIN)
+
+
+def _hides_a_direction(rest: Moments, noise: Float[Array, "#k d"]) -> Bool[Array, "#k"]:
+    """Whether ``noise`` exceeds the variance in some direction, and a later fit would not know.
+
+    A fit allows for the noise of one pass over the rows that are left, with some room to spare.
+    """
+    squares = diagonal_of(rest).scatter
+    is_unexpected = (noise > 16 * rank.resolution(squares) * squares).any(1)
+    if rest.diagonal:
+        return jnp.zeros_like(is_unexpected)
+    beyond_noise = rest.scatter - from_diagonal(jnp.where(noise > 0, noise, -1))
+    return is_unexpected & ~jnp.isfinite(lapack.inverse_cholesky(beyond_noise)).all((1, 2))
 
 
 def _is_indefinite(moments: Moments, noise: Float[Array, "#k d"]) -> Bool[Array, "#k"]:
