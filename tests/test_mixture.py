@@ -6,6 +6,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from scipy import special
 from sklearn import mixture as reference
+from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 from support import IRIS, WEIGHTS, blobs, check_derivatives, close, log_joint, repeated
 
@@ -131,8 +132,53 @@ def test_a_component_that_empties_or_collapses():
 
     rows = np.r_[IRIS[:-2], START[1][[2, 2]] + 1e3]
     collapsed, _ = mixture.step(far, rows)
-    close(collapsed.covariances[2], 1e-6 * np.diag(rows.var(0)), 1e-6)
+    *_, covariances = plain_step(rows[:-2], *(a[:2] for a in START))[0]
+    within = collapsed.weights[:2] @ covariances.diagonal(0, 1, 2)
+    close(collapsed.covariances[2], np.diag(1e-6 * within + 1e-12 * rows.var(0)), 1e-6)
     assert mixture.step(far, rows, smoothing=0.0)[0].status == mv.Status.SINGULAR_CLASS
+
+
+def test_the_default_floor_ignores_a_far_cluster():
+    X = np.random.default_rng(0).standard_normal((600, 4)) + 1e4 * (np.arange(600) % 3)[:, None]
+    model = mixture.fit(KEY, X.astype(np.float32), 3, kind="naive_bayes")
+    close(np.sort(model.covariances, 0), np.sort([X[k::3].var(0) for k in range(3)], 0), 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["quadratic", "naive_bayes"])
+def test_the_defaults_fit_pixels_and_flags_in_float32(kind):
+    pixels = load_digits().data
+    for X in pixels, pixels > 8:
+        model = mixture.fit(KEY, X.astype(np.float32), 10, kind=kind)
+        assert model.status == 0
+        assert np.isfinite(mixture.logpdf(model, X.astype(np.float32))).all()
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "tied"])
+@pytest.mark.parametrize("noise", [0, 3e-3])
+def test_float32_keeps_a_direction_that_one_pass_cannot_resolve(covariance_type, noise):
+    X, y = blobs(600, d=3)
+    X += 9 * np.eye(3)[y]
+    X = np.c_[X, X.sum(1) + noise * np.random.default_rng(1).standard_normal(600)].astype("f")
+    options = {"covariance_type": covariance_type, "random_state": 0}
+    ours = GaussianMixture(3, **options).fit(X)
+    theirs = reference.GaussianMixture(3, **options).fit(X.astype(float))
+    assert ours.model_.rank == 4
+    close(ours.score_samples(X), theirs.score_samples(X.astype(float)), 2e-3)
+    stray = X[:1] + np.float32([0, 0, 0, 1])
+    close(ours.score_samples(stray), theirs.score_samples(stray.astype(float)), 2e-3)
+
+
+def test_criteria_count_one_variance_for_a_component_shrunk_in_full():
+    model = mixture.fit(KEY, IRIS, 3, kind="naive_bayes", shrinkage=1)
+    assert model.n_parameters == 3 * 4 + 3 + 2
+    theirs = reference.GaussianMixture(3, covariance_type="spherical", random_state=0).fit(IRIS)
+    close(mixture.bic(model, IRIS), theirs.bic(IRIS), 1e-3)
+
+
+def test_a_warm_start_refuses_other_settings():
+    wrapper = GaussianMixture(3, warm_start=True, random_state=0).fit(IRIS)
+    with pytest.raises(ValueError, match="another covariance_type"):
+        wrapper.set_params(covariance_type="tied").fit(IRIS)
 
 
 def test_bad_input_is_named():

@@ -49,6 +49,29 @@ def test_gradients_of_distances():
         np.testing.assert_allclose(gradient, 0, atol=1e-12)
 
 
+@pytest.mark.parametrize("units", [[1e4, 1, 1], [1e-6, 1, 1], [1, 3e3, 1], [1e5, 1e-2, 1]], ids=str)
+def test_singular_normals_in_float32_with_columns_far_apart(units):
+    embed = np.c_[np.eye(3), [0, 1, 1]] * np.array(units)[:, None]
+    Z = np.random.default_rng(0).standard_normal((2, 500, 3)) * [[[1, 1, 1]], [[1.5, 1, 0.7]]]
+    a, b = (G.fit(np.float32(z @ embed), allow_singular=True) for z in Z)
+    A, B = (np.cov(z.T, ddof=0) for z in Z)
+    log_stretch = np.linalg.slogdet(embed @ embed.T)[1] / 2
+    density = stats.multivariate_normal(Z[0].mean(0), A).logpdf(Z[0]) - log_stretch
+    close(G.logpdf(a, np.float32(Z[0] @ embed)), density, 1e-3)
+    shift, ratio = Z[0].mean(0) - Z[1].mean(0), np.linalg.solve(B, A)
+    kl = np.trace(ratio) + shift @ np.linalg.solve(B, shift) - 3 - np.linalg.slogdet(ratio)[1]
+    close(G.kl(a, b), kl / 2, 5e-3)
+
+
+def test_moments_with_a_decaying_spectrum_and_mixed_units_give_a_singular_normal():
+    rng = np.random.default_rng(0)
+    mixing = rng.standard_normal((64, 64)) * np.geomspace(1, 1e-4, 64)[:, None]
+    X = np.float32(rng.standard_normal((800, 64)) @ mixing * np.geomspace(1, 100, 64))
+    g = G.from_moments(mv.moments.compute(X), allow_singular=True)
+    assert (g.status, 30 < g.rank < 64) == (0, True)
+    close(G.mahalanobis_sq(g, X).mean(), float(g.rank), 0.01)
+
+
 def test_distances_of_singular_normals():
     def normal(root):
         return G.from_covariance(np.zeros(4), root @ root.T, allow_singular=True)

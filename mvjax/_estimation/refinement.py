@@ -17,11 +17,12 @@ from mvjax._core import status
 from mvjax._core.compiled import compiled
 from mvjax._core.records import Struct, static
 from mvjax._core.status import Fault, Status
+from mvjax._estimation.expectation import RowsByPosterior, expect
 from mvjax._estimation.factoring import Factored
 from mvjax._estimation.layout import Layout
 from mvjax._estimation.regularisation import Blend
 from mvjax._linalg import lapack, rank
-from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul, safe_divide, safe_log
+from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul, safe_divide
 from mvjax._linalg.cholesky import inverse_cholesky
 from mvjax._linalg.rank import Scatter
 from mvjax._linalg.structures import Full
@@ -30,6 +31,9 @@ from mvjax._rows.batch import Batch
 from mvjax._rows.sample import typical_steps
 from mvjax._rows.staging import HostBatch
 from mvjax.moments import Moments, about_origin, diagonal_of, summarise
+
+Rereadable = Batch | HostBatch | RowsByPosterior
+"""Rows that a second pass can read."""
 
 
 class Problem(Struct):
@@ -51,12 +55,15 @@ class _SecondPass(NamedTuple):
     typical_steps: Float[Array, " d"]
 
 
-def factor_carefully(problem: Problem, rows: Batch | HostBatch | None) -> Factored:
+def factor_carefully(problem: Problem, rows: Rereadable | None) -> Factored:
     """Resolve all that ``rows`` hold or, without them, all that the scatters do."""
     if rows is None:
         return _resolve(problem, None)
-    frame = _rough_frame(problem)
-    moments = summarise(rows, len(frame.origins), frame=frame, pooled=problem.blend.own is None)
+    frame, pooled = _rough_frame(problem), problem.blend.own is None
+    if isinstance(rows, RowsByPosterior):
+        moments, rows = expect(rows, frame=frame, pooled=pooled).moments, rows.rows
+    else:
+        moments = summarise(rows, len(frame.origins), frame=frame, pooled=pooled)
     scatter = Scatter(about_origin(moments).scatter, frame.bases)
     return _resolve(problem, _SecondPass(scatter, typical_steps(rows)))
 
@@ -111,7 +118,7 @@ def _resolve(problem: Problem, second: _SecondPass | None) -> Factored:
     in_target = lax.stop_gradient(rank.resolution(rough) * blend.target_variances())
     pooled_noise = columns.noise(passes) + layout.pool(in_target)
     directions = rank.principal_directions(along_rough, rough, pooled_noise)
-    subspace = _subspace(directions, columns, problem.orthogonal)
+    subspace = _subspace(directions, columns, passes, problem.orthogonal)
 
     # Whiten each class on that subspace: roughly, as a triangle; then exactly.
     unit_on_null = from_diagonal(directions.is_null.astype(rough.dtype))[None]
@@ -129,7 +136,8 @@ def _resolve(problem: Problem, second: _SecondPass | None) -> Factored:
     log_scale = lapack.log_abs_det(bases + subspace.null[None]) + jnp.log(diagonal(last)).sum(1)
 
     indefinite = ~jnp.isfinite(bases).all((1, 2)) & (second is None)
-    singular = ~(rank.noise_share(whiteners, noise) < 1).all(1)
+    # A shared covariance was resolved on the subspace when that was chosen.
+    singular = ~(rank.noise_share(whiteners, noise) < (1 if len(matrices) > 1 else 4)).all(1)
     faults = [_of_classes(indefinite, Status.INDEFINITE, Status.INDEFINITE)]
     if second is not None:
         steps = second.typical_steps.astype(noise.dtype)
@@ -158,21 +166,22 @@ class _Subspace(NamedTuple):
     log_null_volume: Float[Array, ""]
 
 
-def _subspace(directions: rank.Directions, columns: rank.Columns, orthogonal: bool) -> _Subspace:
-    is_null, own, common = directions.is_null, columns.own_units(), columns.common_units()
+def _subspace(
+    directions: rank.Directions, columns: rank.Columns, passes: int, orthogonal: bool
+) -> _Subspace:
+    is_null, own = directions.is_null, columns.own_units()
     null, _ = rank.orthonormalise(directions.rows, is_null, own)
-    null_in_common, log_volume = rank.orthonormalise(null, is_null, common)
-    redundant = is_null.sum(dtype=own.dtype) - (~columns.varies).sum(dtype=own.dtype)
-    log_unit = safe_log(
-        jnp.where(columns.varies.any(), jnp.where(columns.varies, common, 0).max(), 1)
-    )
-    basis = jnp.where(is_null[:, None], 0, directions.rows)
-    basis = rank.without_null_parts(
-        basis, *((null_in_common, common) if orthogonal else (null, own))
-    )
-    return _Subspace(
-        jnp.where(columns.varies[None], basis, 0), null, log_volume - redundant * log_unit
-    )
+    kept = jnp.where(is_null[:, None], 0, directions.rows)
+    basis = rank.without_null_parts(kept, null, own)
+    if orthogonal:
+        common = columns.common_units()
+        null_in_common, _ = rank.orthonormalise(null, is_null, common)
+        projected = rank.without_null_parts(kept, null_in_common, common)
+        # Null directions may hold variance up to their noise, which projecting mixes into the rest.
+        noise = jnp.where(columns.varies, columns.noise(passes), 0)
+        basis = jnp.where(rank.noise_share(projected - basis, noise).sum() < 0.25, projected, basis)
+    basis = jnp.where(columns.varies[None], basis, 0)
+    return _Subspace(basis, null, rank.log_null_volume(null, directions, columns, passes))
 
 
 def _separates(directions: rank.Directions, layout: Layout, columns: rank.Columns) -> Array:

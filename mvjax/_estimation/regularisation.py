@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from mvjax._core import checks, status
 from mvjax._core.checks import PerClass
 from mvjax._core.compiled import as_jit_argument
-from mvjax._core.records import Struct
+from mvjax._core.records import Struct, static
 from mvjax._core.status import Fault, Status
 from mvjax._estimation.targets import Target, target_fault, target_matrix, target_variances
 from mvjax._linalg import rank
@@ -26,6 +26,8 @@ class Regularisation(Struct):
 
     Attributes:
         scale: A factor on each covariance before the ridge, for scikit-learn's ``reg_param``.
+        smooths_within: Whether ``smoothing`` is a share of the variance within classes, as a
+            mixture needs: one far cluster would make the overall variance swamp the others.
     """
 
     ddof: ArrayLike = 0
@@ -35,6 +37,7 @@ class Regularisation(Struct):
     scale: ArrayLike = 1.0
     ridge: PerClass = 0.0
     smoothing: ArrayLike | None = None
+    smooths_within: bool = static(default=False)
 
     @classmethod
     def given(cls, **options: object) -> "Regularisation":
@@ -133,7 +136,8 @@ def blend_of(moments: Moments, options: Regularisation, *, shared: bool) -> tupl
     penalties = [ridge]
     if options.smoothing is not None:
         (smoothing,) = checks.scalars(moments.mean, smoothing=options.smoothing)
-        added, penalties = added + _floor(moments, smoothing)[None], [ridge, smoothing]
+        added += _floor(moments, smoothing, options.smooths_within)[None]
+        penalties.append(smoothing)
     blend = Blend(None if own is None else kept * own, kept * pooled, added)
     if matrix is not None:
         blend = blend._replace(toward=toward, target=matrix / 2 + matrix.T / 2)
@@ -142,10 +146,13 @@ def blend_of(moments: Moments, options: Regularisation, *, shared: bool) -> tupl
     return blend, status.first(moments.fault, bad_options, bad_target, too_few)
 
 
-def _floor(moments: Moments, smoothing: Array) -> Float[Array, " d"]:
-    """A share of each varying column's overall variance, and at least enough to tell from noise."""
-    overall = total(diagonal_of(moments))
+def _floor(moments: Moments, smoothing: Array, within: bool) -> Float[Array, " d"]:
+    """A share of each varying column's variance, and at least enough to tell from noise."""
+    each = diagonal_of(moments)
+    overall = total(each)
     variance = safe_divide(overall.scatter, overall.weight)
     least = 4 * rank.rounding_noise(0 * variance, jnp.abs(moments.mean).max(0))
     floor = smoothing * variance
+    if within:  # the second term serves a column that is constant within every class
+        floor = smoothing * (safe_divide(each.scatter.sum(0), overall.weight) + floor)
     return jnp.where((smoothing > 0) & (variance > least) & (floor < least), least, floor)

@@ -167,6 +167,26 @@ def orthonormalise(
     return jnp.where(kept[:, None], q.T / units[None], 0), log_volume
 
 
+def log_null_volume(
+    null: Matrix, directions: Directions, columns: Columns, passes: int
+) -> Float[Array, ""]:
+    """The log of the volume of ``null``, which is orthonormal in own units, in the units given.
+
+    A column that takes no part in any null direction still has rounding error there. In the units
+    given, a small column's error could outweigh the others' true parts, so it is set to zero.
+    """
+    own, is_null = columns.own_units(), directions.is_null
+    kept = jnp.where(is_null[:, None], 0, directions.rows) * own[None]
+    tilt = resolution(own) * jnp.square(kept).sum(0) ** (1 / passes)
+    involved = jnp.linalg.norm(null * own[None], axis=0) > jnp.minimum(tilt, 1e-3)
+    unit = jnp.where(involved & columns.varies, own, 0).max()
+    unit = jnp.where(unit > 0, unit, 1)
+    units = jnp.where(columns.varies, unit, 1)
+    _, log_volume = orthonormalise(jnp.where(involved[None], null, 0), is_null, units)
+    redundant = is_null.sum(dtype=own.dtype) - (~columns.varies).sum(dtype=own.dtype)
+    return log_volume - redundant * jnp.log(unit)
+
+
 def without_null_parts(rows: Matrix, null: Matrix, units: Float[Array, " d"]) -> Matrix:
     """``rows`` less their projections on ``null``, whose rows are orthonormal in ``units``."""
     return rows - matmul(matmul(rows * units[None], (null * units[None]).T), null)

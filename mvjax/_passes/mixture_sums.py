@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from mvjax._core.dtypes import promote
 from mvjax._passes.class_sums import Sums, SumsAbout, class_sums
-from mvjax._passes.class_sums.xla import sum_soft_block
+from mvjax._passes.class_sums.xla import config_for, sum_soft_block
 from mvjax._passes.dispatch import Pass
 from mvjax._passes.distances import Classes, distances, xla
 from mvjax._rows.batch import Batch
@@ -43,6 +43,7 @@ def reference(components: Components, batch: Batch) -> MixtureSums:
 
 def run_xla(components: Components, batch: Batch, config: XlaConfig) -> MixtureSums:
     """Sum ``batch`` a block at a time. Memberships exist for one block only."""
+    config = config_for(components.about, config)
     size = xla.block_rows(components.classes.means, components.classes.covariances, config)
     return sum_blocks(functools.partial(_sum_block, config=config), components, batch, size)
 

@@ -6,6 +6,7 @@ import types
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import AbstractArray, Array, Float, Int, Real, Shaped, jaxtyped
 
@@ -42,8 +43,9 @@ def build_record(cls: type[Record], fields: dict[str, Any]) -> Record:
 
 def _move_axis(tree: Tree, source: int, destination: int) -> Tree:
     def move(leaf: object) -> object:
-        moves = source != destination and isinstance(leaf, jax.Array | np.ndarray)
-        return np.moveaxis(leaf, source, destination) if moves else leaf  # type: ignore[arg-type]
+        if source == destination or not isinstance(leaf, jax.Array | np.ndarray):
+            return leaf
+        return (jnp if isinstance(leaf, jax.Array) else np).moveaxis(leaf, source, destination)
 
     return jax.tree.map(move, tree)
 

@@ -11,11 +11,12 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Labels, PerClass, Rows, Weights
 from mvjax._core.compiled import compiled, refine_if, staged
 from mvjax._core.status import Fault, Status
+from mvjax._estimation.expectation import RowsByPosterior
 from mvjax._estimation.factoring import Factored, factor_diagonal, factor_full
 from mvjax._estimation.intensity import with_intensity
 from mvjax._estimation.layout import Layout, locate
 from mvjax._estimation.priors import priors_of
-from mvjax._estimation.refinement import Problem, factor_carefully
+from mvjax._estimation.refinement import Problem, Rereadable, factor_carefully
 from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
 from mvjax._estimation.targets import Target
 from mvjax._estimation.wide import WideScatter, factor_wide, is_wide, wide_scatter
@@ -24,7 +25,6 @@ from mvjax._linalg.cholesky import is_symmetric
 from mvjax._linalg.low_rank import LowRank
 from mvjax._linalg.structures import Diagonal
 from mvjax._rows.batch import Batch
-from mvjax._rows.staging import HostBatch
 from mvjax.discriminant._kinds import KINDS, MEANS_ONLY, Kind, form_of
 from mvjax.discriminant._record import Discriminant
 from mvjax.moments import Moments, check_form, diagonal_of, pool, summarise
@@ -230,21 +230,22 @@ def scatters_for(
 
 def estimate(
     moments: Moments | WideScatter,
-    rows: Batch | HostBatch | None,
+    rows: Rereadable | None,
     kind: Kind,
     priors: PerClass | None,
     options: Regularisation,
 ) -> Discriminant:
     """The classifier for ``moments``. ``rows`` are those behind them, if they can be read again."""
+    labelled = None if isinstance(rows, RowsByPosterior) else rows
     if isinstance(moments, WideScatter):
-        return _from_wide(moments, kind, priors, with_intensity(options, moments, rows))
+        return _from_wide(moments, kind, priors, with_intensity(options, moments, labelled))
     form = form_of(kind)
     check_form(moments, classes=True, full=not form.diagonal)
     if moments.pooled and not form.pooled:
         raise ValueError(f"kind={kind!r} needs each class's scatter: use pooled=False.")
     if isinstance(options.shrinkage, str):  # the intensity is that of the scatter that is shrunk
         shrunk = diagonal_of(moments) if form.diagonal else moments
-        options = with_intensity(options, pool(shrunk) if form.pooled else shrunk, rows)
+        options = with_intensity(options, pool(shrunk) if form.pooled else shrunk, labelled)
     attempt = first_attempt(moments, kind, priors, options, rows is not None)
     return _settle(attempt, moments.scatter, rows)
 
@@ -326,7 +327,7 @@ def _of_factors(
     return _with_factors(unfactored, factored)
 
 
-def _settle(attempt: Attempt, scatter: Array, rows: Batch | HostBatch | None) -> Discriminant:
+def _settle(attempt: Attempt, scatter: Array, rows: Rereadable | None) -> Discriminant:
     """The attempt's model or, if that is doubtful, one that is factored with care."""
     if form_of(attempt.model.kind).diagonal:
         return attempt.model
@@ -334,9 +335,7 @@ def _settle(attempt: Attempt, scatter: Array, rows: Batch | HostBatch | None) ->
     return refine_if(attempt.doubtful, _refactor, attempt.model, problem, rows)
 
 
-def _refactor(
-    model: Discriminant, problem: Problem, rows: Batch | HostBatch | None
-) -> Discriminant:
+def _refactor(model: Discriminant, problem: Problem, rows: Rereadable | None) -> Discriminant:
     return _with_factors(model, factor_carefully(problem, rows))
 
 

@@ -154,6 +154,12 @@ class GaussianMixture(DensityMixin, Estimator):
         rows = self._training_batch(X, None)
         self._check_arguments(len(rows.X))
         self._check_start(rows.X.shape[1])
+        settings = _KINDS[self.covariance_type], self.n_components
+        if earlier and (earlier.components.kind, len(earlier.weights)) != settings:
+            raise ValueError(
+                "warm_start goes on from the last fit, which had another covariance_type or "
+                "n_components. Set warm_start=False to start anew."
+            )
         rng = check_random_state(self.random_state)
         with self._precision_scope():
             starts = [earlier] if earlier else (self._start(rows, rng) for _ in range(self.n_init))
@@ -245,8 +251,9 @@ class GaussianMixture(DensityMixin, Estimator):
         parameters = {name: np.asarray(a, dtype) for name, a in given.items() if a is not None}
         if len(parameters) < 3:
             form = discriminant.form_of(kind)._asdict()
-            moments = self._moments_of(self._assign(rows, rng), self.n_components, **form)
-            first = mixture.of_moments(moments, kind, self._options())
+            assigned = self._assign(rows, rng)
+            moments = self._moments_of(assigned, self.n_components, **form)
+            first = mixture.of_moments(moments, assigned, kind, self._options())
             if not parameters:
                 return first
             covariances = first.covariances[0] if kind == "linear" else first.covariances
@@ -276,9 +283,8 @@ class GaussianMixture(DensityMixin, Estimator):
         return each[0] if self.covariance_type == "tied" else each
 
     def _n_parameters(self) -> int:
-        k, d = self.model_.means.shape
-        unused = k * (d - 1) if self.covariance_type == "spherical" else 0
-        return discriminant.n_parameters(self.model_.components) - unused
+        shrinkage = float(self.covariance_type == "spherical")
+        return int(mixture.count_parameters(self.model_.components, shrinkage))
 
 
 def _has_no_label(_: object, labels: NumpyOrJax) -> NumpyOrJax:

@@ -144,7 +144,10 @@ def root_of(g: Gaussian) -> Float[Array, "d d"]:
     if g.null_space is None:
         return matmul(g.whitener, g.covariance)
     # The stored covariance may lack digits that a refined whitener has.
-    root = invert((g.whitener + g.null_space).T)
+    # Elimination picks its pivots by size, so the columns' units are taken out first.
+    variances = jax.lax.stop_gradient(g.structure.variances)
+    units = jnp.sqrt(jnp.where(variances > 0, variances, 1))
+    root = invert(((g.whitener + g.null_space) * units).T) * units
     return jnp.where((g.whitener != 0).any(1, keepdims=True), root, 0)
 
 

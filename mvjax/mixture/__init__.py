@@ -27,4 +27,5 @@ __all__ = [
 # isort: split
 # For the rest of mvjax, and not for users.
 from mvjax.mixture._em import advance as advance
+from mvjax.mixture._model import count_parameters as count_parameters
 from mvjax.mixture._model import of_moments as of_moments

@@ -1,10 +1,10 @@
 """Expectation-maximisation."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
@@ -12,19 +12,19 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from mvjax._core import checks, status
 from mvjax._core.checks import Rows, Weights
 from mvjax._core.compiled import borrows_arrays, compiled
-from mvjax._core.dtypes import cast_floats, epsilon, working_dtype
+from mvjax._core.dtypes import epsilon
+from mvjax._core.status import Fault
 from mvjax._core.transforms import varying_like, worst_case
+from mvjax._estimation.expectation import Expected, RowsByPosterior, expect
 from mvjax._estimation.regularisation import Regularisation
-from mvjax._linalg.arithmetic import Compensated, safe_log
-from mvjax._passes.class_sums import SumsAbout
+from mvjax._linalg.arithmetic import safe_log
 from mvjax._passes.distances import Classes
-from mvjax._passes.mixture_sums import Components, mixture_sums
 from mvjax._rows.batch import Batch
-from mvjax._rows.staging import HostBatch, reduce_rows, rows_to_stream
+from mvjax._rows.staging import HostBatch, rows_to_stream
 from mvjax.discriminant import Discriminant, Kind, form_of
 from mvjax.mixture._model import Mixture, of_moments
 from mvjax.mixture._start import start
-from mvjax.moments import Moments, from_sums
+from mvjax.moments import Moments
 
 
 @borrows_arrays
@@ -55,7 +55,9 @@ def fit(
         kind: One of the discriminants' kinds that has a covariance. For a spherical covariance
             of its own in each component, use ``"naive_bayes"`` with ``shrinkage=1``.
         weights: How many copies of each row there are; by default one.
-        shrinkage, ridge, smoothing: As in :func:`mvjax.discriminant.fit`, at every step.
+        shrinkage, ridge: As in :func:`mvjax.discriminant.fit`, at every step.
+        smoothing: Last, each variance gains this share of its column's variance within components,
+            and this share squared of its overall variance.
         n_init: How many starts to run, under ``vmap``. The likeliest result is kept.
         max_iter: The most steps to take. Reverse-mode derivatives go through those taken.
         tol: Stop once the mean log-density changes by less than this; 0 takes every step.
@@ -93,6 +95,8 @@ def step(
 ) -> tuple[Mixture, Float[Array, ""]]:
     """One step of EM, in one visit to the rows and with nothing of size n × k stored.
 
+    Like any fit, it reads the rows again if a covariance is nearly singular.
+
     Args:
         model: The mixture so far, from :func:`init`, :func:`from_parameters` or a step.
         X, weights, shrinkage, ridge, smoothing: As in :func:`fit`.
@@ -113,46 +117,29 @@ def advance(
     model: Mixture, rows: Batch | HostBatch, options: Regularisation, tol: ArrayLike
 ) -> Mixture:
     """:func:`step`, for rows that have been checked, noting whether it has converged."""
-    expected = reduce_rows(_expect, rows, model.components)
-    moments, log_likelihood = _conclude(expected)
-    return _follow(model, of_moments(moments, model.components.kind, options), log_likelihood, tol)
-
-
-class _Expected(NamedTuple):
-    """The moments of the components, by the rows' posteriors; and Σ w·log p(x)."""
-
-    moments: Moments
-    log_likelihood: Compensated
-
-    def merge(self, other: "_Expected") -> "_Expected":
-        return _Expected(
-            self.moments.merge(other.moments), self.log_likelihood.plus(other.log_likelihood)
-        )
+    kind = model.components.kind
+    labelled = RowsByPosterior(rows, _joint_classes(model.components, np.zeros(rows.X.shape[1:])))
+    moments, log_likelihood = _conclude(expect(labelled, **form_of(kind)._asdict()), model.fault)
+    return _follow(model, of_moments(moments, labelled, kind, options), log_likelihood, tol)
 
 
 @compiled()
-def _expect(batch: Batch, components: Discriminant) -> _Expected:
-    checks.points(batch.X, components, components.means.shape[-1])
-    components = cast_floats(components, working_dtype(components, batch.X))
-    structure, form = components.structure, form_of(components.kind)._asdict()
+def _joint_classes(components: Discriminant, row: ArrayLike) -> Classes:
+    """The components as classes whose scores are log p(x, k), for points shaped like ``row``."""
+    checks.points(row, components, components.means.shape[-1])
+    structure = components.structure
     offsets = safe_log(components.priors) + structure.log_normaliser
-    classes = Classes(
-        means=components.means, covariances=structure, offsets=offsets, output="scores"
-    )
-    centres = lax.stop_gradient(components.means)  # the moments do not depend on them
-    about = SumsAbout(centres=centres, **form)
-    sums, log_likelihood = mixture_sums(Components(classes, about), batch)
-    fault = status.first(components.fault, status.of_weights(batch.weights))
-    return _Expected(from_sums(centres, sums, fault, **form), Compensated.exactly(log_likelihood))
+    return Classes(means=components.means, covariances=structure, offsets=offsets, output="scores")
 
 
 @compiled()
-def _conclude(expected: _Expected) -> tuple[Moments, Float[Array, ""]]:
+def _conclude(expected: Expected, earlier: Fault) -> tuple[Moments, Float[Array, ""]]:
     """The moments with their emptied components' weight at zero, and the mean log-density."""
     moments, total = expected.moments, expected.moments.weight.sum()
+    fault = status.first(earlier, moments.fault)
     weight = jnp.where(moments.weight < epsilon(total) ** 2 * total, 0, moments.weight)
-    log_likelihood = status.nan_if_faulty(moments.fault, expected.log_likelihood.value / total)
-    return moments.replace(weight=weight), log_likelihood
+    log_likelihood = status.nan_if_faulty(fault, expected.log_likelihood.value / total)
+    return moments.replace(weight=weight, fault=fault), log_likelihood
 
 
 @compiled()

@@ -10,6 +10,7 @@ from mvjax import discriminant
 from mvjax._core import checks, status
 from mvjax._core.compiled import compiled, staged
 from mvjax._core.records import Record
+from mvjax._estimation.refinement import Rereadable
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._linalg.cholesky import is_symmetric
 from mvjax._passes.class_sums import Sums
@@ -25,12 +26,14 @@ class Mixture(Record):
         weights, means, covariances, rank: Those of ``components``.
         n_iter: How many EM steps were taken.
         log_likelihood: The rows' mean log-density before the last step; −∞ before any.
+        n_parameters: How many free parameters it has, for :func:`bic` and :func:`aic`.
         converged: Whether :func:`fit` stopped because that had ceased to change.
     """
 
     components: Discriminant
     n_iter: Int[Array, ""]
     log_likelihood: Float[Array, ""]
+    n_parameters: Int[Array, ""]
     converged: Bool[Array, ""]
 
     @property
@@ -74,13 +77,24 @@ def from_parameters(
     >>> model.weights.tolist()
     [0.25, 0.75]
     """
-    return of_moments(_as_moments(weights, means, covariances, kind), kind, Regularisation())
+    return of_moments(_as_moments(weights, means, covariances, kind), None, kind, Regularisation())
 
 
-def of_moments(moments: Moments, kind: Kind, options: Regularisation) -> Mixture:
-    """The mixture with a component for each class of ``moments``."""
-    components = discriminant.estimate(moments, None, kind, None, options)
-    return _unstepped(components)
+def of_moments(
+    moments: Moments, rows: Rereadable | None, kind: Kind, options: Regularisation
+) -> Mixture:
+    """The mixture with a component for each class of ``moments``, which summarise ``rows``."""
+    options = options.replace(smooths_within=True)
+    components = discriminant.estimate(moments, rows, kind, None, options)
+    return _unstepped(components, 0.0 if isinstance(options.shrinkage, str) else options.shrinkage)
+
+
+def count_parameters(components: Discriminant, shrinkage: ArrayLike) -> Int[Array, ""]:
+    """A mixture's free parameters. Shrinking in full leaves each covariance only one."""
+    in_all = discriminant.n_parameters(components)
+    in_covariances = discriminant.n_parameters(components, means=False, priors=False)
+    spherical = in_all - in_covariances + len(components.structure)
+    return jnp.where(jnp.all(shrinkage == 1), spherical, in_all).astype(jnp.int32)
 
 
 def check_kind(kind: Kind) -> None:
@@ -91,11 +105,12 @@ def check_kind(kind: Kind) -> None:
 
 
 @compiled()
-def _unstepped(components: Discriminant) -> Mixture:
+def _unstepped(components: Discriminant, shrinkage: ArrayLike) -> Mixture:
     return Mixture(
         components=components,
         n_iter=jnp.int32(0),
         log_likelihood=jnp.full((), -jnp.inf, components.means.dtype),
+        n_parameters=count_parameters(components, shrinkage),
         converged=jnp.array(False),
         fault=components.fault,
     )

@@ -111,7 +111,7 @@ def bic(model: Mixture, X: Rows, *, weights: Weights = None) -> Float[Array, ""]
     580.0
     """
     deviance, n = _deviance(model, X, weights)
-    return deviance + discriminant.n_parameters(model.components) * jnp.log(n)
+    return deviance + model.n_parameters.astype(n.dtype) * jnp.log(n)
 
 
 @compiled()
@@ -128,7 +128,7 @@ def aic(model: Mixture, X: Rows, *, weights: Weights = None) -> Float[Array, ""]
     450.0
     """
     deviance, _ = _deviance(model, X, weights)
-    return deviance + 2 * discriminant.n_parameters(model.components)
+    return deviance + 2 * model.n_parameters.astype(deviance.dtype)
 
 
 def _deviance(model: Mixture, X: Rows, weights: Weights) -> tuple[Array, Array]:

@@ -63,12 +63,14 @@ def start(
     checks.whole_number("n_components", k, 1, len(rows.X))
     for_sample, for_seeds = jax.random.split(key)
     sample = draw_rows(for_sample, rows, max(4096, 64 * k))
-    moments = _cluster_moments(for_seeds, sample, k, kind)
-    return of_moments(moments, kind, jax.tree.map(lax.stop_gradient, options).replace(pooling=1.0))
+    moments, clusters = _cluster(for_seeds, sample, k, kind)
+    options = jax.tree.map(lax.stop_gradient, options).replace(pooling=1.0)
+    return of_moments(moments, clusters, kind, options)
 
 
 @compiled("k", "kind")
-def _cluster_moments(key: PRNGKeyArray, sample: Batch, k: int, kind: Kind) -> Moments:
+def _cluster(key: PRNGKeyArray, sample: Batch, k: int, kind: Kind) -> tuple[Moments, Batch]:
+    """The moments of ``sample`` by k-means cluster, and its rows with those labels."""
     sample = lax.stop_gradient(sample.zero_unweighted_extremes())
     overall = summarise(sample, diagonal=True)
     x = (sample.X.astype(overall.mean.dtype) - overall.mean[None]) * safe_divide(
@@ -83,10 +85,9 @@ def _cluster_moments(key: PRNGKeyArray, sample: Batch, k: int, kind: Kind) -> Mo
         return jnp.where(clusters.weight[:, None] > 0, clusters.mean, centres), None
 
     centres, _ = lax.scan(move_to_means, _seeds(key, standardised, k), length=_KMEANS_STEPS)
-    moments = summarise(
-        sample._replace(labels=_to(centres, x, "labels")), k, **form_of(kind)._asdict()
-    )
-    return moments.replace(fault=status.first(overall.fault, moments.fault))
+    labelled = sample._replace(labels=_to(centres, x, "labels"))
+    moments = summarise(labelled, k, **form_of(kind)._asdict())
+    return moments.replace(fault=status.first(overall.fault, moments.fault)), labelled
 
 
 def _seeds(key: PRNGKeyArray, batch: Batch, k: int) -> Float[Array, "k d"]:

@@ -24,17 +24,21 @@ Labels = Int[Array, " n"]
 
 def run(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     """Sum ``batch`` a block at a time."""
-    if (
-        about.frame is not None
-    ):  # long panels would drift, and a rare pass should claim little memory
-        short, small = min(config.panel_rows, 2 * groups.PANEL), min(config.block_entries, 2**26)
-        config = config._replace(panel_rows=short, block_entries=small)
+    config = config_for(about, config)
     if batch.is_soft:
         k, d = about.centres.shape
         size = max(config.block_rows(max(k, d)), 8 * k * _has_one_matrix(about))
         return sum_blocks(functools.partial(sum_soft_block, config=config), about, batch, size)
     sum_block = functools.partial(_sum_block, config=config)
     return sum_blocks(sum_block, about, batch, _block_rows(about, config))
+
+
+def config_for(about: SumsAbout, config: XlaConfig) -> XlaConfig:
+    """In a second pass, long panels would drift; and so rare a pass should claim little memory."""
+    if about.frame is None:
+        return config
+    short, small = min(config.panel_rows, 2 * groups.PANEL), min(config.block_entries, 2**26)
+    return config._replace(panel_rows=short, block_entries=small)
 
 
 def sum_soft_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
