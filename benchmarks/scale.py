@@ -1,4 +1,4 @@
-"""Growth with the rows, the price of gradients, streaming, and the largest problems."""
+"""Growth with the rows, the price of gradients, streaming, a service, and the largest problems."""
 
 import functools
 import multiprocessing
@@ -96,9 +96,13 @@ def _stream(n: int, d: int, k: int, size: int) -> tuple[float, float, float]:
         mv.stream.reduce(mv.moments.by_class, batches(), n_classes=k)
     )
     error = float(np.abs(12 * np.asarray(model.covariances) - np.eye(d)).max())
+    return time.perf_counter() - start, _peak_bytes(), error
+
+
+def _peak_bytes() -> int:
     # The kernel's high-water mark; unlike getrusage's, it does not carry over from the parent.
     (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return time.perf_counter() - start, int(peak) * 1024, error
+    return int(peak) * 1024
 
 
 def streaming() -> str:
@@ -111,6 +115,26 @@ def streaming() -> str:
         f"{peak / 1e9:.2f} GB resident at its peak. "
         f"The covariances are within {error:.1%} of the true ones."
     )
+
+
+def _serve(counts: list[int]) -> list[int]:
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((counts[-1], 16), np.float32)
+    wrapper = mv.estimators.QuadraticDiscriminantAnalysis().fit(X, np.arange(len(X)) % 4)
+    peaks = []
+    for lengths in np.split(1 + rng.permutation(len(X)), counts[:-1]):
+        for n in lengths:
+            wrapper.predict(X[:n])
+            wrapper.predict(jax.device_put(X[:n]))
+        peaks.append(_peak_bytes())
+    return peaks
+
+
+def service() -> str:
+    """The memory of a process that scores batches of ever new lengths."""
+    counts = [100, 1000, 5000]
+    peaks = [f"{peak / 1e6:.0f}" for peak in in_new_process(_serve, counts)]
+    return table(["lengths so far", *(f"{n:,}" for n in counts)], [["peak resident MB", *peaks]])
 
 
 def largest() -> str:

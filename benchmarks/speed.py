@@ -180,6 +180,7 @@ def main() -> None:
         "growth": scale.growth,
         "gradients": scale.gradients,
         "stream": scale.streaming,
+        "service": scale.service,
         "largest": scale.largest,
     }
     parser = argparse.ArgumentParser(description=__doc__)
