@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 DOCS = Path(__file__).parents[1] / "docs"
-TURNS = 2  # a shared machine has slow spells of several seconds, which one turn could fall in
+TURNS = 3  # a shared machine has slow spells of several seconds, which one turn could fall in
 
 
 class Timing(NamedTuple):
@@ -38,11 +38,15 @@ def measure(
     return Timing(warm, max(times[0] - warm, 0), result)
 
 
-def best_in_turns(runs: Sequence[Callable[[], Any]]) -> list[float]:
-    """The warm seconds of each of ``runs``, which take turns."""
-    return np.min(
-        [[measure(run, budget=0.5).warm for run in runs] for _ in range(TURNS)], 0
-    ).tolist()
+def measure_in_turns(runs: Sequence[Callable[[], Any]], budget: float = 1.5) -> list[Timing]:
+    """:func:`measure` of each of ``runs``, which take turns. Very long ones get only one turn."""
+    timings = [measure(run, budget=budget / TURNS) for run in runs]
+    for _ in range(TURNS - 1):
+        for i, (run, best) in enumerate(zip(runs, timings, strict=True)):
+            if best.warm < 5:
+                again = measure(run, budget=budget / TURNS)
+                timings[i] = best._replace(warm=min(best.warm, again.warm))
+    return timings
 
 
 def difference(actual: Any, expected: Any) -> float:

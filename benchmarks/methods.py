@@ -17,7 +17,7 @@ from sklearn.model_selection import GridSearchCV
 
 import mvjax as mv
 from benchmarks import peers, plain
-from benchmarks.harness import difference, measure, ms, small, speed_up, table
+from benchmarks.harness import difference, measure, measure_in_turns, ms, small, speed_up, table
 from benchmarks.jobs import Case, data
 from benchmarks.scale import in_new_process
 from mvjax import estimators
@@ -33,7 +33,7 @@ def compare_speed(
     compare: Callable[[Any, Any], str] = lambda a, b: f"differ by {small(difference(a, b))}",
 ) -> list[str]:
     """A line of a table: two ways to do a job, timed and compared."""
-    a, b = measure(ours), measure(theirs)
+    a, b = measure_in_turns([ours, theirs])
     return [
         job,
         ms(a.warm),
@@ -215,10 +215,8 @@ def mixtures() -> str:
     step = jax.jit(lambda model, X: mv.mixture.step(model, X, ridge=1e-6, smoothing=0.0)[0].means)
     ours, job = functools.partial(step, model, X), f"one EM step, {case}"
 
-    theirs = sklearn.mixture.GaussianMixture(
-        case.k, max_iter=0, means_init=means, weights_init=weights
-    )
-    theirs.set_params(precisions_init=np.linalg.inv(covariances)).fit(rows[:100])
+    theirs = sklearn.mixture.GaussianMixture(case.k, means_init=means, weights_init=weights)
+    theirs.set_params(precisions_init=np.linalg.inv(covariances))._initialize(rows, None)
 
     def by_scikit_learn() -> np.ndarray:
         # Its public fit would add a second E step, and so overstate the time of one.

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import mvjax as mv
-from benchmarks.harness import best_in_turns, ms, table, times
+from benchmarks.harness import measure_in_turns, ms, table, times
 from benchmarks.jobs import JOBS, STANDARD, data
 
 
@@ -34,7 +34,7 @@ def growth() -> str:
     for case in STANDARD, STANDARD._replace(n=10 * STANDARD.n):
         runs = [JOBS[name].bind(case) for name in names]
         megabytes = [temporaries(run) / 1e6 for run in runs]
-        columns.append(list(zip(best_in_turns(runs), megabytes, strict=True)))
+        columns.append(list(zip([t.warm for t in measure_in_turns(runs)], megabytes, strict=True)))
     rows = [
         [
             name.replace("_", " "),
@@ -77,7 +77,8 @@ def gradients() -> str:
     args, rows = (X, y, jax.numpy.ones(len(X)), 0.01), []
     for name, loss in losses.items():
         functions = loss, *(jax.value_and_grad(loss, argument) for argument in (3, 2, 0))
-        value, *others = best_in_turns([functools.partial(jax.jit(f), *args) for f in functions])
+        runs = [functools.partial(jax.jit(f), *args) for f in functions]
+        value, *others = (timing.warm for timing in measure_in_turns(runs))
         rows.append([name, ms(value), *(times(seconds / value) for seconds in others)])
     return table(["loss", "value, ms", "with ∂ ridge", "with ∂ weights", "with ∂ rows"], rows)
 

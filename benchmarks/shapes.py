@@ -11,7 +11,7 @@ import numpy as np
 from sklearn import discriminant_analysis
 
 import mvjax as mv
-from benchmarks.harness import difference, measure, ms, small, speed_up, table
+from benchmarks.harness import difference, measure_in_turns, ms, small, speed_up, table
 
 Run = Callable[[], object]
 
@@ -151,9 +151,8 @@ def lines(race: Race) -> Iterator[list[str]]:
         program = jax.jit(race.function).lower(*race.args).compile()
         run = functools.partial(program, *race.args)
         megabytes = f"{program.memory_analysis().temp_size_in_bytes / 1e6:,.0f}"
-    ours = measure(run, budget=0.8)
-    for name, peer in race.peers.items():
-        theirs = measure(peer, budget=0.8)
+    ours, *others = measure_in_turns([run, *race.peers.values()])
+    for name, theirs in zip(race.peers, others, strict=True):
         differs = difference(ours.result, theirs.result)
         if not differs < 1e-3:
             raise RuntimeError(f"{race.job} differs from {name} by {differs}.")
