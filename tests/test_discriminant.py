@@ -290,3 +290,15 @@ def test_labels_take_the_first_of_a_tie_and_fail_a_row_that_is_not_finite(k):
     rows[:2, 0], expected[:2] = (np.nan, np.inf), -1
     model = discriminant.from_parameters(means, np.tile(np.eye(4), (k, 1, 1)))
     np.testing.assert_array_equal(discriminant.predict(model, rows), expected)
+
+
+@pytest.mark.rounding
+@pytest.mark.parametrize("kind", ["quadratic", "linear", "naive_bayes"])
+def test_derivatives_of_rows_that_fill_several_panels(kind):
+    X, y = blobs(1024, d=12)
+
+    def loss(X, weights):
+        model = discriminant.fit(X, y, 3, kind=kind, weights=weights)
+        return discriminant.predict_log_proba(model, X)[np.arange(1024), y].mean()
+
+    check_derivatives(loss, X, 1.0 + np.arange(1024) % 3)

@@ -34,17 +34,19 @@ def from_scores(scores: Scores, output: Output, config: XlaConfig = SMALL) -> An
             return _nan_unless_finite_best(scores)
         case "distances":
             return 0 - 2 * _nan_unless_finite_best(scores)
-        case "labels":
-            best, top = argmax_and_max(scores, config)
-            return jnp.where(jnp.isfinite(top), best, -1)
-        case "nearest":
-            best, top = argmax_and_max(scores, config)
-            finite = jnp.isfinite(top)
-            return Nearest(jnp.where(finite, best, -1), jnp.where(finite, 0 - 2 * top, jnp.nan))
+        case "labels" | "nearest":
+            return from_best(*argmax_and_max(scores, config), output)
         case "log_proba":
             return jax.nn.log_softmax(scores, axis=1)
         case "proba":
             return jax.nn.softmax(scores, axis=1)
+
+
+def from_best(best: Int[Array, " n"], top: Float[Array, " n"], output: Output) -> Any:
+    """The output ``"labels"`` or ``"nearest"``, from each row's best class and its score."""
+    finite = jnp.isfinite(top)
+    label = jnp.where(finite, best, -1)
+    return label if output == "labels" else Nearest(label, jnp.where(finite, 0 - 2 * top, jnp.nan))
 
 
 def argmax_and_max(

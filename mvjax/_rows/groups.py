@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Int, Shaped
+from jaxtyping import Array, Bool, Int, Shaped
 
 from mvjax._linalg.arithmetic import einsum
 from mvjax._rows.config import XlaConfig
@@ -28,14 +28,22 @@ def sum_by_label(
     if k == 1:
         return values.sum(0, keepdims=True)
     if k < FEW_BINS and (config.few_bins == "product" or (n <= PANEL and k <= 16)):
-        members = jax.nn.one_hot(labels, k, dtype=values.dtype)
         if values.ndim == 1:  # it fuses, and is one product fewer for XLA to tune
-            return jnp.where(members != 0, values[:, None], 0).sum(0)
+            return jnp.where(jax.nn.one_hot(labels, k, dtype=bool, axis=0), values[None], 0).sum(1)
+        members = jax.nn.one_hot(labels, k, dtype=values.dtype, axis=0).T
         return outer_sum(members, values.reshape(n, -1), config).reshape(k, *values.shape[1:])
     panels = max(1, n // max(PANEL, 8 * k))
     bins = jnp.arange(n, dtype=labels.dtype) // -(-n // panels) * k + labels
     sums = jax.ops.segment_sum(values, bins, panels * k, mode="promise_in_bounds")
     return sums.reshape(panels, k, *values.shape[1:]).sum(0)
+
+
+def last_of_label(labels: Int[Array, " n"], counted: Bool[Array, " n"], k: int) -> Int[Array, " k"]:
+    """The number of each label's last ``counted`` row, or 0 if it has none."""
+    numbers = jnp.where(counted, jnp.arange(len(labels), dtype=jnp.int32), 0)
+    if k <= 16:
+        return jnp.where(jax.nn.one_hot(labels, k, dtype=bool, axis=0), numbers[None], 0).max(1)
+    return jnp.zeros_like(numbers, shape=(k,)).at[labels].max(numbers, mode="promise_in_bounds")
 
 
 def panel_rows(d: int, config: XlaConfig) -> int:
@@ -82,6 +90,43 @@ def _(
         if not isinstance(left, SymbolicZero) and not isinstance(right, SymbolicZero)
     ]
     return outer_sum(a, b, config), functools.reduce(jnp.add, terms)
+
+
+def moving_product(
+    u: Shaped[Array, "n d"], change: Shaped[Array, "d e"], config: XlaConfig
+) -> Shaped[Array, "n e"]:
+    """``u @ change`` for a derivative rule, in a form that reverse mode sums in short panels.
+
+    Transposed, a plain product would be one long sum, which drifts and runs on one core.
+    """
+    n, (d, e) = u.shape[0], change.shape
+    size = panel_rows(min(d, e), config)
+    if not isinstance(n, int) or n <= size or n % size:
+        return config.scoring_product(u, change)
+    if e == 1:
+        return (u * change.T).sum(1, keepdims=True)
+    copies = config.barrier(jnp.broadcast_to(change, (n // size, d, e)))
+    return config.scoring_product(u.reshape(-1, size, d), copies).reshape(n, e)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def rows_times(
+    u: Shaped[Array, "n d"], matrix: Shaped[Array, "d e"], config: XlaConfig
+) -> Shaped[Array, "n e"]:
+    """``u @ matrix`` for rows being scored, with a quick gradient in ``matrix``."""
+    return config.scoring_product(u, matrix)
+
+
+@functools.partial(rows_times.defjvp, symbolic_zeros=True)
+def _(
+    config: XlaConfig, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    (u, matrix), (du, dmatrix), terms = primals, tangents, []
+    if not isinstance(du, SymbolicZero):
+        terms.append(config.scoring_product(du, matrix))
+    if not isinstance(dmatrix, SymbolicZero):
+        terms.append(moving_product(u, dmatrix, config))
+    return rows_times(u, matrix, config), functools.reduce(jnp.add, terms)
 
 
 def strips(d: int) -> list[slice]:

@@ -9,6 +9,7 @@ from mvjax._linalg import tiny
 from mvjax._passes.affine.definition import Affine, centred, finish
 from mvjax._rows.blocks import map_blocks
 from mvjax._rows.config import XlaConfig
+from mvjax._rows.groups import rows_times
 
 
 def run(affine: Affine, X: Array, config: XlaConfig) -> Array:
@@ -21,5 +22,5 @@ def map_block(affine: Affine, x: Array, config: XlaConfig) -> Array:
     """Map one block."""
     affine, x = promote(affine, x)
     is_tiny = max(affine.matrix.shape) <= tiny.MAX_FEATURES
-    product = tiny.product if is_tiny else config.scoring_product
+    product = tiny.product if is_tiny else functools.partial(rows_times, config=config)
     return finish(affine, product(centred(affine, x), affine.matrix), config)

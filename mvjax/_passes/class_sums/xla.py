@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from mvjax._core.dtypes import working_dtype
 from mvjax._core.transforms import differentiate_as
@@ -78,27 +78,30 @@ def _sum_each_class_alone(
 def _sum_soft_panels(
     about: SumsAbout, batch: Batch, w: Float[Array, "n k"], config: XlaConfig
 ) -> Sums:
-    """The same sums from panels that are transposed once. A CPU would do that for every class."""
+    """The same sums from panels that are transposed once. A CPU would do that for every class.
+
+    Each row is scaled by the root of its weight, so that one array is both sides of the product.
+    """
     x = jnp.concatenate(columns(batch, w.argmax(1), None, config), 1)
     size = min(groups.panel_rows(x.shape[1], config), len(x))
-    rows, weights = (
-        jnp.pad(a, ((0, -len(a) % size), (0, 0))).reshape(-1, size, a.shape[1]) for a in (x, w)
+    rows, roots = (
+        jnp.pad(a, ((0, -len(a) % size), (0, 0))).reshape(-1, size, a.shape[1])
+        for a in (x, jnp.sqrt(w))
     )
-    rows, transposed, weights = config.barrier((rows, rows.mT, weights.transpose(2, 0, 1)))
+    transposed, roots = config.barrier((rows.mT, roots.transpose(2, 0, 1)))
 
     def of_class(one: tuple[Array, Array]) -> tuple[tuple[Array, Array | None], Array | None]:
-        centre, own_weights = one
-        centred = transposed - centre[None, :, None]
-        weighted = own_weights[:, None] * centred
+        centre, own_roots = one
+        u = own_roots[:, None] * (transposed - centre[None, :, None])
         if about.diagonal:
-            second = (weighted * centred).sum(2).sum(0)
+            second = jnp.square(u).sum(2).sum(0)
         else:
-            weighted, u = config.barrier((weighted, rows - centre[None, None]))
-            second = config.barrier(matmul(weighted, u)).sum(0)
-        first = weighted.sum(2).sum(0)
+            u = config.barrier(u)
+            second = config.barrier(matmul(u, u.mT)).sum(0)
+        first = (own_roots[:, None] * u).sum(2).sum(0)
         return ((first, None), second[None]) if about.pooled else ((first, second), None)
 
-    stacked, pooled = each_class(of_class, (about.centres, weights))
+    stacked, pooled = each_class(of_class, (about.centres, roots))
     second = pooled if about.pooled else stacked[1]
     return Sums._make(((w != 0).sum(0, dtype=w.dtype), w.sum(0), stacked[0], second))
 
@@ -149,7 +152,7 @@ def _sum_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     if about.diagonal:
         second = (wu * u).sum(0, keepdims=True) if about.pooled else by_class(wu * u)
     elif _has_one_matrix(about):
-        second = _symmetric_product(weighted, centred, config)[None]
+        second = _gram(w, centred, lax.stop_gradient(weighted), config)[None]
     elif _is_worth_sorting(about) and len(u) > 256:
         second = _products_by_sorting(u, w, labels, k, config)
     else:
@@ -188,14 +191,26 @@ def _sum_soft_pooled(
     return Sums((w != 0).sum(0, dtype=w.dtype), w.sum(0), first, second[None])
 
 
-def _symmetric_product(left: list[Array], right: list[Array], config: XlaConfig) -> Array:
-    """leftᵀright, from strips of columns. It is symmetric, so only the upper part is formed."""
-    each = range(len(left))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _gram(w: Array | None, parts: list[Array], weighted: list[Array], config: XlaConfig) -> Array:
+    """Σ w·uuᵀ, from strips of u's columns and of w·u's. Only the upper part is formed."""
+    each = range(len(parts))
     upper = {
-        (i, j): groups.outer_sum(left[i], right[j], config)
+        (i, j): groups.outer_sum(weighted[i], parts[j], config)
         for i, j in itertools.combinations_with_replacement(each, 2)
     }
     return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in each] for i in each])
+
+
+@_gram.defjvp
+def _(
+    config: XlaConfig, primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]
+) -> tuple[Array, Array]:
+    # The change is symmetric too, so one product gives it where the product rule would take two.
+    (w, parts, _), (dw, dparts, _) = primals, tangents
+    u, du = jnp.concatenate(parts, 1), jnp.concatenate(dparts, 1)
+    half = matmul((du if w is None else w[:, None] * du + dw[:, None] / 2 * u).T, u)
+    return _gram(*primals, config), half + half.T
 
 
 def _products_by_sorting(

@@ -17,7 +17,7 @@ from mvjax._core.dtypes import promote
 from mvjax._core.transforms import worst_case
 from mvjax._linalg.structures import Covariances, Full
 from mvjax._passes.distances.definition import Classes
-from mvjax._passes.outputs import argmax_and_max, from_scores
+from mvjax._passes.outputs import argmax_and_max, from_best, from_scores
 from mvjax._rows.config import XlaConfig
 from mvjax._rows.groups import strips
 
@@ -52,8 +52,14 @@ def whiten_means(classes: Classes, config: XlaConfig) -> Whitened:
 def expand(whitened: Whitened, x: Array, config: XlaConfig) -> Array:
     """Score one block, taking only each row's least distance again."""
     whitened, x = promote(whitened, x)
-    squared, _ = _expand(whitened, x, config)
-    return _finish(whitened.classes, squared, config)
+    classes, z = whitened.classes, _whiten_rows(whitened, x, config)
+    if classes.output not in ("labels", "nearest"):
+        return _finish(classes, _expand(whitened, z, config), config)
+    # Only the best class is wanted, so the other distances are never formed.
+    closeness = _closeness(whitened, z, classes.offsets, config)
+    best, top = argmax_and_max(lax.stop_gradient(closeness), config)
+    score = classes.offsets[best] - jnp.square(z - whitened.means[best]).sum(1) / 2
+    return from_best(best, jnp.where(jnp.isnan(top), top, score), classes.output)
 
 
 def expand_and_check(
@@ -64,7 +70,8 @@ def expand_and_check(
 ) -> Array:
     """Score one block, taking again every distance that is in doubt."""
     whitened, x = promote(whitened, x)
-    classes, (squared, norms) = whitened.classes, _expand(whitened, x, config)
+    classes, z = whitened.classes, _whiten_rows(whitened, x, config)
+    squared, norms = _expand(whitened, z, config), jnp.square(z).sum(1)
     in_doubt = _CANCELLATION * squared < norms[:, None] + jnp.square(whitened.means).sum(1)[None]
     count = in_doubt.sum(1, dtype=jnp.int32)
     # One distance in doubt is the least, which has been taken again already.
@@ -85,23 +92,28 @@ def expand_and_check(
     return lax.cond(most <= _MOST_REDONE, redo_few, lambda: by_subtraction(classes, x))
 
 
-def _expand(
-    whitened: Whitened, x: Array, config: XlaConfig
-) -> tuple[Float[Array, "n k"], Float[Array, " n"]]:
-    """The squared distances, with the least taken again; and each ‖z‖²."""
-    z = config.barrier(_whiten(x - whitened.centre[None], whitened.classes.covariances, config))
-    norms = jnp.square(z).sum(1)
+def _whiten_rows(whitened: Whitened, x: Array, config: XlaConfig) -> Float[Array, "n e"]:
+    return config.barrier(_whiten(x - whitened.centre[None], whitened.classes.covariances, config))
+
+
+def _closeness(
+    whitened: Whitened, z: Array, offsets: Array | float, config: XlaConfig
+) -> Float[Array, "n k"]:
+    """z·μ − ‖μ‖²/2 + offset: each score, less a term that all classes share."""
+    products = config.barrier(config.scoring_product(z, whitened.means.T))
+    return products + (offsets - jnp.square(whitened.means).sum(1) / 2)[None]
+
+
+def _expand(whitened: Whitened, z: Array, config: XlaConfig) -> Float[Array, "n k"]:
+    """The squared distances of whitened rows, with the least taken again."""
     # A class that is absent, and so infinitely far, must not be the one that is taken again.
     absent = jnp.where(whitened.classes.offsets == -jnp.inf, -jnp.inf, jnp.zeros((), z.dtype))
-    closeness = (
-        config.barrier(config.scoring_product(z, whitened.means.T))
-        - (jnp.square(whitened.means).sum(1) / 2)[None]
-    )
+    closeness = _closeness(whitened, z, 0.0, config)
     nearest, _ = argmax_and_max(lax.stop_gradient(closeness + absent[None]), config)
     exact = jnp.square(z - whitened.means[nearest]).sum(1)
     here = jax.nn.one_hot(nearest, len(whitened.means), dtype=bool)
     # Not a maximum with 0, which a CPU's fused code would let turn NaN into 0.
-    return jnp.where(here, exact[:, None], jnp.abs(norms[:, None] - 2 * closeness)), norms
+    return jnp.where(here, exact[:, None], jnp.abs(jnp.square(z).sum(1)[:, None] - 2 * closeness))
 
 
 def _finish(classes: Classes, squared: Array, config: XlaConfig) -> Array:

@@ -18,7 +18,7 @@ from mvjax._passes.distances.definition import Classes
 from mvjax._passes.outputs import from_scores
 from mvjax._rows.blocks import map_blocks, map_blocks_either
 from mvjax._rows.config import XlaConfig
-from mvjax._rows.groups import strips
+from mvjax._rows.groups import moving_product, rows_times, strips
 
 Block = Float[Array, "n d"]
 
@@ -113,8 +113,8 @@ def _score_by_expansion(classes: Classes, x: Array, config: XlaConfig) -> Array:
     assert isinstance(classes.covariances, Diagonal)
     scales, centre = classes.covariances.scales, lax.stop_gradient(classes.means.mean(0))[None]
     u, offsets = x - centre, (classes.means - centre) * scales
-    squares = config.scoring_product(u * u, jnp.square(scales).T)
-    cross = config.scoring_product(u, -2 * (offsets * scales).T)
+    squares = rows_times(u * u, jnp.square(scales).T, config)
+    cross = rows_times(u, -2 * (offsets * scales).T, config)
     squared = config.barrier(jnp.abs(squares + cross + jnp.square(offsets).sum(1)[None]))
     return from_scores(classes.offsets[None] - squared / 2, classes.output, config)
 
@@ -201,9 +201,9 @@ def _(
     if not isinstance(dx, SymbolicZero):
         terms.append((config.scoring_product(u, matmul(whitener.T, whitener)) * dx).sum(1))
     if not isinstance(dmean, SymbolicZero):
-        terms.append(-matmul(u, matmul(whitener.T, matmul(whitener, dmean))))
+        terms.append(-(u * matmul(whitener.T, matmul(whitener, dmean))[None]).sum(1))
     if not isinstance(dwhitener, SymbolicZero):
-        terms.append((config.scoring_product(u, matmul(dwhitener.T, whitener)) * u).sum(1))
+        terms.append((moving_product(u, matmul(dwhitener.T, whitener), config) * u).sum(1))
     return _triangular_distances(x, mean, whitener, config), 2 * tiny.total(terms)
 
 
