@@ -63,6 +63,16 @@ def test_a_misleading_sample_costs_no_digits():
     close(mv.covariance(X, weights=weights), np.cov(X[weights > 0].T, ddof=0), 1e-6)
 
 
+@pytest.mark.rounding
+@pytest.mark.parametrize(("outlier", "weight"), [(1000.05, 1), (1000.05, 1e-6), (1e9, 1e-25)])
+def test_a_last_row_far_from_the_rest_costs_no_digits(outlier, weight):
+    X = np.float32(1000 + np.random.default_rng(0).standard_normal((1000, 2)) * [0, 1e-3])
+    X[-1], weights = outlier, np.float32([1] * 999 + [weight])
+    expected = np.cov(X.T.astype(float), aweights=weights, ddof=0)
+    found = mv.covariance(X, weights=weights, ddof=0)
+    np.testing.assert_allclose(np.diag(found), np.diag(expected), 1e-5)
+
+
 def test_repeated_values_do_not_drift_in_float32():
     X = np.eye(4, dtype=np.float32)[np.random.default_rng(0).integers(0, 4, 300_000)]
     close(mv.covariance(X), np.cov(X.T, ddof=0), 4e-6)

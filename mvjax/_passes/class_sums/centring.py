@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mvjax._core.dtypes import epsilon, working_dtype
+from mvjax._core.dtypes import working_dtype
 from mvjax._core.transforms import differentiate_as
 from mvjax._linalg.arithmetic import diagonal, safe_divide
 from mvjax._passes.class_sums import class_sums, xla
@@ -21,7 +21,7 @@ from mvjax._passes.class_sums.definition import Frame, Sums, SumsAbout
 from mvjax._rows.batch import Batch
 from mvjax._rows.blocks import zeros_like_result
 from mvjax._rows.config import SMALL
-from mvjax._rows.groups import PANEL, last_of_label, sum_by_label
+from mvjax._rows.groups import last_of_label, sum_by_label
 
 _MAX_PASSES = 4
 
@@ -80,15 +80,17 @@ def _class_means(sample: Batch, frame: Frame | None, k: int) -> Float[Array, "k 
     parts = xla.columns(sample, labels, frame, SMALL)
     w = sample.weights_or_ones(parts[0].dtype)
     by_class = functools.partial(sum_by_label, labels=labels, k=k, config=SMALL)
-    weight, member = by_class(w), last_of_label(labels, w > 0, k)
+    weight = by_class(w)
+    # A row of next to no weight may lie any distance from the mean.
+    matters = (w > 0) & (sample.weights is None or 2 * len(w) * w >= weight[labels])
+    member = last_of_label(labels, matters, k)
 
     def means_of(x: Array) -> Array:
-        sums = by_class(w[:, None] * x)
-        means, own_row = safe_divide(sums, weight), x[member]
-        # A constant column's centre must be its very value, for its variance to be exactly zero.
-        within_rounding = jnp.abs(means - own_row) <= 2 * PANEL * epsilon(x) * jnp.abs(own_row)
-        means = jnp.where(within_rounding, own_row, means)
-        return jnp.where(weight[:, None] > 0, means, safe_divide(sums.sum(0), weight.sum())[None])
+        # About one of its own rows, a constant column's mean is exact, and so its variance zero.
+        residuals = w[:, None] * xla.less_own_centre(x, x[member], labels)
+        means = x[member] + safe_divide(by_class(residuals), weight)
+        overall = (safe_divide(weight, weight.sum())[:, None] * means).sum(0)
+        return jnp.where(weight[:, None] > 0, means, overall[None])
 
     return jnp.concatenate([means_of(part) for part in parts], 1)
 
