@@ -46,11 +46,7 @@ def test_many_classes_keep_their_digits_however_they_lie(layout):
     np.testing.assert_array_equal(label, expected.argmin(1))
     np.testing.assert_allclose(distance, expected.min(1), 1e-4, 1e-8)
     np.testing.assert_array_equal(discriminant.predict(model, rows), expected.argmin(1))
-    # Crowded classes are whitened about one centre, which here is 10,000 deviations from some.
-    tolerance = 1e-3 if layout == "far clusters" else 1e-4
-    close(
-        discriminant.predict_proba(model, rows), special.softmax(-expected / 2, axis=1), tolerance
-    )
+    close(discriminant.predict_proba(model, rows), special.softmax(-expected / 2, axis=1), 1e-4)
 
 
 def test_a_large_naive_bayes_batch_fails_rows_that_are_not_finite():

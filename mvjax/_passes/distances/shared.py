@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from mvjax._core.dtypes import promote
 from mvjax._core.transforms import worst_case
-from mvjax._linalg.structures import Covariances, Full
+from mvjax._linalg.structures import Covariances, Diagonal, Full
 from mvjax._passes.distances.definition import Classes
 from mvjax._passes.outputs import argmax_and_max, from_best, from_scores
 from mvjax._rows.config import XlaConfig
@@ -25,10 +25,10 @@ _CANCELLATION = 32
 """A distance is in doubt when the terms of its expansion are this many times its size."""
 
 _MOST_REDONE = 8
-"""With more distances than this in doubt in one row, its block subtracts every mean."""
+"""With more distances than this in doubt in one row, its block subtracts every whitened mean."""
 
 _FAR = 500.0
-"""Past so many deviations from the centre, a row whitened about it has lost digits."""
+"""Whitening about the centre spoils a distance that is this many times shorter than the row."""
 
 
 class Whitened(NamedTuple):
@@ -66,7 +66,7 @@ def expand_and_check(
     whitened: Whitened,
     x: Array,
     config: XlaConfig,
-    by_subtraction: Callable[[Classes, Array], Array],
+    by_subtraction: Callable[[Array, Array, Covariances], Array],
 ) -> Array:
     """Score one block, taking again every distance that is in doubt."""
     whitened, x = promote(whitened, x)
@@ -77,6 +77,12 @@ def expand_and_check(
     # One distance in doubt is the least, which has been taken again already.
     most = worst_case(jnp.where((count > 1) | (norms > _FAR**2), count, 0).max(initial=0))
 
+    def subtract_whitened() -> tuple[Array, Array, Array]:
+        ones = jnp.ones_like(whitened.means[:1])
+        squared = by_subtraction(z, whitened.means, Diagonal(values=ones, scales=ones))
+        in_doubt = _FAR**2 * squared < norms[:, None]
+        return worst_case(in_doubt.sum(1, dtype=jnp.int32).max(initial=0)), squared, in_doubt
+
     def redo_nearest(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         squared, in_doubt = state
         nearest, _top = argmax_and_max(jnp.where(in_doubt, -squared, -jnp.inf), config)
@@ -84,12 +90,10 @@ def expand_and_check(
         here = jax.nn.one_hot(nearest, len(classes.means), dtype=bool)
         return jnp.where(here, jnp.square(z).sum(1)[:, None], squared), in_doubt & ~here
 
-    def redo_few() -> Array:
-        return _finish(
-            classes, lax.fori_loop(0, most, redo_nearest, (squared, in_doubt))[0], config
-        )
-
-    return lax.cond(most <= _MOST_REDONE, redo_few, lambda: by_subtraction(classes, x))
+    steps, *start = lax.cond(
+        most <= _MOST_REDONE, lambda: (most, squared, in_doubt), subtract_whitened
+    )
+    return _finish(classes, lax.fori_loop(0, steps, redo_nearest, tuple(start))[0], config)
 
 
 def _whiten_rows(whitened: Whitened, x: Array, config: XlaConfig) -> Float[Array, "n e"]:

@@ -67,7 +67,8 @@ def score_by_subtraction(classes: Classes, x: Array, config: XlaConfig) -> Array
 def score_far_classes(whitened: shared.Whitened, x: Array, config: XlaConfig) -> Array:
     """Score one block under a shared covariance, when expanding the squares may cancel digits."""
     subtracting = functools.partial(score_by_subtraction, config=config)
-    checked = functools.partial(shared.expand_and_check, config=config, by_subtraction=subtracting)
+    squared = functools.partial(squared_distances, config=config)
+    checked = functools.partial(shared.expand_and_check, config=config, by_subtraction=squared)
     return differentiate_as(checked, lambda _, whitened, x: subtracting(whitened.classes, x))(
         whitened, x
     )
