@@ -78,7 +78,9 @@ def _without_each_row(
     stretch = safe_divide(weight, weight - removed)
     freedom = fit.freedom.sum() if shared else fit.freedom[labels][:, None]
     regained = jnp.where(emptied & (removed > 0), fit.ddof, 0)
-    freedom_ratio = safe_divide(freedom - removed + regained, freedom)
+    lost = removed - regained
+    # Not (freedom − lost) / freedom, whose derivative is the difference of two close terms.
+    freedom_ratio = jnp.where(freedom > jnp.maximum(lost, 0), 1 - safe_divide(lost, freedom), 0)
     downdate = safe_divide(removed * stretch, freedom)
     remaining = 1 - downdate * to_own
 
