@@ -97,8 +97,8 @@ FAULTS = [
     Fault(
         "a distance's derivative in the mean has the wrong sign",
         "_passes/distances/xla.py",
-        "terms.append(-matmul(",
-        "terms.append(matmul(",
+        "terms.append(-(u *",
+        "terms.append((u *",
         xla_form("distances-full-GPU"),
     ),
     Fault(

@@ -256,9 +256,8 @@ def test_gradient_of_a_distance_at_the_mean():
 def test_gradient_through_weightless_rows_of_nan():
     def function(X):
         X = jnp.where((WEIGHTS == 0)[:, None], jnp.nan, 0) + X
-        return regression.fit(X[:, 1:], X[:, 0], weights=WEIGHTS).coef.sum() + mv.covariance(
-            X, weights=WEIGHTS
-        )
+        coef = regression.fit(X[:, 1:], X[:, 0], weights=WEIGHTS).coef
+        return jnp.append(coef, mv.covariance(X, weights=WEIGHTS))
 
     check_derivatives(function, IRIS)
 
