@@ -10,13 +10,17 @@ H100_VENV := $(if $(filter file,$(origin VENV)),.venv-h100,$(VENV))
 H100_PYTHON ?= python3.12
 installed = $(VENV)/installed-$(1)-$(EXTRAS)
 
-.PHONY: demo test test-quick test-rounding test-sklearn mutations lint bench kernel-check gpu-report reference
+.PHONY: demo test test-quick test-slow test-rounding test-sklearn mutations lint
+.PHONY: bench kernel-check gpu-report reference
 
 demo: $(call installed,progress)
 	$(BIN)/python examples/demo.py
 
 test: $(call installed,dev)
-	$(BIN)/python -m pytest -q $(PYTEST)
+	$(BIN)/python -m pytest -q -m "not slow" $(PYTEST)
+
+test-slow: $(call installed,dev)
+	$(BIN)/python -m pytest -q -m slow $(PYTEST)
 
 # About a minute: the layers, the main passes, and a little of the models.
 test-quick: $(call installed,dev)

@@ -43,6 +43,13 @@ MARKED = {
         "test_stream.py::test_errors",
         "test_transformations.py::test_a_grid_*",
     ],
+    "slow": [
+        "test_estimator_checks.py::test_scikit_learns_checks*",
+        "test_notebooks.py::test_notebook_runs_*",
+        "test_gpu_report.py::*",
+        "test_tune.py::test_the_command_*",
+        "test_transformations.py::test_derivatives_*",
+    ],
     "rounding": [
         "test_passes.py::test_xla_form*far*",
         "test_passes.py::test_xla_form?distances-diagonal-*",
