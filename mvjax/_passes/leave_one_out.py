@@ -75,11 +75,11 @@ def _without_each_row(
     removed = jnp.minimum(batch.weights_or_ones(squared.dtype), 1)[:, None]
     weight = fit.weight[labels][:, None]
     emptied = weight <= removed
-    stretch = safe_divide(weight, weight - removed)
+    # Each ratio is written as 1 ± a small term, or its derivative would cancel digits.
+    stretch = jnp.where(emptied, 0, 1 + safe_divide(removed, weight - removed))
     freedom = fit.freedom.sum() if shared else fit.freedom[labels][:, None]
     regained = jnp.where(emptied & (removed > 0), fit.ddof, 0)
     lost = removed - regained
-    # Not (freedom − lost) / freedom, whose derivative is the difference of two close terms.
     freedom_ratio = jnp.where(freedom > jnp.maximum(lost, 0), 1 - safe_divide(lost, freedom), 0)
     downdate = safe_divide(removed * stretch, freedom)
     remaining = 1 - downdate * to_own
