@@ -1,6 +1,7 @@
 """How arrays get in: refilled buffers, other libraries' arrays, extreme values and many sizes."""
 
 import contextlib
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -197,3 +198,24 @@ def test_many_lengths_of_jax_rows_compile_little(monkeypatch):
     by_rows = NamedSharding(jax.make_mesh((4,), ("rows",)), PartitionSpec("rows"))
     assert classifier.predict(jax.device_put(X[:200], by_rows)).sharding == by_rows
     assert staging.stays_on_device(jax.device_put(np.zeros((300_004, 4)), by_rows))
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda X: mv.discriminant.predict(mv.discriminant.fit(X, SPECIES, 3), X),
+        lambda X: mv.stream.reduce(mv.moments.by_class, [(X, SPECIES)] * 3, n_classes=3),
+        lambda X: mv.estimators.QuadraticDiscriminantAnalysis().fit(X, SPECIES).predict(X),
+    ],
+    ids=["functions", "stream", "wrapper"],
+)
+def test_arrays_are_freed_without_the_cycle_collector(job):
+    job(jnp.asarray(IRIS))  # tracing makes cycles of its own
+    gc.collect()
+    gc.disable()
+    try:
+        before = len(jax.live_arrays())
+        job(jnp.asarray(IRIS))
+        assert len(jax.live_arrays()) <= before
+    finally:
+        gc.enable()

@@ -58,17 +58,19 @@ def borrows_arrays(function: Callable[P, R]) -> Callable[P, R]:
         in_place: list[np.ndarray] = []
 
         def guard(value: Any) -> Any:
-            if not isinstance(value, np.ndarray):
-                # Tuples carry batches of rows. Records hold JAX's arrays, and are slow to walk.
-                return jax.tree.map(guard, value) if isinstance(value, tuple) else value
-            if type(value.base) is Scratch:
+            if not isinstance(value, np.ndarray) or type(value.base) is Scratch:
                 return value
             if value.nbytes <= _COPIED_BYTES or _needs_copy(value, (args, kwargs)):
                 return value.copy()
             in_place.append(value)
             return value
 
-        result = function(*map(guard, args), **{name: guard(v) for name, v in kwargs.items()})  # type: ignore[arg-type]
+        # Not one recursive closure, which would keep the arguments alive until a collection.
+        def guarded(value: Any) -> Any:
+            # Tuples carry batches of rows. Records hold JAX's arrays, and are slow to walk.
+            return jax.tree.map(guard, value) if isinstance(value, tuple) else guard(value)
+
+        result = function(*map(guarded, args), **{name: guarded(v) for name, v in kwargs.items()})  # type: ignore[arg-type]
         if not in_place:
             return result
         return jax.block_until_ready(jax.tree.map(lambda a: _unshared(a, in_place), result))
