@@ -99,7 +99,7 @@ FAULTS = [
         "_passes/distances/xla.py",
         "terms.append(-(u *",
         "terms.append((u *",
-        xla_form("distances-full-GPU"),
+        xla_form("distances-full-CPU"),
     ),
     Fault(
         "distances are expanded however far away a class is",
