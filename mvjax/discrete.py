@@ -169,7 +169,7 @@ def count(
     layout = TableLayout(n_classes=n_classes, n_categories=sizes, binary=binary)
     weight, table, strays = count_categories(layout, rows)
     fault = status.first(
-        rows.fault(n_classes),
+        rows.value_checks(n_classes),
         status.flag_column(strays > 0, Status.BAD_CATEGORY),
     )
     lost = jnp.zeros_like(weight), jnp.zeros_like(table)

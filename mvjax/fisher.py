@@ -18,19 +18,19 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Labels, PerClass, Points, Rows, Weights
 from mvjax._core.compiled import compiled, staged
 from mvjax._core.records import Record
-from mvjax._estimation.intensity import moments_of
+from mvjax._estimation.estimator import estimate
 from mvjax._estimation.layout import locate
+from mvjax._estimation.problem import Estimate
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._estimation.targets import Target
-from mvjax._estimation.wide import WideScatter
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import matmul, safe_divide, safe_sqrt
 from mvjax._linalg.cholesky import inverse_cholesky
 from mvjax._linalg.eigen import principal_axes
 from mvjax._passes.affine import Affine, affine
 from mvjax._rows.batch import Batch
-from mvjax.discriminant import Discriminant, check_classes, estimate, scatters_for
-from mvjax.moments import Moments, check_form, degrees_of_freedom
+from mvjax.discriminant import Discriminant, check_classes, of_estimate, task_of
+from mvjax.moments import Moments, degrees_of_freedom
 
 __all__ = ["Fisher", "criterion", "fit", "from_moments", "scatter_matrices", "transform"]
 
@@ -105,9 +105,9 @@ def fit(
     options = Regularisation.given(
         ddof=ddof, shrinkage=shrinkage, target=target, ridge=ridge, smoothing=smoothing
     )
-    return _estimate(
-        scatters_for(rows, n_classes, "linear", options), rows, n_components, priors, options
-    )
+    options.check_shared()
+    found = estimate(task_of("linear", n_classes), options, rows)
+    return _of_estimate(found, n_components, priors, ddof)
 
 
 @staged("n_components")
@@ -139,31 +139,21 @@ def from_moments(
     options = Regularisation.given(
         ddof=ddof, shrinkage=shrinkage, target=target, ridge=ridge, smoothing=smoothing
     )
-    check_form(moments, classes=True, full=False)
-    checks.whole_number("The number of classes", len(moments.weight), 2)
-    return _estimate(moments, None, n_components, priors, options)
+    options.check_shared()
+    found = estimate(task_of("linear", len(moments.weight)), options, None, moments)
+    return _of_estimate(found, n_components, priors, ddof)
 
 
-def _estimate(
-    scatters: Moments | WideScatter,
-    rows: Batch | None,
-    n_components: int | None,
-    priors: PerClass | None,
-    options: Regularisation,
+@functools.partial(jax.jit, static_argnames="n_components")
+def _of_estimate(
+    found: Estimate, n_components: int | None, priors: PerClass | None, ddof: ArrayLike
 ) -> Fisher:
-    moments = moments_of(scatters)
-    numbers = {"ridge": options.ridge, "shrinkage": options.shrinkage}
-    checks.scalars(moments.mean, **{n: v for n, v in numbers.items() if not isinstance(v, str)})
-    classifier = estimate(scatters, rows, "linear", priors, options)
-    return of_classifier(classifier, n_components, _unbiasing(moments, options.ddof))
+    moments = found.problem.moments
+    unbiasing = safe_divide(moments.weight.sum(), degrees_of_freedom(moments, ddof).sum())
+    return of_classifier(of_estimate(found, "linear", priors), n_components, unbiasing)
 
 
-@compiled()
-def _unbiasing(moments: Moments, ddof: ArrayLike) -> Float[Array, ""]:
-    return safe_divide(moments.weight.sum(), degrees_of_freedom(moments, ddof).sum())
-
-
-@compiled("n_components")
+@functools.partial(jax.jit, static_argnames="n_components")
 def of_classifier(model: Discriminant, n_components: int | None, scale: ArrayLike = 1.0) -> Fisher:
     """The projection of a linear classifier, with S_B = ``scale`` · Σ P(k)(mₖ − m)(mₖ − m)ᵀ."""
     (k, d), within = model.means.shape, model.structure.first()
@@ -178,7 +168,7 @@ def of_classifier(model: Discriminant, n_components: int | None, scale: ArrayLik
     above_rounding = values > rank.resolution(values) ** 2 * values[0]
     separates = (jnp.arange(len(values), dtype=jnp.int32) < most) & above_rounding
     values, axes = jnp.where(separates, values, 0), jnp.where(separates[None], axes, 0)
-    (directions,) = jax.linear_transpose(within.whiten, weighted[:r])(axes[:, :r].T)
+    (directions,) = jax.vjp(within.whiten, weighted[:r])[1](axes[:, :r].T)
     loadings = directions * safe_sqrt(within.variances)[None]
     directions *= jnp.where(loadings.max(1) >= -loadings.min(1), 1.0, -1.0)[:, None]
     unless_faulty = functools.partial(status.nan_if_faulty, model.fault)

@@ -15,7 +15,7 @@ from mvjax._core.compiled import compiled
 from mvjax._core.records import Record
 from mvjax._core.status import Status
 from mvjax._estimation.intensity import ledoit_wolf_intensity, oas_intensity
-from mvjax._estimation.targets import Target, shrink_toward, target_fault
+from mvjax._estimation.targets import Target, shrink_toward, target_checks
 from mvjax._rows.batch import Batch
 from mvjax.moments import Moments, check_form, summarise
 
@@ -52,7 +52,7 @@ def shrink(
     if covariance.ndim < 2 or covariance.shape[-1] != covariance.shape[-2]:
         raise ValueError(f"covariance must be square; got shape {covariance.shape}.")
     shrinkage = jnp.broadcast_to(jnp.asarray(shrinkage, covariance.dtype), covariance.shape[:-2])
-    fault = status.first(status.of_options(blends=[shrinkage]), target_fault(target, covariance))
+    fault = status.first(status.of_options(blends=[shrinkage]), target_checks(target, covariance))
     return status.nan_if_faulty(fault, shrink_toward(target, covariance, shrinkage))
 
 
@@ -122,7 +122,7 @@ def _shrunk_by(moments: Moments, shrinkage: Array, target: Target) -> Shrunk:
     fault = status.first(
         moments.fault,
         status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS),
-        target_fault(target, moments.mean),
+        target_checks(target, moments.mean),
     )
     covariance = status.nan_if_faulty(fault, shrink_toward(target, moments.covariance(), shrinkage))
     return Shrunk(mean=moments.mean, covariance=covariance, shrinkage=shrinkage, fault=fault)

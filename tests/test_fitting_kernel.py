@@ -155,7 +155,7 @@ class TestSums:
 
     def test_what_is_declined(self):
         about, batch = problem(9, 4)
-        frame = Frame(origins=about.centres, bases=np.eye(4)[None])
+        frame = Frame(bases=np.eye(4)[None])
         assert KERNEL.supports(about, batch)
         assert not KERNEL.supports(about.replace(diagonal=True), batch)
         assert not KERNEL.supports(about.replace(frame=frame), batch)

@@ -162,10 +162,8 @@ def summing(rng, k, d, n=ROWS, targets=0, frames=0, weighted=True, **options):
     frame = None
     if frames:
         frame = Frame(
-            origins=rng.normal(size=(frames, d)),
             bases=near_identity(rng, frames, d),
             coef=rng.normal(size=(d, targets)) if targets else None,
-            level=rng.normal(size=targets) if targets else None,
         )
     about = SumsAbout(centres=rng.normal(size=(k, d + targets)), frame=frame, **options)
     return about, batch_of(rng, rng.normal(size=(n, d)), k, targets, weighted)

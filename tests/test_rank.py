@@ -15,8 +15,9 @@ from support import IRIS, SPECIES, check_derivatives, close, with_gaps
 import mvjax as mv
 from mvjax import Status, discriminant, fisher, gaussian, regression
 from mvjax import estimators as E
+from mvjax._estimation.estimator import estimate
 from mvjax._estimation.regularisation import Regularisation
-from mvjax.discriminant._model import first_attempt
+from mvjax._rows.batch import Batch
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 each_precision = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -310,8 +311,8 @@ def test_an_indefinite_covariance_says_so():
 
 
 def test_well_conditioned_data_is_factored_once():
-    moments = mv.moments.by_class(IRIS, SPECIES, 3)
-    arguments = "linear", None, Regularisation(), True
-    assert not first_attempt(moments, *arguments).doubtful
-    program = jax.jit(lambda m: first_attempt(m, *arguments)).lower(moments).as_text()
+    arguments = discriminant.task_of("linear", 3), Regularisation(), Batch(IRIS, SPECIES)
+    assert not estimate(*arguments).doubtful
+    with mv.options(refine=False):
+        program = jax.jit(estimate).lower(*arguments).as_text()
     assert program.count("potrf") == 1

@@ -187,7 +187,7 @@ class TestAskingForAKernel:
             run=lambda about, batch, config: PASSES["class_sums"].xla(about, batch, GPU),
         )
         sums = dataclasses.replace(PASSES["class_sums"], kernels=(kernel,))
-        frame = Frame(origins=jnp.zeros((1, 2)), bases=jnp.eye(2)[None]) if second_pass else None
+        frame = Frame(bases=jnp.eye(2)[None]) if second_pass else None
         about = SumsAbout(centres=jnp.zeros((1, 2)), frame=frame)
         with mv.options(**options), on(CHIP):
             (only,) = mv.explain(lambda: sums(about, Batch(jnp.zeros((300, 2)))))

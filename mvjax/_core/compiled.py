@@ -12,7 +12,7 @@ from jax import lax
 from mvjax._core.arrays import as_numbers
 from mvjax._core.records import Struct, is_concrete
 from mvjax._core.sharded_batches import call_batching_on_shards
-from mvjax._core.transforms import worst_case
+from mvjax._core.transforms import is_traced, worst_case
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -80,8 +80,7 @@ def borrows_arrays(function: Callable[P, R]) -> Callable[P, R]:
 
 def _needs_copy(array: np.ndarray, arguments: object) -> bool:
     """Whether the call is traced, unless ``array`` is a memory map, which may not fit in memory."""
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments))
-    return traced and not isinstance(array, np.memmap)
+    return is_traced(arguments) and not isinstance(array, np.memmap)
 
 
 def _unshared(result: Any, arguments: list[np.ndarray]) -> Any:
@@ -134,6 +133,7 @@ def refine_if(needed: jax.Array, refine: Callable[..., R], result: R, *args: obj
     Outside ``jit`` the branch is taken in Python, so data that never needs ``refine`` never waits
     for it to compile. Under ``vmap``, the whole batch is refined if any member needs it.
     """
+    needed = needed if is_concrete(needed) else worst_case(needed)
     if is_concrete(needed):
         return refine(result, *args) if jax.device_get(needed) else result
     return _traced_branch(refine, needed, result, *args)
@@ -142,6 +142,4 @@ def refine_if(needed: jax.Array, refine: Callable[..., R], result: R, *args: obj
 @functools.partial(jax.jit, static_argnums=0)
 def _traced_branch(refine: Callable[..., R], needed: jax.Array, result: R, *args: object) -> R:
     # The checkpoint leaves reverse mode no residuals to fill with zeros when the arm is skipped.
-    return lax.cond(
-        worst_case(needed), jax.checkpoint(refine), lambda same, *_: same, result, *args
-    )
+    return lax.cond(needed, jax.checkpoint(refine), lambda same, *_: same, result, *args)

@@ -47,6 +47,7 @@ class Options(NamedTuple):
     products: Products = "float32"
     kernels: Kernels = "auto"
     fused: bool = False
+    refine: bool = True
     max_entries: int = 2**29
     pinned: tuple[Choice, ...] = ()
     log: PlanLog | None = None
@@ -56,6 +57,7 @@ class _Changes(TypedDict, total=False):
     products: Products
     kernels: Kernels
     fused: bool
+    refine: bool
     max_entries: int
 
 
@@ -73,6 +75,10 @@ def options(**changes: Unpack[_Changes]) -> Iterator[None]:
     """Set options for the calls made, or traced, inside a ``with`` block on this thread.
 
     Args:
+        refine: Whether a fit of nearly singular data may read the rows again; by default it may.
+            With False, fits and scores make no branch or loop on a value, so they compile sooner
+            and the host never waits for a GPU. A fit is then as accurate as one from moments, and
+            has ``Status.UNRESOLVED`` if one factorisation cannot resolve the data.
         kernels: Which code visits the rows. ``"auto"`` (the default) is the XLA form, except where
             ``python -m mvjax.tune`` has found another right and faster on this GPU. ``"xla"`` is
             the default XLA form, always. ``"mosaic"`` demands the Hopper kernels, and ``"split"``
@@ -98,6 +104,7 @@ def options(**changes: Unpack[_Changes]) -> Iterator[None]:
         ("products", get_args(Products)),
         ("kernels", get_args(Kernels)),
         ("fused", (False, True)),
+        ("refine", (False, True)),
     ]:
         if (value := getattr(chosen, name)) not in allowed:
             raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}; got {value!r}.")

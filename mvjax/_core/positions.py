@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from mvjax._core import status
 from mvjax._core.records import is_concrete
-from mvjax._core.status import Fault, Status
+from mvjax._core.status import Check, Status
 
 
 def check_positions(name: str, positions: ArrayLike, size: int, *, ndim: int) -> None:
@@ -21,7 +21,7 @@ def check_positions(name: str, positions: ArrayLike, size: int, *, ndim: int) ->
         raise ValueError(f"{name} must be {wanted} among {size}; got {positions}.")
 
 
-def from_start(positions: ArrayLike, size: int) -> tuple[Array, Fault]:
+def from_start(positions: ArrayLike, size: int) -> tuple[Array, Check]:
     """``positions``, with negative ones counted from the end; at fault if one is out of range."""
     positions = jnp.asarray(positions).astype(jnp.int32)
     outside = (positions < -size) | (positions >= size)

@@ -11,7 +11,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from mvjax._core.transforms import differentiate_as, vmap_where
+from mvjax._core.transforms import differentiate_as, is_traced, vmap_where
 
 Result = TypeVar("Result")
 
@@ -20,7 +20,7 @@ def call_batching_on_shards(
     function: Callable[..., Result], *args: object, **kwargs: object
 ) -> Result:
     """``function(*args, **kwargs)``, in a form that ``vmap`` can take over a sharded axis."""
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((args, kwargs))):
+    if not is_traced((args, kwargs)):
         return function(*args, **kwargs)
     leaves, tree = jax.tree.flatten((args, kwargs))
     traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}

@@ -2,12 +2,14 @@
 
 import enum
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Protocol
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
@@ -46,9 +48,14 @@ class Status(enum.IntEnum):
     LARGE_INTEGERS = 25
     SMALL_WEIGHTS = 26
     LARGE_WEIGHTS = 27
+    UNRESOLVED = 28
 
 
 _MESSAGES = {
+    Status.UNRESOLVED: (
+        "One pass and one factorisation cannot resolve this data{label}, and options(refine=False) "
+        "allows no more: it is singular, or nearly so. Use refine=True, a larger ridge, or float64."
+    ),
     Status.LARGE_INTEGERS: (
         "Some integers, such as timestamps, are too large for their differences to survive at this "
         "precision{column}. Subtract an origin from them, or use float64."
@@ -147,28 +154,80 @@ _MESSAGES = {
 }
 
 
-def flag(
-    failed: ArrayLike, status: Status, *, label: ArrayLike = -1, column: ArrayLike = -1
-) -> Fault:
-    """``status`` if any of ``failed`` holds, and no fault otherwise."""
-    parts = (jnp.asarray(part, jnp.int32) for part in (int(status), label, column))
-    return _select(jnp.any(failed), parts, (0, -1, -1))
+class Check(NamedTuple):
+    """A condition that sets a status wherever it holds, laid out by class and column.
+
+    Checks cost next to nothing until :func:`first` reduces them, all at once.
+    """
+
+    failed: Bool[Array, "#k #d"]
+    status: Status
+    names_class: bool = False
+    names_column: bool = False
 
 
-def _select(condition: Array, this: Iterable[ArrayLike], that: Iterable[ArrayLike]) -> Fault:
+Checks: TypeAlias = Check | Fault | Sequence["Checks"]
+
+
+def flag(failed: ArrayLike, status: Status) -> Check:
+    """``status`` if any of ``failed`` holds."""
+    return Check(lax.broadcast(anywhere(jnp.asarray(failed)), (1, 1)), status)
+
+
+def anywhere(holds: Bool[Array, "..."]) -> Bool[Array, ""]:
+    """``holds.any()``. A CPU compiles that as three programs, but a search as one."""
+    if isinstance(holds.size, int) and 32 < holds.size <= 4096:
+        return lax.argmax(jnp.append(False, holds), 0, jnp.int32) > 0
+    return holds.any()
+
+
+def flag_column(failed: Bool[Array, "*k d"], status: Status, *, by_class: bool = False) -> Check:
+    """``status``, naming a column in which ``failed`` holds; and the class too if ``by_class``."""
+    failed = failed.reshape(-1, failed.shape[-1])
+    return Check(failed, status, by_class and len(failed) > 1, True)
+
+
+def flag_class(failed: Bool[Array, "#k *d"], status: Status) -> Check:
+    """``status``, naming the first class for which ``failed`` holds, if there are several."""
+    return Check(failed.reshape(len(failed), -1), status, len(failed) > 1)
+
+
+def first(*checks: Checks) -> Fault:
+    """The first of some checks and earlier faults to have failed. List causes before effects."""
+    faults: list[Fault] = []
+    flat = jax.tree.leaves(checks, is_leaf=lambda node: isinstance(node, Check))
+    for are_checks, group in itertools.groupby(flat, lambda item: isinstance(item, Check)):
+        run = list(group)
+        faults += [_reduce(run)] if are_checks else run
+    return functools.reduce(_either, faults) if faults else jnp.array([0, -1, -1], jnp.int32)
+
+
+def _reduce(checks: list[Check]) -> Fault:
+    shape = np.broadcast_shapes(*(check.failed.shape for check in checks))
+    # Each cell gets the number of the first check that fails in it, so one minimum finds the cause.
+    numbers = jnp.full(shape, len(checks), jnp.int32)
+    for number, check in reversed(list(enumerate(checks))):
+        failed = lax.broadcast_in_dim(check.failed, shape, (0, 1))
+        numbers = lax.select(failed, lax.full_like(numbers, number), numbers)
+    cells = lax.iota(jnp.int32, numbers.size).reshape(shape)
+    number, cell = lax.reduce(
+        (numbers, cells), (np.int32(len(checks)), np.int32(0)), _least, (0, 1)
+    )
+    table = np.array([*(check[1:] for check in checks), (0, 0, 0)], np.int32)
+    code, names_class, names_column = (lax.select_n(number, *column) for column in table.T)
+    label, column = lax.div(cell, np.int32(shape[1])), lax.rem(cell, np.int32(shape[1]))
+    return jnp.stack([code, (label + 1) * names_class - 1, (column + 1) * names_column - 1])
+
+
+def _least(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    takes_a = (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+    return lax.select(takes_a, a[0], b[0]), lax.select(takes_a, a[1], b[1])
+
+
+@jax.jit
+def _either(a: Fault, b: Fault) -> Fault:
     # Part by part, so that code which reads only the status never works out the culprit.
-    return jnp.stack([jnp.where(condition, a, b) for a, b in zip(this, that, strict=True)], -1)
-
-
-def flag_column(failed: Bool[Array, "*k d"], status: Status) -> Fault:
-    """``status``, naming the first column in which ``failed`` holds."""
-    return flag(failed, status, column=first_index(failed.reshape(-1, failed.shape[-1]).any(0)))
-
-
-def of_sums(sums: Array, squares: Array) -> Fault:
-    """A fault if a column's sum, or its sum of squares, is not finite."""
-    not_finite = flag_column(~jnp.isfinite(sums), Status.NOT_FINITE)
-    return first(not_finite, flag_column(~jnp.isfinite(squares), Status.OVERFLOW))
+    return jnp.stack([jnp.where(a[..., 0] != 0, a[..., i], b[..., i]) for i in range(3)], -1)
 
 
 def first_index(failed: Bool[Array, " m"]) -> Int[Array, ""]:
@@ -176,42 +235,44 @@ def first_index(failed: Bool[Array, " m"]) -> Int[Array, ""]:
     return jnp.where(failed.any(), failed.argmax(), -1)
 
 
-def first(*faults: Fault) -> Fault:
-    """The first of ``faults`` whose status is not OK. List causes before their effects."""
-    return functools.reduce(
-        lambda a, b: _select(a[..., 0] != 0, *(jnp.unstack(f, axis=-1) for f in (a, b))), faults
-    )
+def of_sums(sums: Array, squares: Array) -> Checks:
+    """Check that each column's sum, and its sum of squares, is finite."""
+    return [
+        flag_column(~jnp.isfinite(sums), Status.NOT_FINITE),
+        flag_column(~jnp.isfinite(squares), Status.OVERFLOW),
+    ]
 
 
-def of_weights(weights: Array | None) -> Fault:
-    """A fault if any weight is negative or not finite."""
-    failed = False if weights is None else ~((weights >= 0) & jnp.isfinite(weights))
-    return flag(failed, Status.BAD_WEIGHT)
+def of_weights(weights: Array | None) -> Checks:
+    """Check that no weight is negative or not finite."""
+    if weights is None:
+        return []
+    return flag(~((weights >= 0) & jnp.isfinite(weights)), Status.BAD_WEIGHT)
 
 
-def of_labels(y: Array, n_classes: int, weights: Array | None) -> Fault:
-    """A fault if a weight is unusable, or a row with weight has a label outside the classes."""
+def of_labels(y: Array, n_classes: int, weights: Array | None) -> Checks:
+    """Check the weights, and that no row with weight has a label outside the classes."""
     code = y.astype(jnp.int32)
     failed = (code < 0) | (code >= n_classes) | (code.astype(y.dtype) != y)
     if weights is not None:
         failed &= weights != 0
-    return first(of_weights(weights), flag(failed, Status.BAD_LABEL))
+    return [of_weights(weights), flag(failed, Status.BAD_LABEL)]
 
 
-def of_options(*, blends: Sequence[Array] = (), penalties: Sequence[Array] = ()) -> Fault:
-    """A fault unless ``blends`` lie in [0, 1] and ``penalties`` in [0, ∞)."""
-    return first(
+def of_options(*, blends: Sequence[Array] = (), penalties: Sequence[Array] = ()) -> Checks:
+    """Check that ``blends`` lie in [0, 1] and ``penalties`` in [0, ∞)."""
+    return [
         *(flag(~((x >= 0) & (x <= 1)), Status.BAD_BLEND) for x in blends),
         *(flag(~((x >= 0) & (x < jnp.inf)), Status.BAD_PENALTY) for x in penalties),
-    )
+    ]
 
 
-def of_parameters(means: Array, symmetric: ArrayLike) -> Fault:
-    """A fault unless the means that a user gave are finite, and the covariances ``symmetric``."""
-    return first(
+def of_parameters(means: Array, symmetric: ArrayLike) -> Checks:
+    """Check that the means that a user gave are finite, and the covariances ``symmetric``."""
+    return [
         flag(~jnp.isfinite(means), Status.NOT_FINITE),
         flag(jnp.logical_not(symmetric), Status.BAD_COVARIANCE),
-    )
+    ]
 
 
 def nan_if_faulty(fault: Fault, values: Array) -> Array:

@@ -13,14 +13,16 @@ Result = TypeVar("Result")
 
 
 def differentiate_as(
-    fast: Callable[..., Result], plain: Callable[..., Result]
+    find: Callable[..., Result], plain: Callable[..., Result]
 ) -> Callable[..., Result]:
-    """``fast(*args)``, with the derivatives of ``plain(result, *args)``.
+    """``find(*args)``, with the derivative in ``args`` of ``plain(result, *args)``.
 
-    The two must compute the same thing. ``plain`` is shown ``fast``'s result as a constant, in
-    case it holds a choice that is costly to make again. Neither may close over a traced value.
+    ``find`` is never differentiated, so it may branch, loop and guard its digits as it likes. The
+    value of ``plain`` is never used: it need only have the right first derivative when it is shown
+    the result. That result has derivatives itself, so higher ones are right too. Neither function
+    may close over a traced value.
     """
-    function = jax.custom_jvp(fast)
+    function = jax.custom_jvp(find)
 
     def rule(primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> tuple[Result, Result]:
         result = function(*primals)
@@ -33,12 +35,26 @@ def differentiate_as(
 
         def moved(values: dict[int, Array]) -> Result:
             args = jax.tree.unflatten(tree, [values.get(i, leaf) for i, leaf in enumerate(leaves)])
-            return plain(lax.stop_gradient(result), *args)
+            return plain(result, *args)
 
         return result, jax.jvp(moved, ({i: leaves[i] for i in moving},), (moving,))[1]
 
     function.defjvp(rule, symbolic_zeros=True)  # type: ignore[arg-type]
-    return function
+    return lambda *args: (function if is_traced(args) else find)(*args)
+
+
+@jax.custom_jvp
+def valued_as(value: Array, same: Array) -> Array:
+    """``value``, with the derivative of ``same``, which equals it but need not be computed."""
+    return value
+
+
+valued_as.defjvp(lambda primals, tangents: (valued_as(*primals), tangents[1]))
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether any array in ``tree`` is being traced, by ``jit`` or another transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def batch_as(single: Callable[..., Result], plain: Callable[..., Result]) -> Callable[..., Result]:

@@ -1,15 +1,15 @@
 """Moments of rows whose memberships are their posteriors, worked out as the rows are read."""
 
+import functools
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 from jax import lax
 
 from mvjax._core import status
-from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats, working_dtype
 from mvjax._linalg.arithmetic import Compensated
-from mvjax._passes.class_sums import Frame, SumsAbout
+from mvjax._passes.class_sums import Sums, SumsAbout, class_sums
 from mvjax._passes.distances import Classes
 from mvjax._passes.mixture_sums import Components, mixture_sums
 from mvjax._rows.batch import Batch
@@ -22,6 +22,10 @@ class RowsByPosterior(NamedTuple):
 
     rows: Batch | HostBatch
     classes: Classes
+
+
+Rereadable = Batch | HostBatch | RowsByPosterior
+"""Rows that a second pass can read."""
 
 
 class Expected(NamedTuple):
@@ -37,26 +41,31 @@ class Expected(NamedTuple):
         )
 
 
-def expect(
-    labelled: RowsByPosterior,
-    *,
-    frame: Frame | None = None,
-    diagonal: bool = False,
-    pooled: bool = False,
-) -> Expected:
-    """EM's expectation step, with the moments taken in ``frame``."""
-    return reduce_rows(_of_batch, labelled.rows, labelled.classes, frame, diagonal, pooled)
+def expect(labelled: RowsByPosterior, *, diagonal: bool = False, pooled: bool = False) -> Expected:
+    """EM's expectation step."""
+    return reduce_rows(_expect_batch, labelled.rows, labelled.classes, diagonal, pooled)
 
 
-@compiled("diagonal", "pooled")
-def _of_batch(
-    batch: Batch, classes: Classes, frame: Frame | None, diagonal: bool, pooled: bool
-) -> Expected:
+def sums_about(about: SumsAbout, rows: Rereadable) -> Sums:
+    """One more pass over ``rows``, wherever they are and however they are labelled."""
+    if isinstance(rows, RowsByPosterior):
+        return reduce_rows(_sum_batch, rows.rows, about, rows.classes)
+    return reduce_rows(_sum_batch, rows, about, None)
+
+
+@functools.partial(jax.jit, static_argnames=("diagonal", "pooled"))
+def _expect_batch(batch: Batch, classes: Classes, diagonal: bool, pooled: bool) -> Expected:
     classes = cast_floats(classes, working_dtype(classes, batch.X))
     form = {"diagonal": diagonal, "pooled": pooled}
-    # The moments do not depend on the centres. A frame has its origins at the means already.
-    centres = lax.stop_gradient(classes.means) if frame is None else jnp.zeros_like(classes.means)
-    about = SumsAbout(centres=centres, frame=frame, **form)
+    centres = lax.stop_gradient(classes.means)  # the moments do not depend on them
+    about = SumsAbout(centres=centres, diagonal=diagonal, pooled=pooled)
     sums, log_likelihood = mixture_sums(Components(classes, about), batch)
     moments = from_sums(centres, sums, status.of_weights(batch.weights), **form)
     return Expected(moments, Compensated.exactly(log_likelihood))
+
+
+@jax.jit
+def _sum_batch(batch: Batch, about: SumsAbout, classes: Classes | None) -> Sums:
+    if classes is None:
+        return class_sums(about, batch)
+    return mixture_sums(Components(cast_floats(classes, about.centres.dtype), about), batch).sums

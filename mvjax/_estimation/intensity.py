@@ -1,5 +1,6 @@
 """How far to shrink a covariance, as estimated from the data."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,19 +9,19 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mvjax._core import checks
-from mvjax._core.compiled import compiled
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._estimation.targets import (
+    SPHERICAL,
     Target,
     is_diagonal_target,
     shrink_toward,
+    target_for,
     target_matrix,
     target_variances,
 )
 from mvjax._estimation.wide import WideScatter
 from mvjax._linalg.arithmetic import (
     diagonal,
-    from_diagonal,
     matmul,
     row_gram,
     safe_divide,
@@ -61,7 +62,7 @@ def moments_of(scatters: Scatters) -> Moments:
 def ledoit_wolf_intensity(
     scatters: Scatters,
     rows: Batch | HostBatch | None,
-    target: Target = "spherical",
+    target: Target = SPHERICAL,
     *,
     standardise: bool = False,
 ) -> Array:
@@ -85,8 +86,8 @@ def ledoit_wolf_intensity(
     return _ledoit_wolf(scatters, scales, fourth, target)
 
 
-@compiled()
-def oas_intensity(scatters: Scatters, target: Target = "spherical") -> Array:
+@jax.jit
+def oas_intensity(scatters: Scatters, target: Target = SPHERICAL) -> Array:
     """The oracle approximating intensity, without the paper's 2/d terms, as in scikit-learn.
 
     Entry ij of a normal's covariance has a variance of (Sᵢⱼ² + SᵢᵢSⱼⱼ) / n. That is summed over the
@@ -125,7 +126,7 @@ def _norms(scatters: Scatters, scales: Float[Array, "#k d"], target: Target) -> 
             (matmul(members, gram**2) * members).sum(1),
         )
         variances = safe_divide(moments.scatter, weight) * scales**2
-        on_target = jnp.square(target_variances(target, variances)).sum(1)
+        on_target = d * jnp.square(target_variances(target, variances)).mean(1)
         return _Norms(weight, trace, squared, squared - on_target)
     matrix = target_matrix(target, scales)
     if moments.diagonal:
@@ -138,7 +139,7 @@ def _norms(scatters: Scatters, scales: Float[Array, "#k d"], target: Target) -> 
     covariance = safe_divide(moments.scatter.reshape(-1, d, d), weight) * pairs
     trace = diagonal(covariance).sum(1)
     if matrix is None:
-        off_target = covariance - from_diagonal(target_variances(target, diagonal(covariance)))
+        off_target = covariance - target_for(target, covariance)
     else:
         off_target = covariance - matrix[None] * pairs
     return _Norms(weight, trace, *(jnp.square(a).sum((1, 2)) for a in (covariance, off_target)))
@@ -150,7 +151,7 @@ def _as_intensity(error: Float[Array, "#k"], norms: _Norms) -> Array:
     return intensity[0] if len(intensity) == 1 else intensity
 
 
-@compiled("standardise")
+@functools.partial(jax.jit, static_argnames="standardise")
 def _unit_scales(moments: Moments, standardise: bool) -> Float[Array, "#k d"]:
     """Factors that bring fourth powers into range: one for all features, or one for each."""
     variance = jnp.atleast_2d(jnp.nan_to_num(moments.variance()))
@@ -160,7 +161,7 @@ def _unit_scales(moments: Moments, standardise: bool) -> Float[Array, "#k d"]:
     return 1 / safe_sqrt(jnp.where(variance > 0, variance, 1))
 
 
-@compiled()
+@jax.jit
 def _fourth_powers(batch: Batch, mean: Array, scales: Array) -> Float[Array, " k"]:
     means = jnp.atleast_2d(mean)
     return fourth_powers(
@@ -168,7 +169,7 @@ def _fourth_powers(batch: Batch, mean: Array, scales: Array) -> Float[Array, " k
     )
 
 
-@compiled()
+@jax.jit
 def _ledoit_wolf(
     scatters: Scatters, scales: Array, fourth: Float[Array, " k"], target: Target
 ) -> Array:
@@ -179,7 +180,7 @@ def _ledoit_wolf(
     )
 
 
-@compiled()
+@jax.jit
 def _serve_tiny_classes(options: Regularisation, moments: Moments, too_few: int) -> Regularisation:
     """Shrink in full the classes of ``too_few`` rows or fewer, in which a formula sees no error.
 
@@ -195,7 +196,7 @@ def _serve_tiny_classes(options: Regularisation, moments: Moments, too_few: int)
     )
 
 
-@compiled()
+@jax.jit
 def _shrink_standardised(scatters: Scatters, intensity: Float[Array, " k"]) -> Scatters:
     scales = _unit_scales(moments_of(scatters), True)
     if isinstance(scatters, Moments):

@@ -5,21 +5,18 @@ from jaxtyping import Array, Float
 
 from mvjax._core import checks, status
 from mvjax._core.checks import PerClass
-from mvjax._core.status import Fault, Status
+from mvjax._core.status import Checks, Status
 from mvjax._linalg.arithmetic import safe_divide
 
 
 def priors_of(
     weight: Float[Array, " k"], given: PerClass | None
-) -> tuple[Float[Array, " k"], Fault]:
+) -> tuple[Float[Array, " k"], Checks]:
     """Priors that sum to 1 over the classes that have rows; by default, shares of the weight."""
-    priors = weight
-    if given is not None:
-        priors = checks.per_class("priors", given, len(weight), weight.dtype)
+    empty = status.flag(~(weight.sum() > 0), Status.TOO_FEW_ROWS)
+    if given is None:
+        return safe_divide(weight, weight.sum()), empty
+    priors = checks.per_class("priors", given, len(weight), weight.dtype)
     present = jnp.where(weight > 0, priors, 0)
     usable = ((priors >= 0) & (priors < jnp.inf)).all() & (present.sum() > 0)
-    fault = status.first(
-        status.flag(~(weight > 0).any(), Status.TOO_FEW_ROWS),
-        status.flag(~usable, Status.BAD_PRIORS),
-    )
-    return safe_divide(present, present.sum()), fault
+    return safe_divide(present, present.sum()), [empty, status.flag(~usable, Status.BAD_PRIORS)]

@@ -1,74 +1,80 @@
-"""Factoring covariances that are singular, or nearly so.
+"""Factoring covariances that are singular, or nearly so. None of this is ever differentiated.
 
 If the rows can be read again, they are: each class's scatter is taken anew in a basis that roughly
 whitens it, where small directions keep their digits. `rank` then finds the directions that are null
 in the pooled covariance. Every class is whitened on the rest, so their determinants compare.
-
-Every basis is a constant to derivatives. They flow through the scatters, and the last factor.
 """
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mvjax._core import status
-from mvjax._core.compiled import compiled
-from mvjax._core.records import Struct, static
-from mvjax._core.status import Fault, Status
-from mvjax._estimation.expectation import RowsByPosterior, expect
-from mvjax._estimation.factoring import Factored
+from mvjax._core.status import Checks, Status
+from mvjax._estimation import least_squares
+from mvjax._estimation.expectation import Rereadable, RowsByPosterior, sums_about
 from mvjax._estimation.layout import Layout
+from mvjax._estimation.problem import Factors, Problem, Task
+from mvjax._estimation.products import Basis, Products
 from mvjax._estimation.regularisation import Blend
 from mvjax._linalg import lapack, rank
-from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul, safe_divide
-from mvjax._linalg.cholesky import inverse_cholesky
-from mvjax._linalg.rank import Scatter
+from mvjax._linalg.arithmetic import (
+    diagonal,
+    diagonal_along,
+    from_diagonal,
+    matmul,
+    safe_divide,
+)
 from mvjax._linalg.structures import Full
-from mvjax._passes.class_sums import Frame
-from mvjax._rows.batch import Batch
-from mvjax._rows.sample import typical_steps
-from mvjax._rows.staging import HostBatch
-from mvjax.moments import Moments, about_origin, diagonal_of, summarise
-
-Rereadable = Batch | HostBatch | RowsByPosterior
-"""Rows that a second pass can read."""
+from mvjax._passes.class_sums import Sums, SumsAbout
+from mvjax._rows.sample import steps_finer_than
+from mvjax.moments import Moments, diagonal_of
 
 
-class Problem(Struct):
-    """Covariances to factor: a blend of scatters, about the means of a layout.
+class _Rough(NamedTuple):
+    """What the first pass says of the rank.
 
     Attributes:
-        orthogonal: Whether a row off the covariances' subspace is projected on it orthogonally,
-            as by a pseudo-inverse. Otherwise the projection is free of the columns' units.
+        blend: The part of the problem's that counts toward the rank.
+        variances: The diagonals of its covariances.
+        whitener, columns: The pooled covariance's rough whitener, and the noise that it assumes.
+        step: The difference between a column's values that a second pass can still see.
+        products: The first pass's. If rows can be read again, it holds the frame to do that in.
     """
 
-    layout: Layout
     blend: Blend
-    scatter: Float[Array, "#k d d"]
-    orthogonal: bool = static(default=False)
+    variances: Float[Array, "#k d"]
+    whitener: Float[Array, "d d"]
+    columns: rank.Columns
+    step: Float[Array, " d"]
+    products: Products
 
 
 class _SecondPass(NamedTuple):
-    scatter: Scatter
-    typical_steps: Float[Array, " d"]
+    sums: Sums
+    hidden_steps: Float[Array, " d"]
 
 
-def factor_carefully(problem: Problem, rows: Rereadable | None) -> Factored:
-    """Resolve all that ``rows`` hold or, without them, all that the scatters do."""
+def factor_carefully(
+    first: Factors, problem: Problem, rows: Rereadable | None, task: Task
+) -> Factors:
+    """Resolve all that ``rows`` hold or, without them, all that the first pass's products do."""
     if rows is None:
-        return _resolve(problem, None)
-    frame, pooled = _rough_frame(problem), problem.blend.own is None
-    if isinstance(rows, RowsByPosterior):
-        moments, rows = expect(rows, frame=frame, pooled=pooled).moments, rows.rows
-    else:
-        moments = summarise(rows, len(frame.origins), frame=frame, pooled=pooled)
-    scatter = Scatter(about_origin(moments).scatter, frame.bases)
-    return _resolve(problem, _SecondPass(scatter, typical_steps(rows)))
+        return _resolve(first, problem, _whiten_roughly(first, problem, False, False), None, task)
+    unlabelled = rows.rows if isinstance(rows, RowsByPosterior) else rows
+    for done in range(max(task.refinements, 1)):
+        rough = _whiten_roughly(first, problem, True, done > 0)
+        frame = rough.products.frame
+        about = SumsAbout(centres=problem.moments.mean, frame=frame, pooled=task.pooled)
+        second = _SecondPass(sums_about(about, rows), steps_finer_than(rough.step, unlabelled))
+        first = _resolve(first, problem, rough, second, task)
+    return first
 
 
-@compiled()
+@jax.jit
 def resolved_directions(moments: Moments, whiteners: Array, found: Array) -> tuple[Array, Array]:
     """In how many directions a fit from moments knows the variance well, and may have any.
 
@@ -85,73 +91,106 @@ def resolved_directions(moments: Moments, whiteners: Array, found: Array) -> tup
     return found - blurred.sum(1, dtype=jnp.int32).max(), possible
 
 
-@compiled()
-def _rough_frame(problem: Problem) -> Frame:
-    layout, matrices = problem.layout, problem.blend.covariances(problem.scatter)
-    if problem.blend.own is None:
-        matrices = layout.pool(matrices)[None]
-    bases, _ = rank.rough_whitener(matrices, layout.class_columns(diagonal(matrices)))
-    return Frame(origins=layout.means, bases=bases)
+@functools.partial(jax.jit, static_argnames=("rereads", "refined"))
+def _whiten_roughly(first: Factors, problem: Problem, rereads: bool, refined: bool) -> _Rough:
+    assert isinstance(first.structure, Full)
+    assert first.products is not None
+    (_, layout, blend), products, matrices = problem, first.products, first.structure.matrices
+    if first.solution is not None and products.targets is not None:
+        negligible = least_squares.negligible_penalty(problem, products)
+        blend, matrices = (
+            blend._replace(added=blend.added - negligible),
+            matrices - from_diagonal(negligible),
+        )
+        # Slopes along a direction that only rounding or such a penalty holds up are no start.
+        noise = negligible + rank.rounding_noise(*layout.class_columns(diagonal(matrices)))
+        usable = refined | rank.is_definite(first.structure.whiteners[0], 2 * noise[0])
+        start = jnp.where(usable, first.solution.coef, 0)
+        products = products._replace(
+            targets=products.targets._replace(coef=start if rereads else None)
+        )
+    variances = diagonal(matrices)
+    whitener, columns = rank.rough_whitener(layout.pool(matrices), layout.columns(variances))
+    if rereads:
+        common = basis = Basis(whitener[None], lapack.invert_triangle(whitener)[None])
+        if len(products.scatter) > 1:
+            each, _ = rank.rough_whitener(matrices, layout.class_columns(variances))
+            basis = Basis(each, lapack.invert_triangle(each))
+        products = products._replace(basis=basis, common=None if basis is common else common)
+    return _Rough(blend, variances, whitener, columns, rank.least_visible_step(columns), products)
 
 
-@compiled()
-def _resolve(problem: Problem, second: _SecondPass | None) -> Factored:
-    blend, matrices = problem.blend, problem.blend.covariances(problem.scatter)
-    layout, fixed = lax.stop_gradient((problem.layout, matrices))
-    passes, columns = 1 if second is None else 2, layout.columns(diagonal(fixed))
-    rough, columns = rank.rough_whitener(layout.pool(fixed), columns)
-    varies = columns.varies[None]
-    own = Scatter(problem.scatter) if second is None else second.scatter
-    pooled = Scatter(
-        own.along((rough * varies.astype(rough.dtype))[None]).sum(0)[None], rough[None]
-    )
+@jax.jit
+def _resolve(
+    first: Factors, problem: Problem, rough: _Rough, second: _SecondPass | None, task: Task
+) -> Factors:
+    layout, columns, products, passes = problem.layout, rough.columns, rough.products, 1
+    if second is not None:
+        # A covariance is about the mean that is stored. Slopes would feel that mean's rounding.
+        exact = task.centred and task.n_targets
+        shift = safe_divide(second.sums.first, second.sums.weight) if exact else None
+        products, passes = products.from_sums(second.sums, shift), 2
 
-    def covariances_along(directions: Float[Array, "#k d d"]) -> Float[Array, "#k d d"]:
-        directions = jnp.where(varies[None], directions, 0)
-        result = blend.pooled[:, None, None] * pooled.along(directions)
-        if blend.own is not None:
-            result += blend.own[:, None, None] * own.along(directions)
-        return result + blend.added_along(directions)
-
-    along_rough = layout.pool(covariances_along(rough[None]))
+    # Find the null directions of the pooled covariance, and a basis of the rest.
+    varying = jnp.where(columns.varies[None], rough.whitener, 0)
+    along_rough = layout.pool(rough.blend.along(varying[None], products))
     # No second pass sharpens a target that was given as a matrix.
-    in_target = lax.stop_gradient(rank.resolution(rough) * blend.target_variances())
+    in_target = rank.resolution(varying) * rough.blend.target_variances()
     pooled_noise = columns.noise(passes) + layout.pool(in_target)
-    directions = rank.principal_directions(along_rough, rough, pooled_noise)
-    subspace = _subspace(directions, columns, passes, problem.orthogonal)
+    directions = rank.principal_directions(along_rough, rough.whitener, pooled_noise)
+    subspace = _subspace(directions, columns, passes, problem, task)
 
     # Whiten each class on that subspace: roughly, as a triangle; then exactly.
-    unit_on_null = from_diagonal(directions.is_null.astype(rough.dtype))[None]
-    noise = rank.rounding_noise(*layout.class_columns(diagonal(fixed)), passes) + in_target
-    bases = subspace.basis[None]
-    if len(matrices) > 1:
-        along = lax.stop_gradient(covariances_along(bases))
+    unit_on_null = from_diagonal(directions.is_null.astype(varying.dtype))[None]
+    noise = rank.rounding_noise(*layout.class_columns(rough.variances), passes) + in_target
+    bases, several = subspace.basis[None], len(rough.variances) > 1
+    if several:
+        along = problem.blend.along(bases, products)
         padding = from_diagonal(rank.resolution(noise) * diagonal(along)) + unit_on_null
         bases = matmul(
-            lapack.inverse_cholesky(along + padding + rank.diagonal_along(bases, noise)), bases
+            lapack.inverse_cholesky(along + padding + diagonal_along(bases, noise)), bases
         )
     bases = lapack.as_lower_triangle(bases)
-    last = inverse_cholesky(covariances_along(bases) + unit_on_null)
-    whiteners = matmul(last, bases)
-    log_scale = lapack.log_abs_det(bases + subspace.null[None]) + jnp.log(diagonal(last)).sum(1)
-
-    indefinite = ~jnp.isfinite(bases).all((1, 2)) & (second is None)
-    # A shared covariance was resolved on the subspace when that was chosen.
-    singular = ~(rank.noise_share(whiteners, noise) < (1 if len(matrices) > 1 else 4)).all(1)
-    faults = [_of_classes(indefinite, Status.INDEFINITE, Status.INDEFINITE)]
-    if second is not None:
-        steps = second.typical_steps.astype(noise.dtype)
-        swamped = rank.swamped_columns(subspace.null, columns, steps)
-        faults.append(status.flag_column(swamped, Status.SWAMPED))
-    faults.append(status.flag(_separates(directions, layout, columns), Status.ZERO_VARIANCE))
-    faults.append(_of_classes(singular, Status.SINGULAR, Status.SINGULAR_CLASS))
-    structure = Full(
-        matrices=matrices,
-        whiteners=whiteners,
+    last = lapack.inverse_cholesky(problem.blend.along(bases, products) + unit_on_null)
+    # With null rows this is no triangle, and elimination picks its pivots by size, not by unit.
+    units = columns.own_units()
+    log_scale = lapack.log_abs_det((bases + subspace.null[None]) * units[None, None])
+    log_scale += jnp.log(diagonal(last) / units[None]).sum(1)
+    assert isinstance(first.structure, Full)
+    structure = first.structure.replace(
+        whiteners=(whiteners := matmul(last, bases)),
         log_dets=-2 * (log_scale - subspace.log_null_volume),
-        ranks=jnp.full(len(matrices), (~directions.is_null).sum(dtype=jnp.int32)),
+        ranks=jnp.full(len(bases), (~directions.is_null).sum(dtype=jnp.int32)),
     )
-    return Factored(structure, subspace.null, status.first(*faults), jnp.array(False))
+
+    checks: list[Checks] = []
+    if second is not None:
+        swamped = rank.swamped_columns(subspace.null, columns, second.hidden_steps > 0)
+        checks.append(status.flag_column(swamped, Status.SWAMPED))
+    if task.n_targets:
+        solution = least_squares.solve(
+            problem, products, matmul(last, products.coordinates(bases))[0]
+        )
+        lost = ~jnp.isfinite(diagonal(whiteners))
+        if second is None:
+            lost |= least_squares.is_past_one_pass(structure)
+            lost |= least_squares.depends_on_null(directions, products, problem.moments.weight)
+        fault = status.first(first.fault, checks, status.flag_class(lost, Status.ILL_CONDITIONED))
+        return Factors(structure, fault, subspace.null, products, solution)
+    if second is None:
+        checks.append(status.flag_class(~jnp.isfinite(diagonal(bases)), Status.INDEFINITE))
+    if len(layout.means) > 1:
+        checks.append(status.flag(_separates(directions, layout, columns), Status.ZERO_VARIANCE))
+    # A shared covariance was resolved on the subspace when that was chosen.
+    singular = ~(rank.noise_share(whiteners, noise) < (1 if several else 4))
+    checks.append(
+        status.flag_class(singular, Status.SINGULAR_CLASS if several else Status.SINGULAR)
+    )
+    found = status.first(checks)
+    # A class may be singular only because the pooled covariance is, which is then the cause.
+    is_effect = first.fault[0] == Status.SINGULAR_CLASS.value
+    is_cause = (first.fault[0] == 0) | (is_effect & (found[0] == Status.ZERO_VARIANCE.value))
+    return Factors(structure, jnp.where(is_cause, found, first.fault), subspace.null, products)
 
 
 class _Subspace(NamedTuple):
@@ -167,19 +206,25 @@ class _Subspace(NamedTuple):
 
 
 def _subspace(
-    directions: rank.Directions, columns: rank.Columns, passes: int, orthogonal: bool
+    directions: rank.Directions, columns: rank.Columns, passes: int, problem: Problem, task: Task
 ) -> _Subspace:
     is_null, own = directions.is_null, columns.own_units()
-    null, _ = rank.orthonormalise(directions.rows, is_null, own)
+    may_project = task.orthogonal or task.n_targets > 0
+    units = jnp.stack([own, columns.common_units()] if may_project else [own])
+    nulls = rank.orthonormalise(directions.rows, is_null, units)
     kept = jnp.where(is_null[:, None], 0, directions.rows)
-    basis = rank.without_null_parts(kept, null, own)
-    if orthogonal:
-        common = columns.common_units()
-        null_in_common, _ = rank.orthonormalise(null, is_null, common)
-        projected = rank.without_null_parts(kept, null_in_common, common)
-        # Null directions may hold variance up to their noise, which projecting mixes into the rest.
-        noise = jnp.where(columns.varies, columns.noise(passes), 0)
-        basis = jnp.where(rank.noise_share(projected - basis, noise).sum() < 0.25, projected, basis)
+    null, (basis, *others) = (
+        nulls[0],
+        jax.vmap(rank.without_null_parts, (None, 0, 0))(kept, nulls, units),
+    )
+    for projected in others:
+        wanted: Bool[Array, ""]
+        if task.n_targets:  # a ridge gives the slopes least norm in the columns' given units
+            wanted = problem.blend.added[0, 0] > 0
+        else:  # null directions may hold variance up to their noise, which projecting mixes in
+            noise = jnp.where(columns.varies, columns.noise(passes), 0)
+            wanted = rank.noise_share(projected - basis, noise).sum() < 0.25
+        basis = jnp.where(wanted, projected, basis)
     basis = jnp.where(columns.varies[None], basis, 0)
     return _Subspace(basis, null, rank.log_null_volume(null, directions, columns, passes))
 
@@ -189,14 +234,9 @@ def _separates(directions: rank.Directions, layout: Layout, columns: rank.Column
     offsets = jnp.where(columns.varies[None], layout.offsets, 0)
     separation = matmul(layout.shares, jnp.square(matmul(offsets, directions.rows.T)))
     null = directions.is_null
-    lost, kept = jnp.where(null, separation, 0).sum(), jnp.where(null, 0, separation)
+    kept = jnp.where(null, 0, separation)
     noise = jnp.where(columns.varies, columns.noise(passes=2), 0)
-    in_the_means = jnp.where(null, rank.noise_share(directions.rows, noise), 0).sum()
-    from_tilted_directions = null.sum(dtype=lost.dtype) * (directions.noise * kept).sum()
-    return lost > in_the_means + from_tilted_directions + jnp.minimum(1, kept.sum() / 100)
-
-
-def _of_classes(failed: Bool[Array, "#k"], if_shared: Status, otherwise: Status) -> Fault:
-    if len(failed) == 1:
-        return status.flag(failed, if_shared)
-    return status.flag(failed, otherwise, label=status.first_index(failed))
+    unexplained = jnp.where(null, separation - rank.noise_share(directions.rows, noise), 0)
+    terms = unexplained, null.astype(kept.dtype), directions.noise * kept, kept
+    lost, count, by_tilt, in_all = jnp.stack(terms).sum(1)
+    return lost > count * by_tilt + jnp.minimum(1, in_all / 100)

@@ -1,9 +1,11 @@
 """From class moments to the covariances that a model uses: pooled, shrunk and padded."""
 
 import functools
+import numbers
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
@@ -12,28 +14,33 @@ from mvjax._core import checks, status
 from mvjax._core.checks import PerClass
 from mvjax._core.compiled import as_jit_argument
 from mvjax._core.records import Struct, static
-from mvjax._core.status import Fault, Status
-from mvjax._estimation.targets import Target, target_fault, target_matrix, target_variances
+from mvjax._core.status import Checks, Status
+from mvjax._estimation.products import Products
+from mvjax._estimation.targets import (
+    SPHERICAL,
+    Target,
+    target_checks,
+    target_matrix,
+    target_variances,
+)
 from mvjax._linalg import rank
-from mvjax._linalg.arithmetic import diagonal, from_diagonal, safe_divide
-from mvjax.moments import Moments, degrees_of_freedom, diagonal_of, total
-
-_SPHERICAL = as_jit_argument("spherical")
+from mvjax._linalg.arithmetic import along, diagonal, diagonal_along, from_diagonal, safe_divide
+from mvjax.moments import Moments, degrees_of_freedom, total
 
 
 class Regularisation(Struct):
     """The options of :func:`mvjax.discriminant.fit` that shape covariances, in their order.
 
     Attributes:
-        scale: A factor on each covariance before the ridge, for scikit-learn's ``reg_param``.
+        scale: A factor on each shrunk covariance, for scikit-learn's ``reg_param``.
         smooths_within: Whether ``smoothing`` is a share of the variance within classes, as a
             mixture needs: one far cluster would make the overall variance swamp the others.
     """
 
     ddof: ArrayLike = 0
     pooling: PerClass = 0.0
-    shrinkage: PerClass | str = 0.0
-    target: Target = _SPHERICAL
+    shrinkage: PerClass | str | None = None
+    target: Target = SPHERICAL
     scale: ArrayLike = 1.0
     ridge: PerClass = 0.0
     smoothing: ArrayLike | None = None
@@ -42,15 +49,25 @@ class Regularisation(Struct):
     @classmethod
     def given(cls, **options: object) -> "Regularisation":
         """Options as a user gave them, lists and strings included, in a form that ``jit`` takes."""
+        if "shrinkage" in options and options["shrinkage"] is None:
+            raise ValueError("shrinkage must be a number, one for each class, or a name; got None.")
         return cls(**{name: as_jit_argument(value) for name, value in options.items()})
+
+    def check_shared(self) -> None:
+        """Refuse a ridge or a shrinkage for each class, where there is one covariance."""
+        for name in "shrinkage", "ridge":
+            if not isinstance(value := getattr(self, name), str) and np.ndim(value):
+                raise ValueError(f"{name} must be one number; got shape {np.shape(value)}.")
+
+    def without_plain_zeros(self) -> "Regularisation":
+        """The same options, with no shrinkage or smoothing to trace if it is known to be zero."""
+        names = "shrinkage", "smoothing"
+        return self.replace(**{name: None for name in names if _is_zero(getattr(self, name))})
 
     @property
     def may_add_variance(self) -> bool:
         """Whether an option that makes singular covariances definite is not a plain zero."""
-        padding = self.shrinkage, self.ridge, self.smoothing
-        return not all(
-            value is None or (isinstance(value, int | float) and value == 0) for value in padding
-        )
+        return not all(map(_is_zero, (self.shrinkage, self.ridge, self.smoothing)))
 
     @property
     def suits_low_rank(self) -> bool:
@@ -58,101 +75,110 @@ class Regularisation(Struct):
         return self.may_add_variance and isinstance(self.target, str)
 
 
+def _is_zero(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return not value.any() and not value.ndim
+    return value is None or (isinstance(value, numbers.Real) and value == 0)
+
+
 class Blend(NamedTuple):
     """Covariance k is own[k]·scatterₖ + pooled[k]·Σⱼ scatterⱼ + diag(added[k]) + toward[k]·target.
 
-    A leading axis of 1 means that the classes share. ``own`` is None if they share their scatter.
-    The last term is there only for a target that is a matrix.
+    An axis of length 1 is shared by the classes, or by the columns. ``pooled`` is None if there is
+    only one scatter. The last term is there only for a target that is a matrix.
     """
 
-    own: Float[Array, " k"] | None
-    pooled: Float[Array, "#k"]
-    added: Float[Array, "#k d"]
+    own: Float[Array, "#k"]
+    pooled: Float[Array, " k"] | None
+    added: Float[Array, "#k #d"]
     toward: Float[Array, "#k"] | None = None
     target: Float[Array, "d d"] | None = None
 
     @classmethod
-    def as_given(cls, variances: Float[Array, "#k d"]) -> "Blend":
-        """The blend that takes scatters with these diagonals for the covariances themselves."""
-        ones, nothing = jnp.ones_like(variances[:, 0]), jnp.zeros_like(variances)
-        return cls(None, ones, nothing) if len(variances) == 1 else cls(ones, 0 * ones, nothing)
+    def as_given(cls, like: Array) -> "Blend":
+        """The blend that takes scatters for the covariances themselves."""
+        return cls(jnp.ones(1, like.dtype), None, jnp.zeros((1, 1), like.dtype))
 
     def variances(self, squares: Float[Array, "#k d"]) -> Float[Array, "#k d"]:
         """The covariances' diagonals, from those of the scatters."""
-        return self._mix(squares) + self.added + self.target_variances()
+        return self.mix(squares) + self.added + self.target_variances()
 
     def covariances(self, scatters: Float[Array, "#k d d"]) -> Float[Array, "#k d d"]:
         """The covariances."""
-        covariances = self._mix(scatters) + from_diagonal(self.added)
+        added = jnp.broadcast_to(self.added, (len(self.added), scatters.shape[-1]))
+        covariances = self.mix(scatters) + from_diagonal(added)
         if self.toward is None or self.target is None:
             return covariances
         return covariances + self.toward[:, None, None] * self.target[None]
 
-    def added_along(self, directions: Float[Array, "#k d d"]) -> Float[Array, "#k d d"]:
-        """What regularisation adds to the covariances of directions @ x."""
-        added = rank.diagonal_along(directions, self.added)
-        if self.toward is None or self.target is None:
-            return added
-        return added + self.toward[:, None, None] * rank.Scatter(self.target[None]).along(
-            directions
-        )
+    def along(self, directions: Float[Array, "#k d d"], products: Products) -> Array:
+        """The covariances of directions @ x, with all the digits that ``products`` hold."""
+        if products.basis is None:
+            return along(directions, self.covariances(products.scatter))
+        result = self.own[:, None, None] * products.along(directions)
+        if self.pooled is not None:
+            result += self.pooled[:, None, None] * products.pooled_along(directions)
+        if self.toward is not None and self.target is not None:
+            result += self.toward[:, None, None] * along(directions, self.target[None])
+        return result + diagonal_along(directions, self.added)
 
-    def target_variances(self) -> Float[Array, "#k d"]:
+    def target_variances(self) -> Float[Array, "#k #d"]:
         """What a target that is a matrix adds to the covariances' diagonals."""
         if self.toward is None or self.target is None:
-            return jnp.zeros_like(self.added[:1])
+            return jnp.zeros_like(self.added[:1, :1])
         return self.toward[:, None] * diagonal(self.target)[None]
 
-    def _mix(self, scatters: Array) -> Array:
+    def mix(self, scatters: Array) -> Array:
+        """The part of each covariance that comes from the scatters."""
         per_class = functools.partial(lax.expand_dims, dimensions=range(1, scatters.ndim))
-        mixed = per_class(self.pooled) * scatters.sum(0, keepdims=True)
-        return mixed if self.own is None else mixed + per_class(self.own) * scatters
+        mixed = per_class(self.own) * scatters
+        if self.pooled is None:
+            return mixed
+        return mixed + per_class(self.pooled) * scatters.sum(0, keepdims=True)
 
 
-def blend_of(moments: Moments, options: Regularisation, *, shared: bool) -> tuple[Blend, Fault]:
-    """The blend that ``options`` ask for. If ``shared``, all start from the pooled scatter."""
-    k, dtype = len(moments.weight), moments.mean.dtype
-    (scale,) = checks.scalars(moments.mean, scale=options.scale)
-    pooling, shrinkage, ridge = (
-        checks.per_class(name, getattr(options, name), k, dtype)
-        for name in ("pooling", "shrinkage", "ridge")
+def blend_of(moments: Moments, options: Regularisation) -> tuple[Blend, Checks]:
+    """The blend that ``options`` ask for, given the diagonal moments of the classes."""
+    k, dtype, squares = len(moments.weight), moments.mean.dtype, moments.scatter
+    pooling, ridge = (
+        checks.per_class(name, getattr(options, name), k, dtype) for name in ("pooling", "ridge")
     )
-    freedom, squares = degrees_of_freedom(moments, options.ddof), diagonal_of(moments).scatter
-    too_few = status.flag(~(freedom.sum() > 0), Status.TOO_FEW_ROWS)
-
-    own, pooled = None, safe_divide(1.0, freedom.sum(keepdims=True))
-    variances = pooled[:, None] * squares.sum(0, keepdims=True)
-    if not shared:
+    freedom = degrees_of_freedom(moments, options.ddof)
+    in_all = freedom.sum(keepdims=True)
+    too_few = [status.flag(~(in_all > 0), Status.TOO_FEW_ROWS)]
+    blend = Blend(safe_divide(1.0, in_all), None, ridge[:, None])
+    if not moments.pooled:
         share = jnp.where(moments.weight > 0, pooling, 1)  # a class with no rows takes the pool's
-        own, pooled = safe_divide(1 - share, freedom), share * pooled
-        variances = own[:, None] * squares + share[:, None] * variances
-        label = status.first_index(freedom < 0)
-        too_few = status.first(too_few, status.flag(freedom < 0, Status.TOO_FEW_ROWS, label=label))
+        blend = blend._replace(own=safe_divide(1 - share, freedom), pooled=share * blend.own)
+        too_few.append(status.flag_class(freedom < 0, Status.TOO_FEW_ROWS))
 
-    kept, toward = scale * (1 - shrinkage), scale * shrinkage
-    added = ridge[:, None] * jnp.ones_like(variances)
-    if (matrix := target_matrix(options.target, squares)) is None:
-        added += toward[:, None] * target_variances(options.target, variances)
-    penalties = [ridge]
+    blends, penalties, matrix = [pooling], [ridge], target_matrix(options.target, squares)
+    if options.shrinkage is not None:
+        assert not isinstance(options.shrinkage, str)
+        blends.append(shrinkage := checks.per_class("shrinkage", options.shrinkage, k, dtype))
+        (scale,) = checks.scalars(moments.mean, scale=options.scale)
+        kept, toward = scale * (1 - shrinkage), scale * shrinkage
+        if matrix is None:
+            variances = target_variances(options.target, blend.mix(squares))
+            blend = blend._replace(added=blend.added + toward[:, None] * variances)
+        else:
+            blend = blend._replace(toward=toward, target=matrix / 2 + matrix.T / 2)
+        pooled = None if blend.pooled is None else kept * blend.pooled
+        blend = blend._replace(own=kept * blend.own, pooled=pooled)
     if options.smoothing is not None:
-        (smoothing,) = checks.scalars(moments.mean, smoothing=options.smoothing)
-        added += _floor(moments, smoothing, options.smooths_within)[None]
-        penalties.append(smoothing)
-    blend = Blend(None if own is None else kept * own, kept * pooled, added)
-    if matrix is not None:
-        blend = blend._replace(toward=toward, target=matrix / 2 + matrix.T / 2)
-    bad_options = status.of_options(blends=[pooling, shrinkage], penalties=penalties)
-    bad_target = target_fault(options.target, squares)
-    return blend, status.first(moments.fault, bad_options, bad_target, too_few)
+        penalties += checks.scalars(moments.mean, smoothing=options.smoothing)
+        floor = _floor(moments, penalties[-1], options.smooths_within)
+        blend = blend._replace(added=blend.added + floor[None])
+    bad_options = status.of_options(blends=blends, penalties=penalties)
+    return blend, [bad_options, target_checks(options.target, squares), *too_few]
 
 
 def _floor(moments: Moments, smoothing: Array, within: bool) -> Float[Array, " d"]:
     """A share of each varying column's variance, and at least enough to tell from noise."""
-    each = diagonal_of(moments)
-    overall = total(each)
+    overall = total(moments)
     variance = safe_divide(overall.scatter, overall.weight)
     least = 4 * rank.rounding_noise(0 * variance, jnp.abs(moments.mean).max(0))
     floor = smoothing * variance
     if within:  # the second term serves a column that is constant within every class
-        floor = smoothing * (safe_divide(each.scatter.sum(0), overall.weight) + floor)
+        floor = smoothing * (safe_divide(moments.scatter.sum(0), overall.weight) + floor)
     return jnp.where((smoothing > 0) & (variance > least) & (floor < least), least, floor)

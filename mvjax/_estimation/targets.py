@@ -7,11 +7,15 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Real
 
 from mvjax._core import checks, status
-from mvjax._core.status import Fault, Status
+from mvjax._core.compiled import as_jit_argument
+from mvjax._core.status import Checks, Status
 from mvjax._linalg.arithmetic import diagonal, from_diagonal
 from mvjax._linalg.cholesky import is_symmetric
 
 Target = Literal["spherical", "diagonal"] | Real[ArrayLike, "d d"]
+
+SPHERICAL: Target = as_jit_argument("spherical")
+"""The default target, in a form that ``jit`` takes."""
 
 
 def target_matrix(target: Target, like: Float[Array, "*k d"]) -> Float[Array, "d d"] | None:
@@ -31,30 +35,31 @@ def is_diagonal_target(target: Target) -> bool:
     return isinstance(target, str) and target == "diagonal"
 
 
-def target_variances(target: Target, variances: Float[Array, "*k d"]) -> Float[Array, "*k d"]:
-    """The diagonal of the target, for covariances that have these ``variances``."""
+def target_variances(target: Target, variances: Float[Array, "*k d"]) -> Float[Array, "*k #d"]:
+    """The diagonal of the target for these ``variances``; one entry, if it is spherical."""
     if (matrix := target_matrix(target, variances)) is not None:
         return jnp.broadcast_to(diagonal(matrix), variances.shape)
     if is_diagonal_target(target):
         return variances
-    return jnp.broadcast_to(variances.mean(-1, keepdims=True), variances.shape)
+    return variances.mean(-1, keepdims=True)
 
 
 def target_for(target: Target, covariance: Float[Array, "*k d d"]) -> Float[Array, "*k d d"]:
     """The matrix that each covariance is shrunk toward."""
     if (matrix := target_matrix(target, covariance)) is not None:
         return jnp.broadcast_to(matrix, covariance.shape)
-    return from_diagonal(target_variances(target, diagonal(covariance)))
+    variances = diagonal(covariance)
+    return from_diagonal(jnp.broadcast_to(target_variances(target, variances), variances.shape))
 
 
-def target_fault(target: Target, like: Float[Array, "*k d"]) -> Fault:
-    """A fault if ``target`` is a matrix that is not symmetric, or has a negative variance."""
+def target_checks(target: Target, like: Float[Array, "*k d"]) -> Checks:
+    """If ``target`` is a matrix, check that it is symmetric and has no negative variance."""
     if (matrix := target_matrix(target, like)) is None:
-        return status.flag(False, Status.OK)
-    return status.first(
+        return []
+    return [
         status.flag(~is_symmetric(matrix), Status.BAD_COVARIANCE),
         status.flag_column(diagonal(matrix) < 0, Status.INDEFINITE),
-    )
+    ]
 
 
 def shrink_toward(

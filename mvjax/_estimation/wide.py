@@ -1,4 +1,11 @@
-"""Fewer rows than features: the rows themselves stand in for their d × d scatter."""
+"""Fewer rows than features: a change of basis, after which the problem is small and full.
+
+One QR factorisation gives an orthonormal basis of the rows' span. The estimator factors the
+covariances in that basis with its usual care, and off it there is only the regularisation's floor.
+"""
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -6,19 +13,22 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mvjax._core import checks, options, status
-from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import working_dtype
 from mvjax._core.records import Struct
-from mvjax._core.status import Status
-from mvjax._estimation.factoring import Factored, varying_columns
-from mvjax._estimation.layout import Layout
-from mvjax._estimation.regularisation import Blend
-from mvjax._linalg import rank
+from mvjax._core.status import Checks, Fault, Status
+from mvjax._estimation.factoring import varying_columns
+from mvjax._estimation.layout import locate
+from mvjax._estimation.problem import Estimate, Factors, Problem, Task
+from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
+from mvjax._linalg import lapack, rank
 from mvjax._linalg.arithmetic import matmul, safe_sqrt
 from mvjax._linalg.low_rank import LowRank
+from mvjax._linalg.structures import Full
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
-from mvjax.moments import Moments, summarise, totals_of
+from mvjax.moments import Moments, as_moments, summarise, totals_of
+
+Estimator = Callable[[Task, Blend, Batch, Moments], Estimate]
 
 
 class WideScatter(Struct):
@@ -46,7 +56,7 @@ def is_wide(rows: Batch | HostBatch) -> bool:
     return (2 * n <= d and d >= 64) or (n < d and d * d > options.current().max_entries)
 
 
-@compiled("n_classes", "pooled")
+@functools.partial(jax.jit, static_argnames=("n_classes", "pooled"))
 def wide_scatter(rows: Batch, n_classes: int, pooled: bool) -> WideScatter:
     """The class scatters of ``rows``, or their sum if ``pooled``."""
     n, dtype = len(rows.X), working_dtype(rows.X)
@@ -62,25 +72,92 @@ def wide_scatter(rows: Batch, n_classes: int, pooled: bool) -> WideScatter:
     return WideScatter(moments=moments, centred=centred, labels=labels)
 
 
-def factor_wide(wide: WideScatter, blend: Blend, layout: Layout) -> Factored:
-    """The blend's covariances, as diagonal plus low rank. What it adds must make them definite."""
-    shares = jnp.broadcast_to(blend.pooled[:, None], (len(blend.pooled), len(wide.labels)))
-    if blend.own is not None:
-        members = jax.nn.one_hot(wide.labels, len(blend.own), dtype=shares.dtype, axis=0)
-        shares += blend.own[:, None] * members
+def estimate_in_span(wide: WideScatter, options: Regularisation, estimate: Estimator) -> Estimate:
+    """The covariances as a floor plus low rank. ``estimate`` solves the small, full problems."""
+    problem, unfactored, fault = _pose(wide, options)
+    return _assemble(problem, unfactored, fault, solve_in_span(unfactored, estimate))
+
+
+def in_span(rows: Array, shares: Array, levels: Array, scales: Array, means: Array) -> LowRank:
+    """Low-rank covariances, not yet whitened, whose basis also spans the steps between means."""
+    spanning = jnp.concatenate([rows, means[1:] - means[:1]])[None] * scales[:, None]
+    checks.size_limit("The rows' bases", spanning.shape, rows.dtype, "Use a spherical target")
+    basis, triangle = lapack.qr(spanning.mT)
+    return LowRank(
+        rows=rows,
+        shares=shares,
+        levels=levels,
+        scales=scales,
+        basis=basis.mT,
+        coordinates=triangle.mT[:, : len(rows)],
+        inner=None,  # type: ignore[arg-type]
+        log_dets=None,  # type: ignore[arg-type]
+    )
+
+
+def solve_in_span(unfactored: LowRank, estimate: Estimator) -> Estimate:
+    """Each covariance in its basis, where it is that of a normal about the origin; as a stack."""
+    return jax.vmap(functools.partial(estimate, Task(centred=False)))(*_small_problems(unfactored))
+
+
+@jax.jit
+def _small_problems(stack: LowRank) -> tuple[Blend, Batch, Moments]:
+    def of_class(coordinates: Array, level: Array) -> tuple[Blend, Batch, Moments]:
+        scatter, origin = matmul(coordinates.T, coordinates), jnp.zeros_like(coordinates[:1])
+        blend = Blend.as_given(level)._replace(added=level[None, None])
+        return blend, Batch(coordinates), as_moments(origin, scatter[None], [], pooled=True)
+
+    stack = lax.stop_gradient(stack)
+    return jax.vmap(of_class)(safe_sqrt(stack.shares)[..., None] * stack.coordinates, stack.levels)
+
+
+@jax.jit
+def _pose(wide: WideScatter, options: Regularisation) -> tuple[Problem, LowRank, Fault]:
+    moments, n = wide.moments, len(wide.labels)
+    blend, causes = blend_of(moments, options)
+    layout = locate(moments.weight, moments.mean)
+    members = jax.nn.one_hot(wide.labels, len(moments.weight), dtype=moments.mean.dtype, axis=0)
+    shares = blend.mix(jnp.ones_like(members[:1]) if moments.pooled else members)
     floors = blend.added if wide.extra is None else blend.variances(wide.extra)
     count = max(len(shares), len(floors))
-    shares, floors = (jnp.broadcast_to(a, (count, a.shape[1])) for a in (shares, floors))
+    shares = jnp.broadcast_to(shares, (count, n))
 
-    variances = lax.stop_gradient(floors + matmul(shares, jnp.square(wide.centred)))
-    varies, fault = varying_columns(variances, layout)
+    variances = lax.stop_gradient(blend.variances(moments.scatter))
+    varies, separated = varying_columns(variances, layout)
     padded = floors > rank.rounding_noise(*layout.class_columns(variances), passes=2)
-    structure = LowRank.factor(wide.centred, safe_sqrt(shares), floors, varies[None] & padded)
-    singular = (varies[None] & ~padded).any(1) | ~jnp.isfinite(structure.log_det)
-    if count > 1:
-        unpadded = status.flag(singular, Status.SINGULAR_CLASS, label=status.first_index(singular))
+    singular = Status.ZERO_VARIANCE if len(layout.means) > 1 else Status.SINGULAR
+    unpadded = (varies[None] & ~padded).any(1)
+    too_low = status.flag_class(unpadded, Status.SINGULAR_CLASS if count > 1 else singular)
+
+    positive = jnp.where(floors > 0, floors, 1)
+    if floors.shape[1] == 1:
+        levels, scales = positive[:, 0], varies[None].astype(floors.dtype)
     else:
-        unpadded = status.flag(
-            singular, Status.ZERO_VARIANCE if len(layout.means) > 1 else Status.SINGULAR
+        levels, scales = (
+            jnp.ones_like(floors[:, 0]),
+            jnp.where(varies[None], lax.rsqrt(positive), 0),
         )
-    return Factored(structure, None, status.first(fault, unpadded), jnp.array(False))
+    # Of more classes than rows, only those that have rows matter.
+    means = layout.means[wide.labels] if len(layout.means) > n else layout.means
+    unfactored = in_span(wide.centred, shares, jnp.broadcast_to(levels, count), scales, means)
+    fault = status.first(moments.fault, causes, separated, too_low)
+    return Problem(moments, layout, blend), unfactored, fault
+
+
+@jax.jit
+def _assemble(problem: Problem, unfactored: LowRank, fault: Fault, inner: Estimate) -> Estimate:
+    structure, inner_fault = whitened(unfactored, inner)
+    return Estimate(
+        problem, Factors(structure, status.first(fault, inner_fault)), inner.doubtful.any()
+    )
+
+
+def whitened(unfactored: LowRank, inner: Estimate) -> tuple[LowRank, Checks]:
+    """The covariances with the whiteners of their small problems; and the checks of those."""
+    small, codes = inner.factors.structure, inner.factors.fault[:, 0]
+    assert isinstance(small, Full)
+    lost = (small.ranks[:, 0] < unfactored.basis.shape[1]) | (codes != 0)
+    return unfactored.replace(inner=small.whiteners[:, 0]).with_log_dets(), [
+        status.flag_class(codes == Status.UNRESOLVED.value, Status.UNRESOLVED),
+        status.flag_class(lost, Status.SINGULAR_CLASS if len(lost) > 1 else Status.SINGULAR),
+    ]

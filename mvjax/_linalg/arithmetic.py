@@ -24,6 +24,16 @@ def from_diagonal(values: Float[Array, "*batch d"]) -> Float[Array, "*batch d d"
     return jnp.where(lax.expand_dims(eye, range(values.ndim - 1)), values[..., None], 0)
 
 
+def along(directions: Array, covariance: Array) -> Array:
+    """The covariance of directions @ x, if x has this ``covariance``."""
+    return matmul(matmul(directions, covariance), directions.mT)
+
+
+def diagonal_along(directions: Array, variances: Array) -> Array:
+    """:func:`along`, if x has independent entries with these ``variances``."""
+    return matmul(directions * variances[..., None, :], directions.mT)
+
+
 def row_gram(a: Float[Array, "n d"]) -> Float[Array, "n n"]:
     """``a aᵀ`` for wide rows, summed in panels of columns, since one long sum would drift."""
     (n, d), panel = a.shape, max(512, len(a))
@@ -32,6 +42,11 @@ def row_gram(a: Float[Array, "n d"]) -> Float[Array, "n n"]:
     body = d // panel * panel
     panels = a[:, :body].reshape(n, -1, panel)
     return einsum("npd,mpd->pnm", panels, panels).sum(0) + matmul(a[:, body:], a[:, body:].T)
+
+
+def central_point(means: Float[Array, "k d"]) -> Float[Array, " d"]:
+    """A constant point among ``means``. None is smaller, so subtracting it costs no row a digit."""
+    return lax.stop_gradient(jnp.clip(0, means.min(0), means.max(0)))
 
 
 def safe_divide(a: Array | float, b: Array) -> Array:

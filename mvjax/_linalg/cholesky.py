@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mvjax._linalg import lapack, tiny
-from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul
+from mvjax._linalg.arithmetic import along, diagonal, matmul
 
 
 def general_or_entrywise(
@@ -34,9 +34,14 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     whitener = inverse_cholesky(*primals)
     # A failed factorisation that the caller discards must not put NaN in the gradient.
     finite = jnp.where(jnp.isfinite(whitener), whitener, 0)
-    change = matmul(matmul(finite, (tangents[0] + tangents[0].mT) / 2), finite.mT)
-    lower_half = jnp.tril(change) - from_diagonal(diagonal(change)) / 2
-    return whitener, -matmul(lower_half, finite)
+    return whitener, whitener_change(finite, along(finite, (tangents[0] + tangents[0].mT) / 2))
+
+
+def whitener_change(whitener: Array, change: Array) -> Array:
+    """dW = −Φ(A)W, given A = W dΣ Wᵀ. Φ keeps the lower triangle, and half of the diagonal."""
+    rows, columns = (lax.broadcasted_iota(jnp.int32, change.shape, change.ndim - i) for i in (2, 1))
+    shares = jnp.sign(rows - columns).astype(change.dtype) + 1
+    return matmul(change * (shares / -2), whitener)
 
 
 @jax.custom_jvp

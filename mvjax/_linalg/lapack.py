@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
+from mvjax._linalg.arithmetic import diagonal
+
 Result = TypeVar("Result")
 Matrices = Float[Array, "*batch d d"]
 
@@ -48,9 +50,10 @@ def inverse_cholesky(covariance: Matrices) -> Matrices:
 
 
 @_of_each_matrix
-def divide_by_triangle(a: Matrices, lower: Matrices) -> Matrices:
-    """``a @ inv(lower)``."""
-    return lax.linalg.triangular_solve(lower, a, left_side=False, lower=True)
+def invert_triangle(lower: Matrices) -> Matrices:
+    """L⁻¹, such that LL⁻¹ is as near the identity as rounding allows."""
+    eye = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
+    return lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True)
 
 
 @_of_each_matrix
@@ -71,14 +74,13 @@ def qr(a: Matrices) -> tuple[Matrices, Matrices]:
 def as_lower_triangle(a: Matrices) -> Matrices:
     """The lower-triangular L with LᵀL = aᵀa and no negative diagonal. Leading zero rows stay."""
     upper = jnp.linalg.qr(a[..., ::-1, ::-1], mode="r")
-    signs = jnp.where(jnp.diagonal(upper, axis1=-2, axis2=-1) < 0, -1, 1).astype(a.dtype)
-    return (signs[..., None] * upper)[..., ::-1, ::-1]
+    return jnp.where(diagonal(upper)[..., None] < 0, -upper, upper)[..., ::-1, ::-1]
 
 
 @_of_each_matrix
 def log_abs_det(a: Matrices) -> Float[Array, "*batch"]:
     """log|det a|. It is exact for a lower triangle, since the transpose needs no elimination."""
-    return jnp.linalg.slogdet(a.mT).logabsdet
+    return jnp.log(jnp.abs(diagonal(jnp.linalg.qr(a.mT, mode="r")))).sum(-1)
 
 
 @_of_each_matrix

@@ -1,85 +1,70 @@
-"""Covariances that are a diagonal plus the scatter of a few rows, with nothing d × d formed."""
+"""Covariances that are a floor plus the scatter of a few rows, with nothing d × d formed.
 
-import functools
+In an orthonormal basis of the rows' span such a covariance is small and full. Off the span there is
+only the floor. The basis is a way to find values, and a constant to derivatives: the span moves
+with the rows, so those come in closed form from the rows, their shares and the floor.
+"""
+
 from collections.abc import Callable
 from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from mvjax._core import checks
-from mvjax._linalg import rank
+from mvjax._core.transforms import differentiate_as
+from mvjax._linalg import lapack
 from mvjax._linalg.arithmetic import (
     diagonal,
+    diagonal_along,
+    einsum,
     from_diagonal,
     matmul,
-    row_gram,
     safe_divide,
     safe_sqrt,
 )
 from mvjax._linalg.cholesky import inverse_cholesky
-from mvjax._linalg.structures import Covariances, Rows
+from mvjax._linalg.structures import Covariances, Rows, map_in_groups
 
 Each = TypeVar("Each")
 Result = TypeVar("Result")
 
 
 class LowRank(Covariances):
-    """Σ = D + FᵀF, with D diagonal, and F the r ``rows`` each times its ``row_scales``.
+    """Σₖ = diag(levels[k] / scales²) + Σᵢ shares[k, i]·uᵢuᵢᵀ, over the ``rows`` uᵢ.
 
-    With G = F D^−½ and v = D^−½ u, Woodbury's identity makes uᵀΣ⁻¹u the least value of
-    ‖v − Gᵀa‖² + ‖a‖², at a = (I + GGᵀ)⁻¹Gv. Whitening gives both terms, so nothing cancels.
+    Classes whose floors are in proportion share their scales, and so their basis.
 
     Attributes:
-        rows: What all classes' F are made from. It alone has no class axis.
-        floors: D.
-        scales: D^−½, or 0 for a constant column, which is left out.
-        inner: The whitener of I + GGᵀ.
-        diagonals: Those of Σ.
+        rows: What all the covariances are made from. It alone has no class axis.
+        scales: The units in which the floor is spherical; 0 for a column that is left out.
+        basis: Orthonormal rows that span the scaled rows, and the differences between the means.
+        coordinates: The scaled rows, in the basis.
+        inner: The whitener of each covariance, in the basis.
     """
 
-    rows: Float[Array, "r d"]
-    row_scales: Float[Array, "#k r"]
-    floors: Float[Array, "#k d"]
-    scales: Float[Array, "#k d"]
+    rows: Float[Array, "n d"]
+    shares: Float[Array, "#k n"]
+    levels: Float[Array, "#k"]
+    scales: Float[Array, "#b d"]
+    basis: Float[Array, "#b r d"]
+    coordinates: Float[Array, "#b n r"]
     inner: Float[Array, "#k r r"]
-    diagonals: Float[Array, "#k d"]
     log_dets: Float[Array, "#k"]
 
-    @classmethod
-    def factor(
-        cls, rows: Array, row_scales: Array, floors: Array, kept: Bool[Array, "#k d"]
-    ) -> Self:
-        """Factor the covariances on the ``kept`` columns, whose floors must be positive."""
-        positive = jnp.where(kept, floors, 1)
-        scales = jnp.where(kept, lax.rsqrt(positive), 0)
+    def __len__(self) -> int:
+        return len(self.levels)
 
-        def inner_whitener(own: tuple[Array, Array]) -> Array:
-            row_scales, scales = own
-            return _whitener_of_one_plus_gram(row_scales[:, None] * rows * scales[None])
-
-        at_once = len(scales) * rows.size < 2**22 or len(scales) == 1
-        each = (
-            jax.vmap(inner_whitener)
-            if at_once
-            else functools.partial(lax.map, jax.checkpoint(inner_whitener))
-        )
-        inner = each((row_scales, scales))
-        return cls(
-            rows=rows,
-            row_scales=row_scales,
-            floors=floors,
-            scales=scales,
-            inner=inner,
-            diagonals=floors + matmul(jnp.square(row_scales), jnp.square(rows)),
-            log_dets=jnp.log(positive).sum(1) - 2 * jnp.log(diagonal(inner)).sum(1),
-        )
+    @property
+    def floors(self) -> Float[Array, "#k d"]:
+        """The diagonal that each covariance has besides the rows' scatter."""
+        return self.levels[..., None] * jnp.square(safe_divide(1.0, self.scales))
 
     @property
     def variances(self) -> Float[Array, "#k d"]:
-        return self.diagonals
+        return self.floors + matmul(self.shares, jnp.square(self.rows))
 
     @property
     def log_det(self) -> Float[Array, "#k"]:
@@ -87,64 +72,134 @@ class LowRank(Covariances):
 
     @property
     def rank(self) -> Int[Array, "#k"]:
-        return (self.scales != 0).sum(-1, dtype=jnp.int32)
+        return jnp.broadcast_to((self.scales != 0).sum(-1, dtype=jnp.int32), self.levels.shape)
 
     def as_arrays(self) -> Array:
-        shape = (*self.floors.shape, self.floors.shape[-1])
-        checks.size_limit("The covariances", shape, self.floors.dtype, "Use fewer features")
-        factors = self.row_scales[..., None] * self.rows[..., None, :, :]
-        return matmul(factors.mT, factors) + from_diagonal(self.floors)
+        self._check_size()
+        weighted = self.shares[..., None] * self.rows[..., None, :, :]
+        return matmul(weighted.mT, self.rows[..., None, :, :]) + from_diagonal(self.floors)
 
     def whitener_arrays(self) -> Array:
-        matrices, kept = self.as_arrays(), self.scales != 0
-        pairs = kept[..., :, None] & kept[..., None, :]
-        padded = jnp.where(pairs, matrices, from_diagonal(jnp.ones_like(self.floors)))
-        return jnp.where(pairs, inverse_cholesky(padded), 0)
+        self._check_size()
+        if self.levels.ndim > 1:
+            return jax.vmap(LowRank.whitener_arrays)(self)
+        return self.map_classes(lambda one, _: one._triangle(), None, len(self))
 
-    def whiten(self, u: Rows) -> Float[Array, "n d+r"]:
-        residual, a = u * self.scales[None], jnp.zeros_like(u, shape=(u.shape[0], len(self.rows)))
-        for _ in range(2):  # Gv cancels where D is small, which the second Newton step repairs
-            slope = matmul(residual * self.scales[None], self.rows.T) * self.row_scales[None] - a
-            step = matmul(matmul(slope, self.inner.T), self.inner)
-            residual -= matmul(step * self.row_scales[None], self.rows) * self.scales[None]
-            a += step
-        return jnp.concatenate([residual, a], 1)
+    def whiten(self, u: Rows) -> Float[Array, "n e"]:
+        solved, loadings = self._solve(u)
+        return jnp.concatenate([solved * safe_sqrt(self.floors)[None], loadings], 1)
 
     def solve(self, u: Rows) -> Rows:
-        (solved,) = jax.linear_transpose(self.whiten, u)(self.whiten(u))
-        return solved
+        return self._solve(u)[0]
 
     def times(self, u: Rows) -> Rows:
-        loadings = matmul(u, self.rows.T) * jnp.square(self.row_scales)[None]
+        loadings = matmul(u, self.rows.T) * self.shares[None]
         return u * self.floors[None] + matmul(loadings, self.rows)
 
     def draw(self, key: Array, n: int) -> Rows:
         """``n`` normal rows with a mean of zero and this covariance."""
         r, d = self.rows.shape
         own, shared = jnp.split(jax.random.normal(key, (n, d + r), self.rows.dtype), [d], 1)
-        return own * safe_sqrt(self.floors)[None] + matmul(
-            shared * self.row_scales[None], self.rows
-        )
+        return own * safe_sqrt(self.floors)[None] + matmul(shared, self._factor())
+
+    def split(self, scaled: Rows) -> tuple[Float[Array, "n r"], Rows]:
+        """Scaled rows' coordinates in the basis, and their parts off its span."""
+        inside, off = jnp.zeros_like(scaled, shape=(scaled.shape[0], len(self.basis))), scaled
+        for _ in range(2):  # the first projection leaves its rounding error in the span
+            part = matmul(off, self.basis.T)
+            inside, off = inside + part, off - matmul(part, self.basis)
+        return inside, off
 
     def share_off_span(self, u: Rows) -> Float[Array, ""]:
-        """How much of the rows' squared distances is due to D alone: to parts off F's span."""
+        """How much of the rows' squared distances is due to the floor alone."""
         squares = jnp.square(self.whiten(u)).sum(0)
         return safe_divide(squares[: u.shape[1]].sum(), squares.sum())
 
     def of_class(self, k: int | Array) -> Self:
-        return Covariances.of_class(self.replace(rows=None), k).replace(rows=self.rows)
+        own = jax.tree.map(lambda a: a[k % len(a)], self.replace(rows=None))
+        return own.replace(rows=self.rows)
 
     def map_classes(
         self, function: Callable[[Self, Each], Result], each: Each, at_once: int = 1
     ) -> Result:
-        def with_rows(one: Self, own: Each) -> Result:
-            return function(one.replace(rows=self.rows), own)
+        def of_number(k: Array, own: Each) -> Result:
+            return function(self.of_class(k), own)
 
-        return Covariances.map_classes(self.replace(rows=None), with_rows, each, at_once)
+        return map_in_groups(of_number, (jnp.arange(len(self)), each), at_once)
+
+    def with_log_dets(self) -> Self:
+        """The covariances with their log-determinants, worked out from the other fields."""
+        log_dets, _ = differentiate_as(_log_dets, _log_dets_change)(self.replace(log_dets=None))
+        return self.replace(log_dets=log_dets)
+
+    def _factor(self) -> Float[Array, "n d"]:
+        """F, for which Σ is the floor plus FᵀF."""
+        return safe_sqrt(self.shares)[:, None] * self.rows
+
+    def _solve(self, u: Rows) -> tuple[Rows, Float[Array, "n m"]]:
+        """v = Σ⁻¹u and a = Fv. They are found together, since the product Fv would cancel."""
+        factor, floors, fixed = self._factor(), self.floors[None], lax.stop_gradient(self)
+        loadings = matmul(safe_sqrt(fixed.shares)[:, None] * fixed.coordinates, fixed.inner.T)
+
+        def times(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            v, a = pair
+            return v * floors + matmul(a, factor), matmul(v, factor.T) - a
+
+        def in_basis(_: object, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            u, b = pair
+            inside, off = fixed.split(u * fixed.scales[None])
+            whitened = matmul(inside, fixed.inner.T) + matmul(b, loadings)
+            v = off / fixed.levels + matmul(matmul(whitened, fixed.inner), fixed.basis)
+            return v * fixed.scales[None], matmul(whitened, loadings.T) - b
+
+        pair = u, jnp.zeros_like(u, shape=(u.shape[0], len(self.rows)))
+        return lax.custom_linear_solve(times, pair, in_basis, symmetric=True)
+
+    def _triangle(self) -> Float[Array, "d d"]:
+        """The triangular whitener. Factoring Σ as a matrix would lose a small floor to rounding."""
+        kept = self.scales != 0
+        left_out = from_diagonal((~kept).astype(self.scales.dtype))
+        root = lax.stop_gradient(self).whiten(from_diagonal(kept.astype(self.scales.dtype)))
+        rough = lapack.as_lower_triangle(jnp.concatenate([root.T, left_out]))
+        rough = jnp.where(kept[:, None] & kept[None], rough, 0)
+        turned = matmul(rough, self._factor().T)
+        along_rough = matmul(turned, turned.T) + diagonal_along(rough, self.floors) + left_out
+        return matmul(inverse_cholesky(along_rough), rough)
+
+    def _check_size(self) -> None:
+        d = self.rows.shape[-1]
+        shape = (*self.levels.shape, d, d)
+        checks.size_limit("The covariances", shape, self.rows.dtype, "Use fewer features")
 
 
-def _whitener_of_one_plus_gram(g: Float[Array, "r d"]) -> Float[Array, "r r"]:
-    """The whitener of I + GGᵀ. Rounding GGᵀ can swamp I, so G is first whitened roughly."""
-    gram = row_gram(lax.stop_gradient(g))
-    rough = inverse_cholesky(gram + from_diagonal(1 + rank.resolution(g[:, 0]) * diagonal(gram)))
-    return matmul(inverse_cholesky(matmul(rough, rough.T) + row_gram(matmul(rough, g))), rough)
+def _log_floors(stack: LowRank) -> Float[Array, "#k"]:
+    scales = jnp.where(stack.scales != 0, stack.scales, 1)
+    rank = stack.rank.astype(scales.dtype)
+    return rank * jnp.log(stack.levels) - 2 * jnp.log(scales).sum(1)
+
+
+def _log_dets(stack: LowRank) -> tuple[Float[Array, "#k"], LowRank]:
+    """The log-determinants, and the covariances at which their derivative is to be taken."""
+    over_floor = diagonal(stack.inner) * jnp.sqrt(stack.levels)[:, None]
+    return _log_floors(stack) - 2 * jnp.log(over_floor).sum(1), stack
+
+
+def _log_dets_change(found: tuple[Array, LowRank], stack: LowRank) -> tuple[Array, LowRank]:
+    """log|Σ| is the floor's, plus log|I + G·AAᵀ|, with A the scaled rows and G shares / level."""
+    _, at = found
+    leverages = differentiate_as(_leverages_in_basis, lambda _, at: _leverages(at))(at)
+    gains, scaled = stack.shares / stack.levels[:, None], stack.rows[None] * stack.scales[:, None]
+    by_gains = (gains * diagonal(leverages)).sum(1) * at.levels
+    slopes = from_diagonal(at.shares) - at.shares[:, :, None] * leverages * at.shares[:, None]
+    by_rows = (slopes * einsum("bnd,bmd->bnm", scaled, scaled)).sum((1, 2)) / at.levels
+    return _log_floors(stack) + by_gains + by_rows, stack
+
+
+def _leverages(stack: LowRank) -> Float[Array, "#k n n"]:
+    """uᵢᵀΣ⁻¹uⱼ for every pair of the rows."""
+    return stack.map_classes(lambda one, _: matmul(one.solve(one.rows), one.rows.T), None)
+
+
+def _leverages_in_basis(stack: LowRank) -> Float[Array, "#k n n"]:
+    whitened = matmul(stack.coordinates, stack.inner.mT)
+    return matmul(whitened, whitened.mT)

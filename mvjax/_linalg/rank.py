@@ -10,16 +10,19 @@ roughly whitened by the first, squares that share, which is near the rounding of
 themselves. So after two passes a null direction is redundant; after one, it may only be small.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mvjax._core.dtypes import epsilon
+from mvjax._core.status import anywhere
 from mvjax._linalg import lapack, tiny
-from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul
+from mvjax._linalg.arithmetic import diagonal, diagonal_along, from_diagonal, matmul
 from mvjax._linalg.cholesky import general_or_entrywise
 
 Matrix = Float[Array, "d d"]
@@ -36,11 +39,13 @@ def last_digit_noise(variance: Float[Array, "*batch d"]) -> Float[Array, "*batch
     return lax.stop_gradient(2 * float(info.eps) * jnp.abs(variance) + float(info.tiny / info.eps))
 
 
+@functools.partial(jax.jit, static_argnames="passes", inline=True)
 def rounding_noise(variance: Array, size: Array, passes: int = 1) -> Array:
     """The noise in variances after so many passes, over values whose means have this ``size``."""
     summing = resolution(variance) ** passes * variance
     storing = jnp.square(epsilon(size) * size)
-    return lax.stop_gradient(summing + storing + last_digit_noise(jnp.zeros_like(variance)))
+    info = jnp.finfo(variance.dtype)
+    return lax.stop_gradient(summing + storing + float(info.tiny / info.eps))
 
 
 def tolerable_share(array: Array) -> float:
@@ -53,10 +58,10 @@ def noise_share(whitener: Array, noise: Array) -> Array:
     return jnp.square(whitener * jnp.sqrt(noise)[..., None, :]).sum(-1)
 
 
-def is_definite(whitener: Array, noise: Array) -> Bool[Array, "*batch"]:
-    """Whether each covariance, given its triangular whitener, stands above its noise."""
+def is_definite(whitener: Array, noise: Array) -> Bool[Array, ""]:
+    """Whether a covariance, given its triangular whitener, stands above its noise."""
     return general_or_entrywise(
-        lambda *args: (noise_share(*args) < 1).all(-1), tiny.is_definite, whitener, noise
+        lambda *args: ~anywhere(~(noise_share(*args) < 1)), tiny.is_definite, whitener, noise
     )
 
 
@@ -96,39 +101,13 @@ def rough_whitener(covariance: Array, columns: Columns) -> tuple[Array, Columns]
     covariance slightly indefinite. Then 32 times as much is assumed. Past that, the result is NaN.
     """
     pairs = columns.varies[..., :, None] & columns.varies[..., None, :]
-    covariance = jnp.where(pairs, lax.stop_gradient(covariance), 0)
+    covariance = jnp.where(pairs, covariance, 0)
     noisier = columns._replace(variance=jnp.where(columns.varies, 32 * columns.variance, 0))
     padding = from_diagonal(jnp.stack([columns.noise(passes=1), noisier.noise(passes=1)]))
     usual, otherwise = lapack.inverse_cholesky(covariance[None] + padding)
-    served = jnp.isfinite(usual).all((-2, -1))[..., None]
+    served = jnp.isfinite(usual[..., -1, -1:])  # a failure anywhere spoils the last entry
     variance = jnp.where(served, columns.variance, noisier.variance)
     return jnp.where(served[..., None], usual, otherwise), columns._replace(variance=variance)
-
-
-class Scatter(NamedTuple):
-    """Sums of products of rows x, as they are, or of basis @ x for a lower-triangular basis.
-
-    In a basis that roughly whitens the rows, small directions keep their digits.
-    """
-
-    matrix: Float[Array, "*k d d"]
-    basis: Float[Array, "*k d d"] | None = None
-
-    def coordinates(self, directions: Array) -> Array:
-        """Each row of ``directions``, as a combination of the rows of the basis."""
-        if self.basis is None:
-            return directions
-        return lapack.divide_by_triangle(*jnp.broadcast_arrays(directions, self.basis))
-
-    def along(self, directions: Array) -> Array:
-        """The sums of products of directions @ x."""
-        coordinates = self.coordinates(directions)
-        return matmul(matmul(coordinates, self.matrix), coordinates.mT)
-
-
-def diagonal_along(directions: Array, variances: Array) -> Array:
-    """The covariance of directions @ x, if x has independent entries with these ``variances``."""
-    return matmul(directions * variances[..., None, :], directions.mT)
 
 
 class Directions(NamedTuple):
@@ -152,19 +131,18 @@ def principal_directions(
     along_rough: Matrix, rough: Matrix, noise: Float[Array, " d"]
 ) -> Directions:
     """Diagonalise a covariance and its noise together, given the covariance along ``rough``."""
-    padded = lax.stop_gradient(along_rough) + diagonal_along(rough, noise)
+    padded = along_rough + diagonal_along(rough, noise)
     whitener = matmul(lapack.inverse_cholesky(padded), rough)
     shares, axes = lapack.eigh(diagonal_along(whitener, noise))
     return Directions(matmul(axes.T[::-1], whitener), shares[::-1])
 
 
 def orthonormalise(
-    rows: Matrix, kept: Bool[Array, " d"], units: Float[Array, " d"]
-) -> tuple[Matrix, Float[Array, ""]]:
-    """The leading ``kept`` rows, made orthonormal in ``units``; and the log of their volume."""
-    q, r = lapack.qr((jnp.where(kept[:, None], rows, 0) * units[None]).T)
-    log_volume = jnp.log(jnp.where(kept, jnp.abs(diagonal(r)), 1)).sum()
-    return jnp.where(kept[:, None], q.T / units[None], 0), log_volume
+    rows: Matrix, kept: Bool[Array, " d"], units: Float[Array, "m d"]
+) -> Float[Array, "m d d"]:
+    """The leading ``kept`` rows, made orthonormal in each of some ``units``."""
+    q, _ = lapack.qr((jnp.where(kept[:, None], rows, 0)[None] * units[:, None]).mT)
+    return jnp.where(kept[None, :, None], q.mT / units[:, None], 0)
 
 
 def log_null_volume(
@@ -182,9 +160,10 @@ def log_null_volume(
     unit = jnp.where(involved & columns.varies, own, 0).max()
     unit = jnp.where(unit > 0, unit, 1)
     units = jnp.where(columns.varies, unit, 1)
-    _, log_volume = orthonormalise(jnp.where(involved[None], null, 0), is_null, units)
-    redundant = is_null.sum(dtype=own.dtype) - (~columns.varies).sum(dtype=own.dtype)
-    return log_volume - redundant * jnp.log(unit)
+    # Each constant column is a null direction with a volume of 1, in any units.
+    _, triangle = lapack.qr((jnp.where(involved[None], null, 0) * units[None]).T)
+    lengths = jnp.where(is_null, jnp.abs(diagonal(triangle)) / unit, 1)
+    return jnp.log(lengths * jnp.where(columns.varies, 1, unit)).sum()
 
 
 def without_null_parts(rows: Matrix, null: Matrix, units: Float[Array, " d"]) -> Matrix:
@@ -192,12 +171,14 @@ def without_null_parts(rows: Matrix, null: Matrix, units: Float[Array, " d"]) ->
     return rows - matmul(matmul(rows * units[None], (null * units[None]).T), null)
 
 
-def swamped_columns(
-    null: Matrix, columns: Columns, typical_step: Float[Array, " d"]
-) -> Bool[Array, " d"]:
-    """The columns of null directions in which a few huge values may hide the others' variation."""
+def least_visible_step(columns: Columns) -> Float[Array, " d"]:
+    """The smallest difference between a column's values that two passes surely do not lose."""
+    return 32 * resolution(columns.variance) * jnp.sqrt(columns.variance)
+
+
+def swamped_columns(null: Matrix, columns: Columns, hidden: Bool[Array, " d"]) -> Bool[Array, " d"]:
+    """The columns of null directions in which a few huge values leave the others ``hidden``."""
     involved = jnp.square(null * columns.own_units()[None]).sum(0) > 0.01
-    hidden = jnp.square(typical_step) < 1e3 * resolution(typical_step) ** 2 * columns.variance
     return columns.varies & involved & hidden
 
 

@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from mvjax._core import checks
 from mvjax._core.records import Struct
@@ -90,10 +90,15 @@ class Covariances(Struct):
         self, function: Callable[[Self, Each], Result], each: Each, at_once: int = 1
     ) -> Result:
         """``function(covariance, each[k])`` for every covariance, ``at_once`` of them a step."""
-        if at_once >= len(self):
-            return jax.vmap(function)(self, each)
-        step = jax.checkpoint(lambda pair: function(*pair), prevent_cse=False)
-        return lax.map(step, (self, each), batch_size=at_once if at_once > 1 else None)
+        return map_in_groups(function, (self, each), at_once)
+
+
+def map_in_groups(function: Callable[..., Result], stacks: PyTree, at_once: int) -> Result:
+    """``function`` of each entry of some stacks, ``at_once`` entries a step."""
+    if at_once >= len(jax.tree.leaves(stacks)[0]):
+        return jax.vmap(function)(*stacks)
+    step = jax.checkpoint(lambda entries: function(*entries), prevent_cse=False)
+    return lax.map(step, stacks, batch_size=at_once if at_once > 1 else None)
 
 
 class Full(Covariances):

@@ -103,7 +103,7 @@ class Pass(Generic[Operands, Rows, Result]):
 
     def _plans(self, operands: Operands, rows: Rows) -> tuple[Plan, Plan]:
         """How the pass runs on a CPU, and how on a GPU."""
-        wanted, n = options.current(), count_rows(rows)
+        wanted = options.current()
         on_cpu = Plan(self.name, "xla", xla_configs.CPU, "it is the one tuned for a CPU")
         for choice in wanted.pinned:
             if choice.pass_name == self.name:
@@ -113,7 +113,7 @@ class Pass(Generic[Operands, Rows, Result]):
                 reason = f"the pinned {kernel.name} kernel needs {kernel.needs}"
                 return on_cpu._replace(reason=reason), self._default(reason)
         on_gpu = self._plan_for_gpu(operands, rows)
-        few = not jax.export.is_symbolic_dim(n) and n <= xla_configs.FEW_ROWS
+        few = xla_configs.are_few(jax.tree.leaves(rows)[0])
         if few and on_gpu.form == "xla" and wanted.products == "float32":
             return (Plan(self.name, "xla", xla_configs.SMALL, "few rows need no tuning"),) * 2
         return on_cpu, on_gpu

@@ -19,6 +19,10 @@ A row with no finite best score gives NaN throughout, or the label −1.
 """
 
 
+DECISIONS = ("labels", "log_proba", "proba")
+"""The outputs that a term shared by all classes does not change."""
+
+
 class Nearest(NamedTuple):
     """Each point's nearest class, and its squared Mahalanobis distance to that class."""
 
@@ -40,6 +44,19 @@ def from_scores(scores: Scores, output: Output, config: XlaConfig = SMALL) -> An
             return jax.nn.log_softmax(scores, axis=1)
         case "proba":
             return jax.nn.softmax(scores, axis=1)
+
+
+# Any: as above.
+def linearised(result: Any, scores: Scores, output: Output) -> Any:
+    """A function of the ``scores`` with the derivative that their ``output`` has at ``result``."""
+    if output == "nearest":
+        own = jax.nn.one_hot(result.label, scores.shape[1], dtype=bool)
+        return Nearest(result.label, -2 * jnp.where(own, scores, 0).sum(1))
+    if output in ("scores", "distances"):
+        return jnp.where(jnp.isnan(result), 0, scores if output == "scores" else -2 * scores)
+    proba = result if output == "proba" else jnp.exp(result)
+    log_proba = scores - (proba * scores).sum(1, keepdims=True)
+    return log_proba if output == "log_proba" else proba * log_proba
 
 
 def from_best(best: Int[Array, " n"], top: Float[Array, " n"], output: Output) -> Any:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, Real
 from mvjax._core import checks, status
 from mvjax._core.checks import Labels, Rows, Weights
 from mvjax._core.dtypes import working_dtype
-from mvjax._core.status import Fault
+from mvjax._core.status import Checks
 
 
 class Batch(NamedTuple):
@@ -35,13 +35,13 @@ class Batch(NamedTuple):
         """Whether the labels are memberships of every class."""
         return self.labels is not None and self.labels.ndim == 2
 
-    def fault(self, n_classes: int) -> Fault:
-        """A fault if a weight is unusable, or a row with weight has an unusable label."""
+    def value_checks(self, n_classes: int) -> Checks:
+        """Check the weights, and the label of each row that has weight."""
         if self.labels is None:
             return status.of_weights(self.weights)
         if self.is_soft:
             in_classes = self.class_weights(n_classes, working_dtype(self.X))
-            return status.first(status.of_weights(self.weights), status.of_weights(in_classes))
+            return [status.of_weights(self.weights), status.of_weights(in_classes)]
         return status.of_labels(self.labels, n_classes, self.weights)
 
     def label_indices(self, n_classes: int) -> Int[Array, " n"]:

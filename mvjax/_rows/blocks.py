@@ -1,8 +1,9 @@
-"""The two ways to visit rows a block at a time: map them, or sum over them.
+"""Visiting rows a block at a time: to map them, or to sum over them.
 
-Both call ``function(operands, block)``. ``rows`` is a pytree of arrays of one length. Blocks are
-sliced in place, so the input is never copied. Slicing transposes badly, so derivatives come from
-a second loop, and ``function`` must take everything traced through ``operands``, not by closure.
+Both call ``function(operands, block)``. ``rows`` is a pytree of arrays of one length. Rows that fit
+in one block take no loop. Otherwise values come from a loop that slices in place, so the input is
+never copied. Slicing transposes badly, so derivatives come from a scan, and ``function`` must take
+everything traced through ``operands``, not by closure.
 """
 
 import functools
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from mvjax._core.transforms import differentiate_as, worst_case
+from mvjax._core.transforms import differentiate_as, valued_as, worst_case
 from mvjax._linalg.arithmetic import two_sum
 
 Operands = TypeVar("Operands")
@@ -28,27 +29,14 @@ def map_blocks(
     function: BlockFunction[Operands, Rows, Result], operands: Operands, rows: Rows, size: int
 ) -> Result:
     """``function`` of every block of ``size`` rows, joined into one result a row."""
-    n = count_rows(rows)
-    if jax.export.is_symbolic_dim(n):
-        return _map_in_place(function, jax.core.min_dim(n, size), operands, rows)
-    if n <= size:
-        return function(operands, rows)
-    return differentiate_as(
-        functools.partial(_map_in_place, function, size),
-        lambda _, *args: _map_by_scan(function, size, *args),
-    )(operands, rows)
+    return _visit(lambda *args: (function(*args), None), operands, rows, size)[0]
 
 
 def sum_blocks(
     function: BlockFunction[Operands, Rows, Result], operands: Operands, rows: Rows, size: int
 ) -> Result:
     """``function`` of every block of ``size`` rows, added up with no drift however many."""
-    if count_rows(rows) <= size:
-        return function(operands, rows)
-    return differentiate_as(
-        functools.partial(_sum_in_place, function, size),
-        lambda _, *args: _sum_by_scan(function, size, *args),
-    )(operands, rows)
+    return _visit(lambda *args: (None, function(*args)), operands, rows, size)[1]
 
 
 def map_blocks_either(
@@ -66,28 +54,12 @@ def map_blocks_either(
     With ``quick_first``, ``quick`` runs in any case. Inside a branch, a GPU would not fuse the
     centring of rows into their product.
     """
-
-    # Outside the loop, the branch lets slicing fuse with the arithmetic. Inside, it leaves
-    # reverse mode no copy of the rows to keep for the arm not taken.
-    def branch_outside(needs_care: Array, operands: Operands, rows: Rows) -> Result:
-        if quick_first:
-            result = map_blocks(quick, operands, rows, size)
-            return lax.cond(
-                needs_care,
-                lambda: map_blocks(careful, operands, rows, max(size // 4, 1)),
-                lambda: result,
-            )
-        arms = (functools.partial(map_blocks, arm, size=size) for arm in (careful, quick))
-        return lax.cond(needs_care, *arms, operands, rows)
-
-    def either(choice: tuple[Array, Operands], block: Rows) -> Result:
-        needs_care, operands = choice
-        return lax.cond(needs_care, jax.checkpoint(careful), jax.checkpoint(quick), operands, block)
-
-    def branch_inside(_: Result, needs_care: Array, operands: Operands, rows: Rows) -> Result:
-        return map_blocks(either, (needs_care, operands), rows, size)
-
-    return differentiate_as(branch_outside, branch_inside)(worst_case(needs_care), operands, rows)
+    if quick_first:
+        result = map_blocks(quick, operands, rows, size)
+        arms = lambda: map_blocks(careful, operands, rows, max(size // 4, 1)), lambda: result
+        return lax.cond(worst_case(needs_care), *arms)
+    each = (functools.partial(map_blocks, arm, size=size) for arm in (careful, quick))
+    return lax.cond(worst_case(needs_care), *each, operands, rows)
 
 
 def each_class(
@@ -131,97 +103,79 @@ def _tail(rows: Rows, start: int) -> Rows:
     return jax.tree.map(lambda a: lax.slice_in_dim(a, start, None), rows)
 
 
-def _map_in_place(
-    function: BlockFunction[Operands, Rows, Result], size: int, operands: Operands, rows: Rows
-) -> Result:
+def _visit(
+    function: BlockFunction[Operands, Rows, tuple[Result, Total]],
+    operands: Operands,
+    rows: Rows,
+    size: int,
+) -> tuple[Result, Total]:
+    """``function`` of every block: its first results joined, and its second added up."""
     n = count_rows(rows)
-    function = jax.jit(function)  # one trace serves the shapes and the loop
+    if jax.export.is_symbolic_dim(n):
+        return _in_place(jax.jit(function), jax.core.min_dim(n, size), operands, rows)
+    if n <= size:
+        return function(operands, rows)
+    function = jax.jit(function)  # one trace serves the shapes and both loops
+    return differentiate_as(
+        functools.partial(_in_place, function, size),
+        lambda _, *args: _by_scan(function, size, *args),
+    )(operands, rows)
 
-    def step(i: Array, out: Result) -> Result:
-        # Slices clamp, so the last block overlaps the one before and rewrites the same values.
-        part = function(operands, _slice(rows, i * size, size))
-        return jax.tree.map(
-            lambda o, p: lax.dynamic_update_slice_in_dim(o, p, i * size, 0), out, part
+
+def _in_place(
+    function: BlockFunction[Operands, Rows, tuple[Result, Total]],
+    size: int,
+    operands: Operands,
+    rows: Rows,
+) -> tuple[Result, Total]:
+    n = count_rows(rows)
+    one, zero = zeros_like_result(function, operands, _slice(rows, 0, size))
+    out = jax.tree.map(lambda a: jnp.zeros_like(a, shape=(n, *a.shape[1:])), one)
+    # Slices clamp, so a map's last block overlaps the one before and rewrites the same values.
+    count, start = (n + size - 1) // size, zero
+    if zero is not None and n % size:
+        count, (_, start) = n // size, function(operands, _tail(rows, n // size * size))
+
+    def step(i: Array, state: tuple[Result, Total, Total]) -> tuple[Result, Total, Total]:
+        out, total, rounding_error = state
+        lines, part = function(operands, _slice(rows, i * size, size))
+        out = jax.tree.map(
+            lambda o, a: lax.dynamic_update_slice_in_dim(o, a, i * size, 0), out, lines
         )
+        part = add(part, rounding_error)
+        return out, add(total, part), jax.tree.map(lambda a, b: two_sum(a, b).error, total, part)
 
-    shapes = jax.eval_shape(function, operands, _slice(rows, 0, size))
-    out = jax.tree.map(lambda s: jnp.zeros_like(s, shape=(n, *s.shape[1:])), shapes)
-    return lax.fori_loop(0, (n + size - 1) // size, step, out)
-
-
-def _sum_in_place(
-    function: BlockFunction[Operands, Rows, Result], size: int, operands: Operands, rows: Rows
-) -> Result:
-    count, rest = divmod(count_rows(rows), size)
-    function = jax.jit(function)
-
-    def step(i: Array, carry: tuple[Result, Result]) -> tuple[Result, Result]:
-        total, rounding_error = carry
-        part = add(function(operands, _slice(rows, i * size, size)), rounding_error)
-        return add(total, part), jax.tree.map(lambda a, b: two_sum(a, b).error, total, part)
-
-    zero = zeros_like_result(function, operands, _slice(rows, 0, size))
-    tail = function(operands, _tail(rows, count * size)) if rest else zero
-    return add(*lax.fori_loop(0, count, step, (tail, zero)))
+    out, total, rounding_error = lax.fori_loop(0, count, step, (out, start, zero))
+    return out, add(total, rounding_error)
 
 
-def _map_by_scan(
-    function: BlockFunction[Operands, Rows, Result], size: int, operands: Operands, rows: Rows
-) -> Result:
-    count, rest = divmod(count_rows(rows), size)
-    of_block = _of_numbered_block(function, operands, rows, size)
-    blocks = lax.map(of_block, _numbered_blocks(rows, count, size))
-    body = jax.tree.map(lambda a: lax.collapse(a, 0, 2), blocks)
-    if not rest:
-        return body
-    tail = jax.checkpoint(function)(operands, _tail(rows, count * size))
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), body, tail)
+def _by_scan(
+    function: BlockFunction[Operands, Rows, tuple[Result, Total]],
+    size: int,
+    operands: Operands,
+    rows: Rows,
+) -> tuple[Result, Total]:
+    """The same, in a form for which reverse mode keeps no residual but the rows.
 
-
-def _sum_by_scan(
-    function: BlockFunction[Operands, Rows, Result], size: int, operands: Operands, rows: Rows
-) -> Result:
-    count, rest = divmod(count_rows(rows), size)
-    of_block = _of_numbered_block(function, operands, rows, size)
-    if rest:
-        start = jax.checkpoint(function)(operands, _tail(rows, count * size))
-    else:
-        start = zeros_like_result(function, operands, _slice(rows, 0, size))
-
-    def step(total: Result, block: tuple[Array, Rows]) -> tuple[Result, None]:
-        return add(total, of_block(block)), None
-
-    return lax.scan(step, start, _numbered_blocks(rows, count, size))[0]
-
-
-def _numbered_blocks(rows: Rows, count: int, size: int) -> tuple[Array, Rows]:
-    stacked = jax.tree.map(lambda a: a[: count * size].reshape(count, size, *a.shape[1:]), rows)
-    return jnp.arange(count, dtype=jnp.int32), stacked
-
-
-def _of_numbered_block(
-    function: BlockFunction[Operands, Rows, Result], operands: Operands, rows: Rows, size: int
-) -> Callable[[tuple[Array, Rows]], Result]:
-    """``function`` of a block that keeps no residual but the rows.
-
-    The block's values are sliced in place, and only its derivative comes from the stack. So the
-    stack, which would be a copy of the rows, is never read, and the compiler drops it.
+    A block's values are sliced in place, and only its derivative comes from the stack of blocks.
+    So the stack, which would be a copy of the rows, is never read, and the compiler drops it.
     """
+    count, rest = divmod(count_rows(rows), size)
+    stacked = jax.tree.map(lambda a: a[: count * size].reshape(count, size, *a.shape[1:]), rows)
+    fixed = lax.stop_gradient(rows)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def of_block(operands: Operands, fixed: Rows, number: Array, stacked: Rows) -> Result:
-        return function(
-            operands, jax.tree.map(_valued_as, _slice(fixed, number * size, size), stacked)
-        )
+    def of_block(operands: Operands, fixed: Rows, i: Array, block: Rows) -> tuple[Result, Total]:
+        return function(operands, jax.tree.map(valued_as, _slice(fixed, i * size, size), block))
 
-    fixed = lax.stop_gradient(rows)
-    return lambda block: of_block(operands, fixed, *block)
+    def step(total: Total, numbered: tuple[Array, Rows]) -> tuple[Total, Result]:
+        lines, part = of_block(operands, fixed, *numbered)
+        return add(total, part), lines
 
-
-@jax.custom_jvp
-def _valued_as(value: Array, same: Array) -> Array:
-    """``value``, with the derivative of ``same``, which equals it."""
-    return value
-
-
-_valued_as.defjvp(lambda primals, tangents: (_valued_as(*primals), tangents[1]))
+    if rest:
+        tail, start = jax.checkpoint(function)(operands, _tail(rows, count * size))
+    else:
+        _, start = zeros_like_result(function, operands, _slice(rows, 0, size))
+    total, blocks = lax.scan(step, start, (jnp.arange(count, dtype=jnp.int32), stacked))
+    out = jax.tree.map(lambda a: lax.collapse(a, 0, 2), blocks)
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), out, tail) if rest else out, total

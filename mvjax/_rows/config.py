@@ -3,6 +3,7 @@
 import os
 from typing import Literal, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -101,10 +102,11 @@ GPU_CANDIDATES = (
 )
 """The configs that ``python -m mvjax.tune`` times, the default first."""
 
-FEW_ROWS = 256
-"""Up to this many rows, tracing a second config would cost more than any device gains by it."""
+SMALL = GPU._replace(block_entries=2**23, panel_rows=512, gap_run_rows=512, barriers=True)
+"""The config for rows that :func:`are_few`, on every device: no loop, and few operations."""
 
-SMALL = for_cores(2)._replace(
-    block_entries=2**21, few_bins="product", ranking="sorting", argmax="native"
-)
-"""The config for :data:`FEW_ROWS` or fewer, on every device."""
+
+def are_few(X: Array) -> bool:
+    """Whether ``X`` is so small that compiling costs more than tuning or shortcuts would gain."""
+    n = X.shape[0]
+    return not jax.export.is_symbolic_dim(n) and (n <= 256 or (n <= 4096 and X.size <= 2**18))

@@ -38,11 +38,12 @@ def sum_by_label(
     return sums.reshape(panels, k, *values.shape[1:]).sum(0)
 
 
-def last_of_label(labels: Int[Array, " n"], counted: Bool[Array, " n"], k: int) -> Int[Array, " k"]:
-    """The number of each label's last ``counted`` row, or 0 if it has none."""
-    numbers = jnp.where(counted, jnp.arange(len(labels), dtype=jnp.int32), 0)
+def one_of_label(labels: Int[Array, " n"], counted: Bool[Array, " n"], k: int) -> Int[Array, " k"]:
+    """The number of a ``counted`` row of each label, or 0 if it has none."""
     if k <= 16:
-        return jnp.where(jax.nn.one_hot(labels, k, dtype=bool, axis=0), numbers[None], 0).max(1)
+        members = jax.nn.one_hot(labels, k, dtype=bool, axis=0) & counted[None]
+        return lax.argmax(members, 1, jnp.int32)
+    numbers = jnp.where(counted, jnp.arange(len(labels), dtype=jnp.int32), 0)
     return jnp.zeros_like(numbers, shape=(k,)).at[labels].max(numbers, mode="promise_in_bounds")
 
 
@@ -119,7 +120,7 @@ def rows_times(
 
 @functools.partial(rows_times.defjvp, symbolic_zeros=True)
 def _(
-    config: XlaConfig, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+    config: XlaConfig, primals: tuple[Array, Array], tangents: tuple[Array | SymbolicZero, ...]
 ) -> tuple[Array, Array]:
     (u, matrix), (du, dmatrix), terms = primals, tangents, []
     if not isinstance(du, SymbolicZero):

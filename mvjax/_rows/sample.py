@@ -16,32 +16,29 @@ from mvjax._rows.staging import HostBatch
 _ROWS = 257
 
 
-def typical_steps(rows: Batch | HostBatch) -> Float[Array, " d"]:
-    """The median difference between unequal values of each column; NaN if there are none."""
+def steps_finer_than(step: Float[Array, " d"], rows: Batch | HostBatch) -> Float[Array, " d"]:
+    """By how many, among a column's differences between unequal values, those under ``step`` lead."""
     memberships = rows.labels if rows.is_soft else None
     if isinstance(rows.X, np.ndarray):
         stride = -(-len(rows.X) // _ROWS)
         labels, weights = (
             None if a is None else jnp.asarray(a[::stride]) for a in (memberships, rows.weights)
         )
-        return _of_device_rows(Batch(jnp.asarray(rows.X[::stride], float), labels, weights))
-    return _of_device_rows(Batch._make((rows.X, memberships, rows.weights, None)))
+        return _of_device_rows(step, Batch(jnp.asarray(rows.X[::stride], float), labels, weights))
+    return _of_device_rows(step, Batch._make((rows.X, memberships, rows.weights, None)))
 
 
 @jax.jit
-def _of_device_rows(batch: Batch) -> Float[Array, " d"]:
-    return on_shards(_of_shard, None, lax.stop_gradient(batch), jnp.fmin)
+def _of_device_rows(step: Array, batch: Batch) -> Float[Array, " d"]:
+    return on_shards(_of_shard, step, batch, jnp.add)
 
 
-def _of_shard(_: None, batch: Batch) -> Float[Array, " d"]:
+def _of_shard(step: Array, batch: Batch) -> Float[Array, " d"]:
     stride = -(-len(batch.X) // _ROWS)
     sample = jax.tree.map(lambda a: lax.slice_in_dim(a, 0, None, stride), batch)
-    x = sample.X.astype(working_dtype(sample.X))
-    x = jnp.where(sample.has_weight()[:, None], x, jnp.nan)
-    steps = jnp.abs(x - jnp.roll(x, 1, axis=0))
-    ordered = jnp.sort(jnp.where(steps > 0, steps, jnp.nan), axis=0)  # NaN goes last
-    middle = (steps > 0).sum(0, keepdims=True, dtype=jnp.int32) // 2
-    return jnp.take_along_axis(ordered, middle, axis=0)[0]
+    x = jnp.where(sample.has_weight()[:, None], sample.X.astype(step.dtype), jnp.nan)
+    steps = jnp.abs(x[1:] - x[:-1])
+    return jnp.where(steps > 0, jnp.sign(step[None] - steps), 0).sum(0)
 
 
 def draw_rows(key: PRNGKeyArray, rows: Batch | HostBatch, count: int) -> Batch:

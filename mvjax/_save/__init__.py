@@ -12,7 +12,7 @@ from mvjax._core.records import Record
 from mvjax._save import archive, nodes, wrappers
 from mvjax._save.archive import Arrays, File
 
-FORMAT = 2
+FORMAT = 3
 _HEADER = "mvjax"
 
 

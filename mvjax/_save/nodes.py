@@ -10,6 +10,7 @@ from mvjax._core.records import RECORDS, Record, to_device
 from mvjax._linalg.structures import Covariances
 from mvjax._save import wrappers
 from mvjax._save.archive import Arrays
+from mvjax._save.migration import LowRankOfFormat2
 from mvjax._save.shapes import build_record
 
 Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
@@ -80,6 +81,8 @@ def decode(node: Any, arrays: Arrays) -> Any:
             return fields(values)
         case ["record", [name, values]]:
             return build_record(RECORDS[name], fields(values))
+        case ["structure", ["LowRank", {"row_scales": _} as values]]:
+            return LowRankOfFormat2(**fields(values))
         case ["structure", [name, values]]:
             return {cls.__name__: cls for cls in Covariances.__subclasses__()}[name](
                 **fields(values)

@@ -13,6 +13,7 @@ from jaxtyping import AbstractArray, Array, Float, Int, Real, Shaped, jaxtyped
 from mvjax._core.records import Record, Struct
 from mvjax._linalg.low_rank import LowRank
 from mvjax._linalg.structures import Diagonal, Full
+from mvjax._save.migration import migrated
 from mvjax.discrete import Counts, Discrete
 from mvjax.discriminant import Discriminant, form_of
 from mvjax.gaussian import Gaussian
@@ -28,11 +29,11 @@ def build_record(cls: type[Record], fields: dict[str, Any]) -> Record:
     """The record with these fields, checked. A stack's axis may be the first or the last."""
 
     def along(axis: int) -> Record:
-        record = cls(**_move_axis(fields, axis, 0))
+        record = cls(**migrated(_move_axis(fields, axis, 0)))
         check_record(record)
         return _move_axis(record, 0, axis)
 
-    with jax.enable_x64(True):  # a record of format 1 derives fields, in its own type
+    with jax.enable_x64(True):  # a record of an earlier format derives fields, in its own type
         try:
             return along(0)
         except (TypeError, ValueError):

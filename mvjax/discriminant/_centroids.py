@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from mvjax._core import checks
+from mvjax._core import checks, status
 from mvjax._core.checks import PerClass
 from mvjax._core.compiled import compiled
 from mvjax._estimation.priors import priors_of
@@ -47,9 +47,11 @@ def shrunken_centroids(
     t = jnp.sign(t) * jnp.maximum(jnp.abs(t) - threshold, 0)
     centroids = jnp.where(threshold * errors > 0, overall.mean[None] + errors * t, moments.mean)
 
-    priors, fault = priors_of(moments.weight, priors)
+    priors, bad_priors = priors_of(moments.weight, priors)
     euclidean = from_moments(moments.replace(mean=centroids), kind="nearest_mean")
     # Doubling a normal model's scores halves its variances and squares its priors.
     variances = jnp.square(jnp.where(deviations > 0, deviations, 1)) / 2
     standardised = from_parameters(euclidean.means, variances, priors**2)
-    return Centroids(euclidean.replace(fault=fault), standardised, priors, t, deviations)
+    return Centroids(
+        euclidean.replace(fault=status.first(bad_priors)), standardised, priors, t, deviations
+    )

@@ -13,21 +13,23 @@ from jaxtyping import Array, Bool, Float, Int, Real
 
 from mvjax._core import status
 from mvjax._core.checks import Labels, PerClass, Rows, Weights
-from mvjax._core.compiled import compiled, refine_if, staged
+from mvjax._core.compiled import refine_if, staged
 from mvjax._core.dtypes import working_dtype
+from mvjax._core.options import current, options
 from mvjax._core.records import Record, Struct, static
-from mvjax._core.status import Fault, Status
+from mvjax._core.status import Checks, Status
 from mvjax._core.transforms import differentiate_as, worst_case
+from mvjax._estimation.estimator import estimate
 from mvjax._estimation.regularisation import Regularisation, blend_of
-from mvjax._estimation.targets import Target, target_fault
+from mvjax._estimation.targets import Target, target_checks
 from mvjax._linalg import rank
 from mvjax._passes.held_out import CandidatesOnAxes, Tally, tally, tally_on_axes
 from mvjax._rows.batch import Batch
-from mvjax.discriminant._kinds import Kind, form_of
-from mvjax.discriminant._model import estimate, first_attempt
+from mvjax.discriminant._kinds import Kind, form_of, task_of
+from mvjax.discriminant._model import of_estimate
 from mvjax.discriminant._record import Discriminant
 from mvjax.discriminant._scores import log_priors, predict_log_proba
-from mvjax.moments import Moments, summarise
+from mvjax.moments import Moments, diagonal_of, summarise
 
 Result = TypeVar("Result")
 
@@ -90,7 +92,9 @@ def cross_validate(
         rows=rows, folds=folds, priors=priors, grid=grid, kind=kind, n_classes=n_classes
     )
     result, doubtful = _run(search, careful=False)
-    return result if form_of(kind).diagonal else refine_if(doubtful, _run_carefully, result, search)
+    if form_of(kind).diagonal or not current().refine:
+        return result
+    return refine_if(doubtful, _run_carefully, result, search)
 
 
 class _Search(Struct):
@@ -107,7 +111,7 @@ def _run_carefully(_: CrossValidation, search: _Search) -> CrossValidation:
     return result
 
 
-@compiled("careful")
+@functools.partial(jax.jit, static_argnames="careful")
 def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array, ""]]:
     """The scores, and whether some model was near singular. If ``careful``, such are refined."""
     rows, folds, kind, pooling = search.rows, search.folds, search.kind, search.grid.pooling
@@ -134,7 +138,7 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
     score: Callable[..., _Scores] = functools.partial(_tally_by_models, kind)
     worth_axes = len(order) > 2 * family.size and folds.shape[1] > 16 * d
     keeps_axes = isinstance(search.grid.target, str) and search.grid.target == "spherical"
-    if kind == "quadratic" and keeps_axes and worth_axes and not careful:
+    if kind == "quadratic" and keeps_axes and worth_axes and not careful and current().refine:
         score = differentiate_as(_tally_by_axes, lambda _, *args: _tally_by_models(kind, *args))
 
     def rows_outside(fold: Array) -> Batch:
@@ -161,7 +165,7 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
         _of_folds(folds, n),
         everything.fault,
         status.of_options(blends=[grid.pooling, grid.shrinkage], penalties=[grid.ridge]),
-        target_fault(search.grid.target, everything.mean),
+        target_checks(search.grid.target, everything.mean),
     )
     accuracy, loss = (
         status.nan_if_faulty(
@@ -182,7 +186,7 @@ def _merge_all_but_each(parts: Moments) -> tuple[Moments, Moments]:
     return everything, before.merge(after)
 
 
-def _of_folds(folds: Array, n: int) -> Fault:
+def _of_folds(folds: Array, n: int) -> Checks:
     """Whether each row number is in range and in one fold alone, so that no test row trains."""
     return status.flag(
         _is_listed(folds, n).sum() != (folds.astype(jnp.int32) != -1).sum(), Status.BAD_FOLD
@@ -219,13 +223,15 @@ def _each_model(
 ) -> tuple[Result, Bool[Array, " candidates"]]:
     """``use`` of each candidate's model, and whether that is too near singular to be trusted."""
 
+    task = task_of(kind, len(fold.training.weight))
+
     def one(candidate: _Candidate) -> tuple[Result, Array]:
-        options = Regularisation(ddof=fold.ddof, target=fold.target, **candidate._asdict())
-        if fold.training_rows is not None:
-            model = estimate(fold.training, fold.training_rows, kind, fold.priors, options)
-            return use(model), jnp.array(False)
-        attempt = first_attempt(fold.training, kind, fold.priors, options, True)
-        return use(attempt.model), attempt.doubtful & (attempt.model.status == 0)
+        chosen = Regularisation(ddof=fold.ddof, target=fold.target, **candidate._asdict())
+        with options(refine=fold.training_rows is not None):
+            found = estimate(task, chosen, fold.training_rows, fold.training)
+        # No care mends a class with a constant column, though it might name another cause.
+        mendable = found.factors.fault[0] != Status.SINGULAR_CLASS.value
+        return use(of_estimate(found, kind, fold.priors)), found.doubtful & mendable
 
     return lax.map(jax.checkpoint(one), family)
 
@@ -255,8 +261,8 @@ def _tally_by_axes(fold: _Fold, family: _Candidate) -> _Scores:
     factors, lose digits when columns differ in scale. A candidate that they do not diagonalise is
     scored by its own model.
     """
-    options = Regularisation(ddof=fold.ddof, pooling=family.pooling[0])
-    blend, _ = blend_of(fold.training, options, shared=False)
+    pooled = Regularisation(ddof=fold.ddof, pooling=family.pooling[0])
+    blend, _ = blend_of(diagonal_of(fold.training), pooled)
     axes = jnp.linalg.eigh(blend.covariances(fold.training.scatter)).eigenvectors
 
     def on_axes(model: Discriminant) -> _OnAxes:

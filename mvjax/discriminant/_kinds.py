@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple, get_args
 
 from mvjax._core import checks
+from mvjax._estimation.problem import Task
 
 Kind = Literal[
     "quadratic",
@@ -31,3 +32,13 @@ def form_of(kind: Kind) -> Form:
         diagonal=kind not in ("quadratic", "linear"),
         pooled=kind not in ("quadratic", "naive_bayes"),
     )
+
+
+def task_of(kind: Kind, n_classes: int) -> Task:
+    """What the estimator must find for ``kind``."""
+    diagonal, pooled = form_of(kind)
+    if kind in MEANS_ONLY:
+        return Task(n_classes, "identity")
+    if kind == "spherical":
+        return Task(n_classes, "spherical")
+    return Task(n_classes, "diagonal" if diagonal else "full", pooled)

@@ -2,22 +2,25 @@
 
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from mvjax._core import checks
 from mvjax._core.checks import Labels, PerClass, Rows, Weights
-from mvjax._core.compiled import compiled, staged
+from mvjax._core.compiled import staged
+from mvjax._estimation.estimator import estimate
 from mvjax._estimation.layout import locate
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._linalg import rank
 from mvjax._passes.leave_one_out import FittedClasses, left_out_posteriors
 from mvjax._rows.batch import Batch
-from mvjax.discriminant._model import estimate
+from mvjax.discriminant._kinds import task_of
+from mvjax.discriminant._model import of_estimate
 from mvjax.discriminant._record import Discriminant
 from mvjax.discriminant._scores import classes_of
-from mvjax.moments import Moments, degrees_of_freedom, summarise
+from mvjax.moments import Moments, degrees_of_freedom
 
 
 @staged("n_classes", "kind")
@@ -47,19 +50,17 @@ def leave_one_out(
     4
     """
     checks.choice("kind", kind, ("quadratic", "linear"))
-    shared = kind == "linear"
     rows = Batch.checked(X, y, weights)
     if rows.is_soft:
         raise ValueError(
             f"leave_one_out needs y to hold one value a row; got shape {jnp.shape(y)}. "
             "For soft labels, use cross_validate."
         )
-    moments = summarise(rows, n_classes, pooled=shared)
-    model = estimate(moments, rows, kind, priors, Regularisation(ddof=ddof))
-    return _score_left_out(model, moments, rows, ddof)
+    found = estimate(task_of(kind, n_classes), Regularisation(ddof=ddof), rows)
+    return _score_left_out(of_estimate(found, kind, priors), found.problem.moments, rows, ddof)
 
 
-@compiled()
+@jax.jit
 def _score_left_out(model: Discriminant, moments: Moments, rows: Batch, ddof: ArrayLike) -> Array:
     (ddof,) = checks.scalars(moments.mean, ddof=ddof)
     columns = locate(moments.weight, model.means).class_columns(model.structure.variances)

@@ -6,7 +6,7 @@ from jaxtyping import Array, Real
 
 from mvjax._core import checks, status
 from mvjax._core.compiled import compiled
-from mvjax._core.status import Fault, Status
+from mvjax._core.status import Checks, Status
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import diagonal, matmul
 from mvjax._linalg.cholesky import inverse_cholesky, invert, is_symmetric
@@ -67,13 +67,13 @@ def _checked(mean: ArrayLike, matrix: ArrayLike, name: str) -> tuple[Array, Arra
     return mean, matrix
 
 
-def _of_lower(mean: Array, lower: Array, fault: Fault) -> Gaussian:
+def _of_lower(mean: Array, lower: Array, causes: Checks) -> Gaussian:
     """The normal whose covariance has the Cholesky factor ``lower``."""
     covariance = matmul(lower, lower.T)
     whitener = jnp.tril(invert(lower.T).T)  # an upper triangle needs no elimination
     fault = status.first(
         status.flag(~jnp.isfinite(mean), Status.NOT_FINITE),
-        fault,
+        causes,
         status.flag(~(jnp.isfinite(covariance) & jnp.isfinite(whitener)), Status.BAD_FACTOR),
     )
     structure = with_nan_if_faulty(Full.from_whiteners(covariance[None], whitener[None]), fault)

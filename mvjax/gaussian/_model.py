@@ -1,24 +1,22 @@
 """The ways to make a normal: from rows, from moments and from parameters."""
 
+import functools
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Real
+from jaxtyping import Array, Real
 
 from mvjax._core import checks, status
+from mvjax._core import options as settings
 from mvjax._core.checks import Rows, Weights
-from mvjax._core.compiled import compiled, refine_if, staged
-from mvjax._core.records import Struct, static
-from mvjax._core.status import Fault, Status
-from mvjax._estimation.factoring import Factored, factor_full
-from mvjax._estimation.intensity import with_intensity
-from mvjax._estimation.layout import Layout, locate
-from mvjax._estimation.refinement import Problem, factor_carefully
-from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
+from mvjax._core.compiled import refine_if, staged
+from mvjax._core.status import Checks, Fault, Status
+from mvjax._estimation import estimator
+from mvjax._estimation.problem import Estimate, Task
+from mvjax._estimation.regularisation import Blend, Regularisation
 from mvjax._estimation.targets import Target
-from mvjax._estimation.wide import WideScatter, factor_wide, is_wide, wide_scatter
 from mvjax._linalg import lapack, rank
 from mvjax._linalg.arithmetic import diagonal, from_diagonal
 from mvjax._linalg.cholesky import inverse_cholesky, is_symmetric
@@ -26,7 +24,9 @@ from mvjax._linalg.structures import Full
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.gaussian._record import Gaussian, with_nan_if_faulty
-from mvjax.moments import Moments, check_form, summarise
+from mvjax.moments import Moments, as_moments, check_form, with_class_axis
+
+_NORMAL = Task(orthogonal=True)
 
 
 @staged("allow_singular")
@@ -64,10 +64,7 @@ def fit(
     """
     rows = Batch.checked(X, weights=weights)
     options = Regularisation.given(ddof=ddof, shrinkage=shrinkage, target=target, ridge=ridge)
-    if is_wide(rows) and options.suits_low_rank:
-        wide = wide_scatter(rows, 1, True)
-        return _from_wide(wide, with_intensity(options, wide, rows), allow_singular)
-    return estimate(summarise(rows), rows, options, allow_singular=allow_singular)
+    return estimate(None, rows, options, allow_singular=allow_singular)
 
 
 @staged("allow_singular")
@@ -116,71 +113,86 @@ def from_covariance(
     """
     if not allow_singular:
         return _from_definite(mean, cov)
-    return _settle(_from_semidefinite(mean, cov), None)
+    mean, moments, blend = _as_given(mean, cov)
+    return _of_estimate(estimator.estimate(_NORMAL, blend, None, moments), True).replace(mean=mean)
 
 
 def estimate(
-    moments: Moments,
+    moments: Moments | None,
     rows: Batch | HostBatch | None,
     options: Regularisation,
     *,
     allow_singular: bool,
 ) -> Gaussian:
-    """The normal for ``moments``. ``rows`` are those behind them, if they can be read again."""
-    check_form(moments, classes=False, full=True)
-    options = with_intensity(options, moments, rows)
-    attempt = _first_attempt(moments, options, rows is not None, allow_singular)
-    return _settle(attempt, rows)
+    """The normal for some ``rows``, their ``moments``, or both."""
+    options.check_shared()
+    if moments is not None:
+        check_form(moments, classes=False, full=True)
+        moments = with_class_axis(moments)
+    return _of_estimate(estimator.estimate(_NORMAL, options, rows, moments), allow_singular)
 
 
-def of_definite(mean: Array, covariance: Array, fault: Fault) -> Gaussian:
+@functools.partial(jax.jit, static_argnames="allow_singular")
+def _of_estimate(found: Estimate, allow_singular: bool) -> Gaussian:
+    layout, (structure, fault, null_space, *_) = found.problem.layout, found.factors
+    if not allow_singular:
+        constant = ~layout.columns(structure.variances).varies
+        deficient = structure.rank[0] < len(layout.centre)
+        singular = (
+            status.flag_column(constant, Status.SINGULAR),
+            status.flag(deficient, Status.SINGULAR),
+        )
+        fault = status.first(fault, *singular)
+    return Gaussian(
+        mean=layout.centre,
+        structure=with_nan_if_faulty(structure, fault),
+        null_space=null_space,
+        fault=fault,
+    )
+
+
+def of_definite(mean: Array, covariance: Array, causes: Checks) -> Gaussian:
     """The normal with a covariance that is known to its last digit, and must be definite."""
     variance = diagonal(covariance)
     noise, whitener = rank.last_digit_noise(variance), inverse_cholesky(covariance)
-    definite, column = rank.is_definite(whitener, noise), status.first_index(variance <= noise)
-    singular = status.first(fault, status.flag(~definite, Status.SINGULAR, column=column))
+    indefinite = ~rank.is_definite(whitener, noise)
+    singular = status.first(causes, status.flag(indefinite, Status.SINGULAR))
     structure = with_nan_if_faulty(Full.from_whiteners(covariance[None], whitener[None]), singular)
-    # Scores do not read the fault, so this branch costs nothing unless the status is wanted.
-    fault = refine_if(
-        singular[0] == Status.SINGULAR.value, _name_if_indefinite, singular, covariance
-    )
+    # Scores do not read the fault, so this costs nothing unless the status is wanted.
+    if settings.current().refine:
+        fault = refine_if(singular[0] == Status.SINGULAR.value, _diagnose, singular, covariance)
+    else:
+        fault = _diagnose(singular, covariance)
     return Gaussian(mean=mean, structure=structure, null_space=None, fault=fault)
 
 
-def _name_if_indefinite(fault: Fault, covariance: Array) -> Fault:
-    variance = jnp.abs(diagonal(covariance))
-    padded = covariance + from_diagonal(rank.rounding_noise(variance, 0 * variance))
-    indefinite = ~jnp.isfinite(lapack.inverse_cholesky(padded)) & (
-        fault[0] == Status.SINGULAR.value
+def _diagnose(fault: Fault, covariance: Array) -> Fault:
+    """Say of a singular covariance whether it is indefinite, or which column has no variance."""
+    variance, is_singular = diagonal(covariance), fault[0] == Status.SINGULAR.value
+    padded = covariance + from_diagonal(rank.rounding_noise(jnp.abs(variance), 0 * variance))
+    indefinite = ~jnp.isfinite(lapack.inverse_cholesky(padded))
+    constant = variance <= rank.last_digit_noise(variance)
+    return status.first(
+        status.flag(is_singular & indefinite, Status.INDEFINITE),
+        status.flag_column(is_singular & constant, Status.SINGULAR),
+        fault,
     )
-    return status.first(status.flag(indefinite, Status.INDEFINITE), fault)
 
 
-class _Attempt(Struct):
-    """A normal from one factorisation, and what is needed to do better if that is doubtful."""
-
-    model: Gaussian
-    doubtful: Bool[Array, ""]
-    problem: Problem
-    allow_singular: bool = static()
-
-
-@compiled()
+@jax.jit
 def _from_definite(mean: ArrayLike, cov: ArrayLike) -> Gaussian:
     return of_definite(*_checked(mean, cov))
 
 
-@compiled()
-def _from_semidefinite(mean: ArrayLike, cov: ArrayLike) -> _Attempt:
-    mean, cov, fault = _checked(mean, cov)
-    fault = status.first(fault, status.flag_column(diagonal(cov) < 0, Status.INDEFINITE))
-    # The mean adds no noise to a covariance that was given.
-    layout = locate(jnp.ones_like(mean[:1]), jnp.zeros_like(mean)[None])
-    blend = Blend.as_given(diagonal(cov)[None])
-    return _attempt(mean, layout, blend, cov[None], fault, can_reread=False, allow_singular=True)
+@jax.jit
+def _as_given(mean: ArrayLike, cov: ArrayLike) -> tuple[Array, Moments, Blend]:
+    """A given covariance as moments about zero, since the mean adds no noise to it."""
+    mean, cov, causes = _checked(mean, cov)
+    moments = as_moments(jnp.zeros_like(mean)[None], cov[None], causes, pooled=True)
+    return mean, moments, Blend.as_given(cov)
 
 
-def _checked(mean: ArrayLike, cov: ArrayLike) -> tuple[Array, Array, Fault]:
+def _checked(mean: ArrayLike, cov: ArrayLike) -> tuple[Array, Array, Checks]:
     mean, cov = checks.floats(mean=mean, cov=cov)
     if mean.ndim != 1 or cov.shape != mean.shape * 2:
         raise ValueError(
@@ -188,72 +200,3 @@ def _checked(mean: ArrayLike, cov: ArrayLike) -> tuple[Array, Array, Fault]:
             f"and {cov.shape}. Use jax.vmap for a batch of them."
         )
     return mean, cov, status.of_parameters(mean, is_symmetric(cov))
-
-
-@compiled("can_reread", "allow_singular")
-def _first_attempt(
-    moments: Moments, options: Regularisation, can_reread: bool, allow_singular: bool
-) -> _Attempt:
-    assert not isinstance(options.shrinkage, str)
-    checks.scalars(moments.mean, shrinkage=options.shrinkage, ridge=options.ridge)
-    one_class = jax.tree.map(lambda a: a[None], moments).replace(fault=moments.fault)
-    blend, fault = blend_of(one_class, options, shared=True)
-    layout = locate(one_class.weight, one_class.mean)
-    return _attempt(
-        moments.mean, layout, blend, one_class.scatter, fault, can_reread, allow_singular
-    )
-
-
-@compiled("allow_singular")
-def _from_wide(wide: WideScatter, options: Regularisation, allow_singular: bool) -> Gaussian:
-    assert not isinstance(options.shrinkage, str)
-    checks.scalars(wide.centred, shrinkage=options.shrinkage, ridge=options.ridge)
-    blend, fault = blend_of(wide.moments, options, shared=True)
-    layout = locate(wide.moments.weight, wide.moments.mean)
-    return _of_factors(layout.centre, factor_wide(wide, blend, layout), fault, allow_singular)
-
-
-def _attempt(
-    mean: Array,
-    layout: Layout,
-    blend: Blend,
-    scatter: Array,
-    fault: Fault,
-    can_reread: bool,
-    allow_singular: bool,
-) -> _Attempt:
-    factored = factor_full(blend.covariances(scatter), layout, can_reread=can_reread)
-    if not allow_singular:
-        constant = ~layout.columns(factored.structure.variances).varies
-        fault = status.first(fault, status.flag_column(constant, Status.SINGULAR))
-    model = _of_factors(mean, factored, fault, allow_singular)
-    return _Attempt(
-        model=model,
-        doubtful=factored.doubtful & (model.status == 0),
-        problem=Problem(layout=layout, blend=blend, scatter=scatter, orthogonal=True),
-        allow_singular=allow_singular,
-    )
-
-
-def _settle(attempt: _Attempt, rows: Batch | HostBatch | None) -> Gaussian:
-    """The attempt's model or, if that is doubtful, one that is factored with care."""
-    return refine_if(attempt.doubtful, _refactor, attempt.model, attempt, rows)
-
-
-def _refactor(model: Gaussian, attempt: _Attempt, rows: Batch | HostBatch | None) -> Gaussian:
-    factored = factor_carefully(attempt.problem, rows)
-    return _of_factors(model.mean, factored, model.fault, attempt.allow_singular)
-
-
-@compiled("allow_singular")
-def _of_factors(mean: Array, factored: Factored, fault: Fault, allow_singular: bool) -> Gaussian:
-    fault = status.first(fault, factored.fault)
-    if not allow_singular:
-        deficient = ~factored.doubtful & (factored.structure.rank[0] < len(mean))
-        fault = status.first(fault, status.flag(deficient, Status.SINGULAR))
-    return Gaussian(
-        mean=mean,
-        structure=with_nan_if_faulty(factored.structure, fault),
-        null_space=factored.null_space,
-        fault=fault,
-    )

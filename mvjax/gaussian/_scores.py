@@ -12,7 +12,7 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Points, Policy
 from mvjax._core.compiled import compiled
 from mvjax._estimation.scoring import score_classes
-from mvjax._linalg.arithmetic import matmul
+from mvjax._linalg.arithmetic import from_diagonal, matmul
 from mvjax._linalg.cholesky import invert
 from mvjax._linalg.low_rank import LowRank
 from mvjax._passes.affine import Affine, affine
@@ -131,7 +131,7 @@ def ellipse(g: Gaussian, level: ArrayLike = 0.95, *, n_points: int = 128) -> Flo
 def precision(g: Gaussian) -> Float[Array, "d d"]:
     """Σ⁻¹, or its pseudo-inverse."""
     inverse = g.structure.first().precision()
-    if g.null_space is not None:
+    if g.null_space is not None or isinstance(g.structure, LowRank):
         return inverse
     drops_columns = g.rank < len(inverse)  # as singular normals of the first release do
     return lax.cond(
@@ -141,13 +141,16 @@ def precision(g: Gaussian) -> Float[Array, "d d"]:
 
 def root_of(g: Gaussian) -> Float[Array, "d d"]:
     """R with RᵀR = Σ, which undoes the whitener. It has a row of zeros for each null direction."""
-    if g.null_space is None:
+    null_space = g.null_space
+    if isinstance(g.structure, LowRank):
+        null_space = from_diagonal((g.structure.scales[0] == 0).astype(g.mean.dtype))
+    if null_space is None:
         return matmul(g.whitener, g.covariance)
     # The stored covariance may lack digits that a refined whitener has.
     # Elimination picks its pivots by size, so the columns' units are taken out first.
     variances = jax.lax.stop_gradient(g.structure.variances)
     units = jnp.sqrt(jnp.where(variances > 0, variances, 1))
-    root = invert(((g.whitener + g.null_space) * units).T) * units
+    root = invert(((g.whitener + null_space) * units).T) * units
     return jnp.where((g.whitener != 0).any(1, keepdims=True), root, 0)
 
 

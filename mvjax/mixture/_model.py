@@ -10,7 +10,7 @@ from mvjax import discriminant
 from mvjax._core import checks, status
 from mvjax._core.compiled import compiled, staged
 from mvjax._core.records import Record
-from mvjax._estimation.refinement import Rereadable
+from mvjax._estimation.expectation import Rereadable
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._linalg.cholesky import is_symmetric
 from mvjax._passes.class_sums import Sums
@@ -86,7 +86,9 @@ def of_moments(
     """The mixture with a component for each class of ``moments``, which summarise ``rows``."""
     options = options.replace(smooths_within=True)
     components = discriminant.estimate(moments, rows, kind, None, options)
-    return _unstepped(components, 0.0 if isinstance(options.shrinkage, str) else options.shrinkage)
+    return _unstepped(
+        components, 0.0 if isinstance(options.shrinkage, str | None) else options.shrinkage
+    )
 
 
 def count_parameters(components: Discriminant, shrinkage: ArrayLike) -> Int[Array, ""]:

@@ -136,4 +136,6 @@ def _deviance(model: Mixture, X: Rows, weights: Weights) -> tuple[Array, Array]:
     rows = Batch.checked(X, weights=weights).zero_unweighted_extremes()
     densities = logpdf(model, rows.X)
     w = rows.weights_or_ones(densities.dtype)
-    return status.nan_if_faulty(status.of_weights(w), -2 * (w * densities).sum()), w.sum()
+    return status.nan_if_faulty(
+        status.first(status.of_weights(w)), -2 * (w * densities).sum()
+    ), w.sum()

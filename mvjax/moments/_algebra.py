@@ -124,7 +124,7 @@ def total(moments: Moments) -> Moments:
     return from_totals(totals, moments.fault, diagonal=moments.diagonal, pooled=False)
 
 
-@compiled()
+@jax.jit
 def about_origin(moments: Moments) -> Moments:
     """The moments that the rows would have if their mean were known to be zero."""
     form = {"diagonal": moments.diagonal, "pooled": moments.pooled}

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from mvjax._core import status
-from mvjax._core.status import Fault, Status
+from mvjax._core import options, status
+from mvjax._core.status import Checks, Fault, Status
 from mvjax._core.transforms import worst_case
 from mvjax._rows.batch import Batch
 from mvjax.moments._record import Moments, diagonal_of
@@ -14,8 +14,8 @@ from mvjax.moments._record import Moments, diagonal_of
 _SPACINGS = 32  # a deviation of this many floats' spacings keeps the variance right to 1e-4
 
 
-def of_large_weights(weight: Array) -> Fault:
-    """A fault if a sum of weights leaves no room to multiply by it."""
+def of_large_weights(weight: Array) -> Checks:
+    """Check that each sum of weights leaves room to multiply by it."""
     info = jnp.finfo(weight.dtype)
     return status.flag(weight > float(info.max * info.eps), Status.LARGE_WEIGHTS)
 
@@ -39,9 +39,10 @@ def of_merged(a: Fault, b: Fault, weight: Array, count: Array) -> Fault:
     return status.first(*others, unless_small(a, ~still_small), unless_small(b, ~still_small))
 
 
-def of_integers(batch: Batch, moments: Moments) -> list[Fault]:
-    """Faults for columns of integers whose variation within a class is lost in becoming floats."""
-    info, k, faults = jnp.finfo(moments.mean.dtype), len(moments.weight), []
+def of_integers(batch: Batch, moments: Moments) -> Checks:
+    """Check that no column of integers loses its variation within a class in becoming floats."""
+    info, (k, d) = jnp.finfo(moments.mean.dtype), moments.mean.shape
+    found: list[Checks] = []
     for start, values in (0, batch.X), (batch.X.shape[1], batch.targets):
         if values is None or values.dtype.kind not in "iu" or 8 * values.itemsize <= info.nmant:
             continue
@@ -59,8 +60,10 @@ def of_integers(batch: Batch, moments: Moments) -> list[Fault]:
             highest = jax.ops.segment_max(values, labels, k)
             return at_risk & (highest > jax.ops.segment_min(values, labels, k))
 
-        # Only integers that are this large pay for reading the rows again.
-        lost = lax.cond(worst_case(at_risk.any()), varying, lambda none: none, at_risk).any(0)
-        column = start + status.first_index(lost)
-        faults.append(status.flag(lost, Status.LARGE_INTEGERS, column=column))
-    return faults
+        if options.current().refine:  # only integers that are this large pay for a second reading
+            lost = lax.cond(worst_case(at_risk.any()), varying, lambda none: none, at_risk)
+        else:
+            lost = varying(at_risk)
+        in_place = jnp.pad(lost, ((0, 0), (start, d - columns.stop)))
+        found.append(status.flag_column(in_place, Status.LARGE_INTEGERS))
+    return found

@@ -97,6 +97,17 @@ def from_totals(totals: Totals, fault: Fault, *, diagonal: bool, pooled: bool) -
     )
 
 
+@jax.jit
+def with_class_axis(moments: Moments) -> Moments:
+    """The moments of all rows, as those of their one class."""
+    return jax.tree.map(lambda a: a[None], moments).replace(fault=moments.fault)
+
+
+def without_class_axis(moments: Moments) -> Moments:
+    """The inverse of :func:`with_class_axis`."""
+    return jax.tree.map(lambda a: a[0], moments).replace(fault=moments.fault)
+
+
 def degrees_of_freedom(moments: Moments, ddof: ArrayLike) -> Float[Array, "*k"]:
     """Each class's divisor. One with no rows gives up no degree of freedom."""
     (ddof,) = checks.scalars(moments.weight, ddof=ddof)

@@ -11,17 +11,18 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Labels, Points, Rows, Weights
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import working_dtype
-from mvjax._core.status import Fault
+from mvjax._core.status import Checks
+from mvjax._core.transforms import differentiate_as, valued_as
 from mvjax._linalg import arithmetic
 from mvjax._linalg.arithmetic import Compensated, safe_divide, two_sum
-from mvjax._passes.class_sums import Frame, Sums
+from mvjax._passes.class_sums import Sums, SumsAbout, class_sums
 from mvjax._passes.class_sums.centring import sums_about_means
 from mvjax._rows.batch import Batch
 from mvjax._rows.shards import on_shards
 from mvjax._rows.staging import HostBatch, reduce_rows
 from mvjax.moments import _range
 from mvjax.moments._algebra import merge
-from mvjax.moments._record import Moments, Totals, from_totals, scatter_of_steps
+from mvjax.moments._record import Moments, Totals, from_totals, scatter_of_steps, without_class_axis
 
 
 @compiled("diagonal")
@@ -126,18 +127,15 @@ def summarise(
     rows: Batch | HostBatch,
     n_classes: int | None = None,
     *,
-    frame: Frame | None = None,
     diagonal: bool = False,
     pooled: bool = False,
 ) -> Moments:
-    """The moments of rows and any targets, in ``frame``; by class if ``n_classes`` is given."""
-    return reduce_rows(_of_batch, rows, frame, n_classes, diagonal, pooled)
+    """The moments of rows and any targets; by class if ``n_classes`` is given."""
+    return reduce_rows(_of_batch, rows, n_classes, diagonal, pooled)
 
 
-@compiled("n_classes", "diagonal", "pooled")
-def _of_batch(
-    batch: Batch, frame: Frame | None, n_classes: int | None, diagonal: bool, pooled: bool
-) -> Moments:
+@functools.partial(jax.jit, static_argnames=("n_classes", "diagonal", "pooled"))
+def _of_batch(batch: Batch, n_classes: int | None, diagonal: bool, pooled: bool) -> Moments:
     k, dtype = n_classes or 1, working_dtype(batch.X, batch.targets)
     d = batch.X.shape[1] + (0 if batch.targets is None else batch.targets.shape[1])
     shape = (k, d) if diagonal else (1 if pooled else k, d, d)
@@ -148,40 +146,61 @@ def _of_batch(
         "Use fewer features, a diagonal form, or with few rows a ridge or shrinkage",
     )
     checks.size_limit("The class means", (k, d), dtype, "Use fewer classes")
-    of_shard = functools.partial(_of_shard, k=k, diagonal=diagonal, pooled=pooled)
-    moments = on_shards(of_shard, frame, batch, merge)
-    if n_classes is None:
-        return jax.tree.map(lambda a: a[0], moments).replace(fault=moments.fault)
-    return moments
+
+    def of_shard(_: None, batch: Batch) -> Moments:
+        return _of_shard(batch, k, diagonal, pooled)
+
+    def about_its_means(found: Moments, batch: Batch) -> Moments:
+        about = SumsAbout(centres=found.mean, diagonal=diagonal, pooled=pooled)
+        return moving_with(found, class_sums(about, batch))
+
+    moments = differentiate_as(
+        lambda batch: on_shards(of_shard, None, batch, merge), about_its_means
+    )(batch)
+    return moments if n_classes else without_class_axis(moments)
 
 
-def _of_shard(frame: Frame | None, batch: Batch, k: int, diagonal: bool, pooled: bool) -> Moments:
+def _of_shard(batch: Batch, k: int, diagonal: bool, pooled: bool) -> Moments:
     form = {"diagonal": diagonal, "pooled": pooled}
-    centres, sums = sums_about_means(batch, frame, k, **form)
-    fault = batch.fault(k)
+    centres, sums = sums_about_means(batch, k, **form)
+    causes: list[Checks] = [batch.value_checks(k)]
     if batch.weights is not None:
-        fault = status.first(fault, _range.of_large_weights(sums.weight))
-    moments = from_sums(centres, sums, fault, **form)
-    faults = _range.of_integers(batch, moments) if frame is None else []
+        causes.append(_range.of_large_weights(sums.weight))
+    moments = from_sums(centres, sums, causes, **form)
+    lost = [_range.of_integers(batch, moments)]
     if batch.weights is not None:
         # A class may rightly have next to no share in every row.
         weight = sums.weight.sum() if batch.is_soft else sums.weight
         small = _range.are_small(weight, sums.count.max() if batch.is_soft else sums.count)
-        faults.append(status.flag(small, status.Status.SMALL_WEIGHTS))
-    return moments.replace(fault=status.first(moments.fault, *faults))
+        lost.append(status.flag(small, status.Status.SMALL_WEIGHTS))
+    return moments.replace(fault=status.first(moments.fault, lost))
 
 
-def from_sums(centres: Array, sums: Sums, fault: Fault, *, diagonal: bool, pooled: bool) -> Moments:
+def from_sums(
+    centres: Array, sums: Sums, causes: Checks, *, diagonal: bool, pooled: bool
+) -> Moments:
     """Class moments, from the sums of their rows about ``centres``."""
     form = {"diagonal": diagonal, "pooled": pooled}
     shift = safe_divide(sums.first, sums.weight)
-    scatter = sums.second - scatter_of_steps(sums.weight, shift, **form)
+    second = sums.second if diagonal else sums.second / 2 + sums.second.mT / 2
     squares = sums.second if diagonal else arithmetic.diagonal(sums.second)
-    fault = status.first(fault, status.of_sums(sums.first, squares))
     totals = Totals(
         count=Compensated.exactly(sums.count),
         weight=Compensated.exactly(sums.weight),
         mean=two_sum(jnp.where(sums.weight[:, None] == 0, 0, centres), shift),
-        scatter=Compensated.exactly(scatter if diagonal else scatter / 2 + scatter.mT / 2),
+        scatter=Compensated.exactly(second - scatter_of_steps(sums.weight, shift, **form)),
     )
-    return from_totals(totals, fault, **form)
+    return from_totals(totals, status.first(causes, status.of_sums(sums.first, squares)), **form)
+
+
+def moving_with(found: Moments, sums: Sums) -> Moments:
+    """``found``, with the derivatives of ``sums``, which are those of its rows about its means.
+
+    About the means the first sums are zero, so a mean's own change adds nothing to the scatter's.
+    """
+    mean = found.mean + safe_divide(sums.first, found.weight)
+    return found.replace(
+        weight=valued_as(found.weight, sums.weight),
+        mean=valued_as(found.mean, mean),
+        scatter=valued_as(found.scatter, sums.second),
+    )

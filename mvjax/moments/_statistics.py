@@ -8,7 +8,7 @@ from jaxtyping import Real
 
 from mvjax._core import checks, status
 from mvjax._core.compiled import compiled
-from mvjax._core.status import Status
+from mvjax._core.status import Checks, Status
 from mvjax._linalg import arithmetic
 from mvjax._linalg.arithmetic import Compensated
 from mvjax._linalg.cholesky import is_symmetric
@@ -70,4 +70,15 @@ def from_statistics(
     totals = Totals(
         *map(Compensated.exactly, (jnp.ceil(weight), weight, mean, divisor * covariance))
     )
+    return from_totals(totals, fault, diagonal=diagonal, pooled=pooled)
+
+
+def as_moments(
+    means: jax.Array, covariances: jax.Array, causes: Checks, *, pooled: bool
+) -> Moments:
+    """Known parameters as classes of unit weight, whose scatters are the covariances themselves."""
+    ones, diagonal = jnp.ones_like(means[:, 0]), covariances.ndim == 2
+    variances = covariances if diagonal else arithmetic.diagonal(covariances)
+    fault = status.first(causes, status.flag_column(variances < 0, Status.INDEFINITE))
+    totals = Totals(*map(Compensated.exactly, (ones, ones, means, covariances)))
     return from_totals(totals, fault, diagonal=diagonal, pooled=pooled)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 from mvjax._core import status
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats, epsilon, working_dtype
-from mvjax._core.status import Fault, Status
+from mvjax._core.status import Status
 from mvjax._linalg import lapack, rank
 from mvjax._linalg.arithmetic import Compensated, diagonal, from_diagonal, safe_divide, safe_sqrt
 from mvjax.moments._record import (
@@ -19,6 +19,8 @@ from mvjax.moments._record import (
     from_totals,
     scatter_of_steps,
     totals_of,
+    with_class_axis,
+    without_class_axis,
 )
 
 _MARGIN = 32
@@ -47,9 +49,7 @@ def subtract(a: Moments, b: Moments) -> Moments:
     if a.fault.ndim > 1:
         return jax.vmap(subtract)(a, b)
     if a.weight.ndim == 0:
-        a, b = (jax.tree.map(lambda x: x[None], m).replace(fault=m.fault) for m in (a, b))
-        rest = subtract(a, b)
-        return jax.tree.map(lambda x: x[0], rest).replace(fault=rest.fault.at[1].set(-1))
+        return without_class_axis(subtract(with_class_axis(a), with_class_axis(b)))
 
     a, b = cast_floats((a, b), working_dtype(a.mean, b.mean))
     form = {"diagonal": a.diagonal, "pooled": a.pooled}
@@ -85,14 +85,16 @@ def subtract(a: Moments, b: Moments) -> Moments:
     lost_row = (count.value == 1)[:, None] & (jnp.abs(rest.mean) < mean_noise)
     fault = status.first(
         rest.fault,
-        _flag_class(weight.value < -weight_noise, Status.NOT_A_SUBSET),
-        _flag_class(emptied & moved.any(1), Status.NOT_A_SUBSET),
-        _flag_class(~emptied & (weight.value <= weight_noise), Status.CANCELLED),
-        _flag_class(_per_scatter(emptied, a.pooled) & ~has_no_scatter, Status.NOT_A_SUBSET),
-        _flag_class(_is_indefinite(rest, noise), Status.NOT_A_SUBSET),
-        _flag_class(lost.any(1), Status.CANCELLED, status.first_index(lost[lost.any(1).argmax()])),
-        _flag_class(lost_row.any(1) & has_no_scatter, Status.CANCELLED),
-        _flag_class(_hides_a_direction(rest, noise / _MARGIN) & ~has_no_scatter, Status.CANCELLED),
+        status.flag_class(weight.value < -weight_noise, Status.NOT_A_SUBSET),
+        status.flag_class(emptied & moved.any(1), Status.NOT_A_SUBSET),
+        status.flag_class(~emptied & (weight.value <= weight_noise), Status.CANCELLED),
+        status.flag_class(_per_scatter(emptied, a.pooled) & ~has_no_scatter, Status.NOT_A_SUBSET),
+        status.flag_class(_is_indefinite(rest, noise), Status.NOT_A_SUBSET),
+        status.flag_column(lost, Status.CANCELLED, by_class=True),
+        status.flag_class(lost_row.any(1) & has_no_scatter, Status.CANCELLED),
+        status.flag_class(
+            _hides_a_direction(rest, noise / _MARGIN) & ~has_no_scatter, Status.CANCELLED
+        ),
     )
     totals = totals._replace(scatter=_zero_where(has_no_scatter, totals.scatter))
     return from_totals(totals, fault, **form)
@@ -138,11 +140,6 @@ def _is_indefinite(moments: Moments, noise: Float[Array, "#k d"]) -> Bool[Array,
 def _per_scatter(holds: Bool[Array, " k"], pooled: bool) -> Bool[Array, "#k"]:
     """Whether something holds for every class that adds to each scatter."""
     return holds.all(keepdims=True) if pooled else holds
-
-
-def _flag_class(failed: Bool[Array, "#k"], code: Status, column: Array | int = -1) -> Fault:
-    label = status.first_index(failed) if len(failed) > 1 else -1
-    return status.flag(failed, code, label=label, column=column)
 
 
 def _where(condition: Bool[Array, " k"], this: Compensated, that: Compensated) -> Compensated:

@@ -1,13 +1,15 @@
 """Fewer rows than features: solve an n × n system, and express the slopes through the rows."""
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from mvjax._core import checks, status
+from mvjax._core import checks, options, status
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import working_dtype
 from mvjax._core.status import Status
@@ -23,9 +25,8 @@ from mvjax._linalg.arithmetic import (
 )
 from mvjax._linalg.cholesky import inverse_cholesky, solve
 from mvjax._rows.batch import Batch
-from mvjax.moments import Moments, summarise, totals_of
-from mvjax.regression._model import Regression, fault_of
-from mvjax.regression._primal import second_moments
+from mvjax.moments import Moments, about_origin, summarise, totals_of
+from mvjax.regression._model import Regression
 
 
 class Unweighted(NamedTuple):
@@ -66,7 +67,7 @@ def filled_gram(A: Array, root: Array, ones: Array) -> tuple[Float[Array, "n n"]
     return row_gram(A) + size * (jnp.outer(ones, ones) + empty), size
 
 
-@compiled("intercept")
+@functools.partial(jax.jit, static_argnames="intercept")
 def solve_dual(rows: Batch, ridge: ArrayLike, intercept: bool) -> Regression:
     """The ridge solution; with no ridge, the one of least norm in equilibrated columns."""
     moments, mean, root, A, B, ones = unweighted(rows, intercept)
@@ -99,7 +100,11 @@ def solve_dual(rows: Batch, ridge: ArrayLike, intercept: bool) -> Regression:
             solution += matmul(inverse, B - matmul(wide, solution))
         return solution[:d], jnp.round((wide * inverse.T).sum()).astype(jnp.int32)
 
-    coef, gram_rank = lax.cond(worst_case(~(condition < eps**-0.5)), by_svd, by_cholesky)
+    doubtful, unresolved = ~(condition < eps**-0.5), []
+    if options.current().refine:
+        coef, gram_rank = lax.cond(worst_case(doubtful), by_svd, by_cholesky)
+    else:
+        (coef, gram_rank), unresolved = by_cholesky(), [status.flag(doubtful, Status.UNRESOLVED)]
     residuals, total_ss = B - matmul(A, coef), jnp.square(B).sum(0)
     # Whichever way it came, the solution must satisfy the normal equations.
     unmet = jnp.abs(matmul(A.T, residuals) - ridge * coef)
@@ -123,7 +128,11 @@ def solve_dual(rows: Batch, ridge: ArrayLike, intercept: bool) -> Regression:
         ridge=ridge,
         has_intercept=intercept,
         fault=status.first(
-            fault_of(moments, ridge), status.flag(~(unmet <= slack), Status.ILL_CONDITIONED)
+            moments.fault,
+            status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS),
+            status.of_options(penalties=[ridge]),
+            unresolved,
+            status.flag(~(unmet <= slack), Status.ILL_CONDITIONED),
         ),
     )
 
@@ -134,8 +143,8 @@ def singular_values(rows: Batch, intercept: bool) -> Array:
     return jnp.linalg.svdvals(unweighted(rows, intercept).A)
 
 
-@compiled("d", "intercept")
+@functools.partial(jax.jit, static_argnames=("d", "intercept"))
 def singular_values_of_moments(moments: Moments, d: int, intercept: bool) -> Array:
     """:func:`singular_values` of the first ``d`` columns, to √eps of the largest."""
-    second = second_moments(moments, intercept)[:d, :d]
-    return safe_sqrt(moments.weight * jnp.linalg.eigvalsh(second)[::-1])
+    scatter = (moments if intercept else about_origin(moments)).scatter[:d, :d]
+    return safe_sqrt(jnp.linalg.eigvalsh(scatter)[::-1])

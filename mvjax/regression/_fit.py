@@ -1,21 +1,28 @@
 """Fitting, from rows or from moments."""
 
+import functools
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
 from mvjax._core import checks
 from mvjax._core.checks import Rows, Weights
-from mvjax._core.compiled import compiled, refine_if, staged
+from mvjax._core.compiled import compiled, staged
+from mvjax._estimation import estimator, least_squares
+from mvjax._estimation.problem import Estimate, Task
+from mvjax._estimation.regularisation import Regularisation
+from mvjax._linalg.arithmetic import matmul
+from mvjax._linalg.structures import Full
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
-from mvjax.moments import Moments, check_form, summarise
+from mvjax.moments import Moments, check_form, summarise, with_class_axis
 from mvjax.regression._dual import solve_dual
 from mvjax.regression._model import Regression, Targets, checked_batch, finished
-from mvjax.regression._primal import first_attempt, refine
 
 
 @staged("intercept", "solver")
@@ -50,12 +57,9 @@ def fit(
     vector = jnp.ndim(y) == 1
     if len(rows.X) < rows.X.shape[1]:
         return finished(solve_dual(rows, ridge, intercept), vector=vector)
-    moments, t = summarise(rows), np.size(y) // len(rows.X)
-    if solver == "qr":
-        model = first_attempt(moments, t, ridge, intercept).model
-        return finished(refine(refine(model, moments, rows), moments, rows), vector=vector)
-    model, _ = estimate(moments, rows, t, ridge, intercept)
-    return finished(model, vector=vector)
+    t, refinements = np.size(y) // len(rows.X), 2 if solver == "qr" else 0
+    task = Task(centred=intercept, n_targets=t, refinements=refinements)
+    return _of_estimate(estimator.estimate(task, _penalised(ridge), rows), ridge, intercept, vector)
 
 
 @compiled()
@@ -99,21 +103,42 @@ def from_moments(
     check_form(moments, classes=False, full=True)
     t = 1 if n_targets is None else n_targets
     checks.whole_number("n_targets", t, 1, len(moments.mean) - 1)
-    model, _ = estimate(moments, None, t, ridge, intercept)
-    return finished(model, vector=n_targets is None)
+    task = Task(centred=intercept, n_targets=t)
+    found = estimator.estimate(task, _penalised(ridge), None, with_class_axis(moments))
+    return _of_estimate(found, ridge, intercept, n_targets is None)
 
 
 def estimate(
-    moments: Moments,
-    rows: Batch | HostBatch | None,
-    n_targets: int,
-    ridge: ArrayLike,
-    intercept: bool,
+    moments: Moments, rows: Batch | HostBatch, n_targets: int, ridge: ArrayLike, intercept: bool
 ) -> tuple[Regression, Bool[Array, ""]]:
-    """The regression for joint moments, and whether it needed refining.
+    """The regression for ``rows`` and their joint moments, and whether it read them again."""
+    task = Task(centred=intercept, n_targets=n_targets)
+    found = estimator.estimate(task, _penalised(ridge), rows, with_class_axis(moments))
+    return _of_estimate(found, ridge, intercept, False), found.doubtful
 
-    ``rows`` are those behind the moments, if they can be read again.
-    """
-    attempt = first_attempt(moments, n_targets, ridge, intercept)
-    needed = attempt.unreliable if rows is None else attempt.improvable
-    return refine_if(needed, refine, attempt.model, moments, rows), needed
+
+def _penalised(ridge: ArrayLike) -> Regularisation:
+    options = Regularisation(ridge=ridge)
+    options.check_shared()
+    return options
+
+
+@functools.partial(jax.jit, static_argnames=("intercept", "vector"))
+def _of_estimate(found: Estimate, ridge: ArrayLike, intercept: bool, vector: bool) -> Regression:
+    (moments, layout, _), (structure, fault, _, _, solution) = found.problem, found.factors
+    assert isinstance(structure, Full)
+    assert solution is not None
+    model = Regression(
+        **solution._asdict(),
+        intercept=solution.level - matmul(layout.centre, solution.coef),
+        centre=layout.centre,
+        whitener=structure.whiteners[0],
+        rank=structure.ranks[0],
+        condition=jnp.fmax(lax.stop_gradient(least_squares.inflation(structure).max()), 1),
+        count=moments.count[0],
+        weight=moments.weight[0],
+        ridge=jnp.asarray(ridge, layout.centre.dtype),
+        has_intercept=intercept,
+        fault=fault,
+    )
+    return finished(model, vector=vector)

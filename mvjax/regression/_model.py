@@ -1,7 +1,9 @@
 """The record, and prediction."""
 
+import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Real
@@ -10,10 +12,8 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Points, Rows, Weights
 from mvjax._core.compiled import compiled
 from mvjax._core.records import Record, static
-from mvjax._core.status import Fault, Status
 from mvjax._passes.affine import Affine, affine
 from mvjax._rows.batch import Batch
-from mvjax.moments import Moments
 
 Targets = Real[ArrayLike, "n *t"]
 
@@ -79,13 +79,7 @@ def checked_batch(X: Rows, y: Targets, weights: Weights) -> Batch:
     return Batch(X, weights=checks.weights(weights, X), targets=y.reshape(len(X), -1))
 
 
-def fault_of(moments: Moments, ridge: Array) -> Fault:
-    """What can be wrong with a problem before it is solved."""
-    empty = status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS)
-    return status.first(moments.fault, empty, status.of_options(penalties=[ridge]))
-
-
-@compiled("vector")
+@functools.partial(jax.jit, static_argnames="vector")
 def finished(model: Regression, *, vector: bool) -> Regression:
     """Make a faulty model's coefficients NaN, and drop the target axis if ``y`` was a vector."""
     names = "coef", "intercept", "level", "residual_ss", "total_ss"

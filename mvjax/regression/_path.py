@@ -1,5 +1,6 @@
 """Ridge regression for many penalties at once, with exact leave-one-out error."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,9 +11,9 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, PyTree, Real
 
-from mvjax._core import status
+from mvjax._core import options, status
 from mvjax._core.checks import Rows, Weights
-from mvjax._core.compiled import compiled, refine_if, staged
+from mvjax._core.compiled import refine_if, staged
 from mvjax._core.dtypes import epsilon, working_dtype
 from mvjax._core.records import Record, Struct, static
 from mvjax._core.status import Fault, Status
@@ -22,10 +23,10 @@ from mvjax._linalg.arithmetic import diagonal, einsum, matmul, safe_divide
 from mvjax._linalg.cholesky import inverse_cholesky
 from mvjax._passes.leave_one_out import RidgeFits, left_out_errors
 from mvjax._rows.batch import Batch
-from mvjax.moments import Moments, summarise
+from mvjax.moments import Moments, about_origin, summarise
 from mvjax.regression._dual import filled_gram, unweighted
+from mvjax.regression._fit import estimate
 from mvjax.regression._model import Targets, checked_batch
-from mvjax.regression._primal import read_again, second_moments, solve_carefully, with_no_slopes
 
 
 class RidgePath(Record):
@@ -71,7 +72,9 @@ def ridge_path(
         raise ValueError(f"ridges must be a vector of one or more; got shape {np.shape(ridges)}.")
     problem = _Problem(rows=rows, ridges=jnp.asarray(ridges), intercept=intercept)
     solutions, doubtful = _solve(problem)
-    return _finish(refine_if(doubtful, _solve_again, solutions, problem), problem, np.ndim(y) == 1)
+    if options.current().refine:
+        solutions = refine_if(doubtful, _solve_again, solutions, problem)
+    return _finish(solutions, problem, np.ndim(y) == 1)
 
 
 class _Problem(Struct):
@@ -96,7 +99,7 @@ class _Solutions(NamedTuple):
     fault: Fault
 
 
-@compiled()
+@jax.jit
 def _solve(problem: _Problem) -> tuple[_Solutions, Bool[Array, ""]]:
     """All solutions from one eigendecomposition, and whether any ridge is too small for it."""
     ridges = problem.float_ridges
@@ -111,17 +114,16 @@ def _solve(problem: _Problem) -> tuple[_Solutions, Bool[Array, ""]]:
     return _Solutions(moments, coef, errors, fault), jnp.isnan(errors).any() & (fault[0] == 0)
 
 
-@compiled()
+@jax.jit
 def _solve_again(first: _Solutions, problem: _Problem) -> _Solutions:
     """Each solution as :func:`fit` would find it, with no digit lost to squaring the rows."""
     if problem.is_dual:
         coef, errors = _dual_by_svd(problem.rows, problem.float_ridges, problem.intercept)
         return first._replace(coef=coef, errors=errors)
-    start = with_no_slopes(first.moments, first.errors.shape[1], 0.0, problem.intercept)
-    second = read_again(start, first.moments, problem.rows)
 
     def one(ridge: Array) -> tuple[Array, Array, Fault]:
-        model = solve_carefully(start.replace(ridge=ridge), first.moments, second)
+        t = first.errors.shape[1]
+        model, _ = estimate(first.moments, problem.rows, t, ridge, problem.intercept)
         assert model.whitener is not None
         fits = RidgeFits(
             basis=model.whitener,
@@ -140,10 +142,11 @@ def _solve_again(first: _Solutions, problem: _Problem) -> _Solutions:
     )
 
 
-@compiled("vector")
+@functools.partial(jax.jit, static_argnames="vector")
 def _finish(solutions: _Solutions, problem: _Problem, vector: bool) -> RidgePath:
     d, mean = solutions.coef.shape[1], solutions.moments.mean * float(problem.intercept)
-    lost = status.flag(jnp.isnan(solutions.errors), Status.ILL_CONDITIONED)
+    cause = Status.ILL_CONDITIONED if options.current().refine else Status.UNRESOLVED
+    lost = status.flag(jnp.isnan(solutions.errors), cause)
     fault = status.first(solutions.fault, lost)
     intercept = mean[None, d:] - einsum("d,rdt->rt", mean[:d], solutions.coef)
     coef, intercept, errors = (
@@ -157,7 +160,8 @@ def _finish(solutions: _Solutions, problem: _Problem, vector: bool) -> RidgePath
 
 def _primal(rows: Batch, ridges: Array, intercept: bool) -> tuple[Moments, Array, Array]:
     d, moments = rows.X.shape[1], summarise(rows)
-    second, mean = second_moments(moments, intercept), moments.mean * float(intercept)
+    about = moments if intercept else about_origin(moments)
+    second, mean = safe_divide(about.scatter, about.weight), about.mean
 
     def evaluate(basis: Array, gains: Array, _: Array, problem: PyTree) -> tuple[Array, Array]:
         cross, mean, weight, rows = problem

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from mvjax._core.dtypes import working_dtype
 from mvjax._core.transforms import differentiate_as
-from mvjax._linalg.arithmetic import matmul
-from mvjax._passes.class_sums.definition import Frame, Sums, SumsAbout
+from mvjax._linalg.arithmetic import einsum, matmul
+from mvjax._passes.class_sums.definition import Sums, SumsAbout
 from mvjax._rows import groups
 from mvjax._rows.batch import Batch
 from mvjax._rows.blocks import each_class, sum_blocks
@@ -66,7 +67,7 @@ def _sum_each_class_alone(
         def own(stack: Array) -> Array:
             return stack if len(stack) == 1 else lax.dynamic_index_in_dim(stack, label)
 
-        own_frame = frame and frame.replace(origins=own(frame.origins), bases=own(frame.bases))
+        own_frame = frame and frame.replace(bases=own(frame.bases))
         alone = about.replace(centres=own(about.centres), frame=own_frame)
         sums = _sum_block(alone, batch._replace(labels=None, weights=weights), config)
         return (list(sums[:-1]), sums.second) if about.pooled else (list(sums), None)
@@ -82,7 +83,7 @@ def _sum_soft_panels(
 
     Each row is scaled by the root of its weight, so that one array is both sides of the product.
     """
-    x = jnp.concatenate(columns(batch, w.argmax(1), None, config), 1)
+    x = jnp.concatenate(columns(batch, about.centres.dtype), 1)
     size = min(groups.panel_rows(x.shape[1], config), len(x))
     rows, roots = (
         jnp.pad(a, ((0, -len(a) % size), (0, 0))).reshape(-1, size, a.shape[1])
@@ -106,24 +107,13 @@ def _sum_soft_panels(
     return Sums._make(((w != 0).sum(0, dtype=w.dtype), w.sum(0), stacked[0], second))
 
 
-def columns(batch: Batch, labels: Labels, frame: Frame | None, config: XlaConfig) -> list[Array]:
-    """A block's features, then its targets if it has any, as floats in ``frame``.
+def columns(batch: Batch, dtype: DTypeLike) -> list[Array]:
+    """A block's features, then its targets if it has any, as floats.
 
     They stay apart, since joining a target to 64 features would slow a CPU's product by half.
     """
-    batch, dtype = batch.zero_unweighted_extremes(), working_dtype(batch.X, batch.targets, frame)
-    x = batch.X.astype(dtype)
-    targets = [] if batch.targets is None else [batch.targets.astype(dtype)]
-    if frame is None:
-        return [x, *targets]
-    u = less_own_centre(x, frame.origins, labels)
-    if frame.level is not None and frame.coef is not None:
-        targets = [y - frame.level[None] - matmul(u, frame.coef) for y in targets]
-    if len(frame.bases) == 1:
-        return [matmul(u, frame.bases[0].T), *targets]
-    tiles = groups.tile_by_label(labels, len(frame.bases), u.shape[1], config)
-    turned = matmul(tiles.gather(u), frame.bases[tiles.labels].mT)
-    return [lax.collapse(turned, 0, 2)[tiles.places], *targets]
+    batch = batch.zero_unweighted_extremes()
+    return [a.astype(dtype) for a in (batch.X, batch.targets) if a is not None]
 
 
 def less_own_centre(x: Block, centres: Float[Array, "k d"], labels: Labels) -> Block:
@@ -132,32 +122,34 @@ def less_own_centre(x: Block, centres: Float[Array, "k d"], labels: Labels) -> B
 
 
 def _sum_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
-    k, dtype = len(about.centres), about.centres.dtype
+    k, dtype, frame = len(about.centres), about.centres.dtype, about.frame
     labels = batch.label_indices(k)
     by_class = functools.partial(groups.sum_by_label, labels=labels, k=k, config=config)
     w = None if batch.weights is None else batch.weights.astype(dtype)
 
-    parts = columns(batch, labels, about.frame, config)
-    if config.steps == "at once":  # one product in all
-        parts = [jnp.concatenate(parts, 1)]
-    elif _has_one_matrix(about):
+    parts = columns(batch, dtype)
+    if _has_one_matrix(about) and frame is None and config.barriers:
         parts = [x[:, strip] for x in parts for strip in groups.strips(x.shape[1])]
+    elif frame is None:  # one product in all
+        parts = [jnp.concatenate(parts, 1)]
     centres = jnp.split(about.centres, np.cumsum([x.shape[1] for x in parts[:-1]], dtype=int), 1)
-    centred = config.barrier(
-        [less_own_centre(x, c, labels) for x, c in zip(parts, centres, strict=True)]
-    )
-    weighted = centred if w is None else config.barrier([w[:, None] * u for u in centred])
+    parts = [less_own_centre(x, c, labels) for x, c in zip(parts, centres, strict=True)]
+    if frame is not None and frame.coef is not None:
+        parts[1] -= matmul(parts[0], frame.coef)
+    parts = config.barrier(parts)
+    weighted = parts if w is None else [w[:, None] * u for u in parts]
 
-    u, wu = jnp.concatenate(centred, 1), jnp.concatenate(weighted, 1)
+    bases = None if frame is None else frame.bases
     if about.diagonal:
-        second = (wu * u).sum(0, keepdims=True) if about.pooled else by_class(wu * u)
+        squares = jnp.concatenate([wu * u for wu, u in zip(weighted, parts, strict=True)], 1)
+        second = squares.sum(0, keepdims=True) if about.pooled else by_class(squares)
     elif _has_one_matrix(about):
-        second = _gram(w, centred, lax.stop_gradient(weighted), config)[None]
-    elif _is_worth_sorting(about) and len(u) > 256:
-        second = _products_by_sorting(u, w, labels, k, config)
+        second = _gram(w, parts, None if bases is None else bases[0], config)[None]
+    elif frame is not None or (_is_worth_sorting(about) and len(labels) > 256):
+        second = _products_by_sorting(parts[0], w, labels, k, bases, config)
     else:
-        second = _products_by_masking(u, wu, labels, k, config)
-    count = by_class(jnp.ones(len(u), dtype) if w is None else (w != 0).astype(dtype))
+        second = _products_by_masking(parts[0], weighted[0], labels, k, config)
+    count = by_class(jnp.ones(len(labels), dtype) if w is None else (w != 0).astype(dtype))
     first = jnp.concatenate([by_class(part) for part in weighted], 1)
     return Sums(count, count if w is None else by_class(w), first, second)
 
@@ -173,7 +165,7 @@ def _sum_soft_pooled(
     share in it, so no digits are lost to it, as they would be about one common centre.
     """
     centres, heaviest = about.centres, w.argmax(1).astype(jnp.int32)
-    x = jnp.concatenate(columns(batch, heaviest, None, config), 1)
+    x = jnp.concatenate(columns(batch, centres.dtype), 1)
     anchors = config.barrier(centres.at[heaviest].get(mode="promise_in_bounds"))
     pair_weights = groups.sum_by_label(w, heaviest, len(centres), config)
 
@@ -192,36 +184,58 @@ def _sum_soft_pooled(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _gram(w: Array | None, parts: list[Array], weighted: list[Array], config: XlaConfig) -> Array:
-    """Σ w·uuᵀ, from strips of u's columns and of w·u's. Only the upper part is formed."""
+def _gram(w: Array | None, parts: list[Array], basis: Array | None, config: XlaConfig) -> Array:
+    """Σ w·zzᵀ, where z is a row's ``parts`` side by side, the first of them turned by ``basis``.
+
+    The rows are one matrix, or a stack of tiles. Only the upper part is formed.
+    """
+    z = config.barrier(_turned(parts, basis))
+    wz = z if w is None else config.barrier([w[..., None] * part for part in z])
+    product = groups.outer_sum if z[0].ndim == 2 else groups.panel_products
     each = range(len(parts))
-    upper = {
-        (i, j): groups.outer_sum(weighted[i], parts[j], config)
-        for i, j in itertools.combinations_with_replacement(each, 2)
-    }
-    return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in each] for i in each])
+    pairs = itertools.combinations_with_replacement(each, 2)
+    upper = {(i, j): product(wz[i], z[j], config) for i, j in pairs}
+    return jnp.block([[upper[i, j] if i <= j else upper[j, i].mT for j in each] for i in each])
 
 
-@_gram.defjvp
+@functools.partial(_gram.defjvp, symbolic_zeros=True)
 def _(
     config: XlaConfig, primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]
 ) -> tuple[Array, Array]:
-    # The change is symmetric too, so one product gives it where the product rule would take two.
-    (w, parts, _), (dw, dparts, _) = primals, tangents
-    u, du = jnp.concatenate(parts, 1), jnp.concatenate(dparts, 1)
-    half = matmul((du if w is None else w[:, None] * du + dw[:, None] / 2 * u).T, u)
-    return _gram(*primals, config), half + half.T
+    # The change is symmetric, so half of it is enough. That half is turned after it is summed,
+    # which spares a product with every row, and still never squares the rows as they were given.
+    (w, parts, basis), (dw, dparts, dbasis) = primals, tangents
+    z, halves = jnp.concatenate(_turned(parts, basis), -1), []
+    wz = z if w is None else w[..., None] * z
+    summed = functools.partial(einsum, "...nd,...ne->...de")
+    for i, (part, dpart) in enumerate(zip(parts, dparts, strict=True)):
+        moves = not isinstance(dpart, SymbolicZero)
+        half = summed(wz, dpart) if moves else jnp.zeros_like(summed(wz, part))
+        if i == 0 and basis is not None:
+            half = matmul(half, basis.mT)
+            if not isinstance(dbasis, SymbolicZero):
+                half += matmul(summed(wz, part), dbasis.mT)
+        halves.append(half)
+    half = jnp.concatenate(halves, -1)
+    if w is not None and not isinstance(dw, SymbolicZero):
+        half += summed(z, dw[..., None] / 2 * z)
+    return _gram(*primals, config), half + half.mT
+
+
+def _turned(parts: list[Array], basis: Array | None) -> list[Array]:
+    return parts if basis is None else [matmul(parts[0], basis.mT), *parts[1:]]
 
 
 def _products_by_sorting(
-    u: Block, w: Array | None, labels: Labels, k: int, config: XlaConfig
+    u: Block, w: Array | None, labels: Labels, k: int, bases: Array | None, config: XlaConfig
 ) -> Float[Array, "k d d"]:
     """Σ w·uuᵀ for each class in O(n d²): one product for each tile of a single class."""
     tiles = groups.tile_by_label(labels, k, u.shape[1], config)
-    rows = tiles.gather(u)
-    weighted = rows if w is None else tiles.gather(w)[..., None] * rows
-    products = groups.panel_products(weighted, rows, config)
-    return groups.sum_by_label(products, tiles.labels, k, config)
+    weights = None if w is None else tiles.gather(w)
+    own = bases if bases is None or len(bases) == 1 else bases[tiles.labels]
+    return groups.sum_by_label(
+        _gram(weights, [tiles.gather(u)], own, config), tiles.labels, k, config
+    )
 
 
 def _products_by_masking(

@@ -42,7 +42,7 @@ class Whitened(NamedTuple):
 def whiten_means(classes: Classes, config: XlaConfig) -> Whitened:
     """Prepare ``classes`` for :func:`expand` and :func:`expand_and_check`."""
     sample = classes.means[:: -(-len(classes.means) // 9)]
-    centre = jnp.sort(lax.stop_gradient(sample), axis=0)[len(sample) // 2]
+    centre = jnp.sort(sample, axis=0)[len(sample) // 2]
     exact = config._replace(products="float32")
     return Whitened(
         classes, centre, _whiten(classes.means - centre[None], classes.covariances, exact)
@@ -57,7 +57,7 @@ def expand(whitened: Whitened, x: Array, config: XlaConfig) -> Array:
         return _finish(classes, _expand(whitened, z, config), config)
     # Only the best class is wanted, so the other distances are never formed.
     closeness = _closeness(whitened, z, classes.offsets, config)
-    best, top = argmax_and_max(lax.stop_gradient(closeness), config)
+    best, top = argmax_and_max(closeness, config)
     score = classes.offsets[best] - jnp.square(z - whitened.means[best]).sum(1) / 2
     return from_best(best, jnp.where(jnp.isnan(top), top, score), classes.output)
 
@@ -113,7 +113,7 @@ def _expand(whitened: Whitened, z: Array, config: XlaConfig) -> Float[Array, "n 
     # A class that is absent, and so infinitely far, must not be the one that is taken again.
     absent = jnp.where(whitened.classes.offsets == -jnp.inf, -jnp.inf, jnp.zeros((), z.dtype))
     closeness = _closeness(whitened, z, 0.0, config)
-    nearest, _ = argmax_and_max(lax.stop_gradient(closeness + absent[None]), config)
+    nearest, _ = argmax_and_max(closeness + absent[None], config)
     exact = jnp.square(z - whitened.means[nearest]).sum(1)
     here = jax.nn.one_hot(nearest, len(whitened.means), dtype=bool)
     # Not a maximum with 0, which a CPU's fused code would let turn NaN into 0.

@@ -1,24 +1,30 @@
-"""The distances pass in plain JAX, for every device."""
+"""The distances pass in plain JAX, for every device.
+
+Subtracting each mean first keeps every digit, and needs no branch. Large batches have quicker ways,
+by products, with a branch back to subtraction where those would cancel. Whichever way found the
+scores, they have the one derivative of :func:`with_derivative`.
+"""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
+from mvjax._core import options
 from mvjax._core.dtypes import cast_floats, epsilon, promote, working_dtype
 from mvjax._core.transforms import differentiate_as
 from mvjax._linalg import tiny
-from mvjax._linalg.arithmetic import matmul
+from mvjax._linalg.arithmetic import central_point
+from mvjax._linalg.low_rank import LowRank
 from mvjax._linalg.structures import Covariances, Diagonal, Full
-from mvjax._passes.distances import shared
+from mvjax._passes.distances import low_rank, shared
 from mvjax._passes.distances.definition import Classes
-from mvjax._passes.outputs import from_scores
+from mvjax._passes.outputs import DECISIONS, from_scores, linearised
 from mvjax._rows.blocks import map_blocks, map_blocks_either
-from mvjax._rows.config import XlaConfig
-from mvjax._rows.groups import moving_product, rows_times, strips
+from mvjax._rows.config import XlaConfig, are_few
+from mvjax._rows.groups import rows_times, strips
 
 Block = Float[Array, "n d"]
 
@@ -27,51 +33,97 @@ _FEW_CLASSES = 4  # subtracting so few means costs less than a product and its c
 
 def run(classes: Classes, X: Array, config: XlaConfig) -> Array:
     """Score ``X`` a block at a time."""
+    return with_derivative(functools.partial(_score, config=config), classes, X, config)
+
+
+def with_derivative(
+    score: Callable[..., PyTree], classes: Classes, X: Array, config: XlaConfig, *hints: PyTree
+) -> PyTree:
+    """``score(classes, X, *hints)``, with the derivative of the scores' plain formula."""
+
+    def of_block(classes: Classes, block: tuple[Array, PyTree]) -> PyTree:
+        x, result = block
+        # A class that is absent has a score of −∞, which no change moves.
+        offsets = jnp.where(classes.offsets == -jnp.inf, 0, classes.offsets)
+        scores = _plain_scores(*promote(classes.replace(offsets=offsets), x), config)
+        return linearised(result, scores, classes.output)
+
+    def closed_form(result: PyTree, classes: Classes, X: Array, *_: PyTree) -> PyTree:
+        if classes.output == "labels":
+            return result
+        size = block_rows(classes.means, classes.covariances, config)
+        return map_blocks(of_block, classes, (X, result), size)
+
+    return differentiate_as(score, closed_form)(classes, X, *hints)
+
+
+def may_branch(classes: Classes) -> bool:
+    """Whether a quicker way is allowed. Low-rank covariances have their own, with no branch."""
+    return options.current().refine and not isinstance(classes.covariances, LowRank)
+
+
+def is_small(classes: Classes, X: Array) -> bool:
+    """Whether subtracting every mean costs less than a branch to avoid it would."""
+    return isinstance(X.shape[0], int) and X.size * len(classes.means) <= 2**19
+
+
+def _score(classes: Classes, X: Array, config: XlaConfig) -> Array:
     subtracting = functools.partial(score_by_subtraction, config=config)
-    size = block_rows(classes.means, classes.covariances, config)
-    small = _entries(X, config) * len(classes.means) <= 2**19
-    if classes.share_a_covariance and not small and len(classes.means) > _FEW_CLASSES:
+    size, covariances = block_rows(classes.means, classes.covariances, config), classes.covariances
+    if not may_branch(classes) or is_small(classes, X):
+        return map_blocks(subtracting, classes, X, size)
+    if classes.share_a_covariance and len(classes.means) > _FEW_CLASSES:
         whitened = shared.whiten_means(cast_floats(classes, working_dtype(classes, X)), config)
         too_far = too_far_to_expand(jnp.square(whitened.means).sum(1), X.shape[1])
         checked, quick = (
             functools.partial(f, config=config) for f in (score_far_classes, shared.expand)
         )
         return map_blocks_either(too_far, checked, quick, whitened, X, size)
-    each_full = isinstance(classes.covariances, Full) and len(classes.covariances) > 1
-    if each_full and config.steps == "at once":
-        in_one_product = functools.partial(_score_in_one_product, config=config)
-        too_far = too_far_for_one_centre(classes)
-        return map_blocks_either(
-            too_far,
-            functools.partial(score_class_by_class, config=config),
-            in_one_product,
-            classes,
-            X,
-            size,
+    if isinstance(covariances, Diagonal):
+        offsets = (classes.means - classes.means.mean(0)[None]) * covariances.scales
+        too_far = too_far_to_expand(jnp.square(offsets).sum(1), X.shape[1])
+        expanding = functools.partial(_score_by_expansion, config=config)
+        return map_blocks_either(too_far, subtracting, expanding, classes, X, size)
+    if len(covariances) > 1 and config.steps == "at once" and not are_few(X):
+        in_turn, together = (
+            functools.partial(f, config=config)
+            for f in (score_class_by_class, _score_in_one_product)
         )
-    if small or not isinstance(classes.covariances, Diagonal):
-        return map_blocks(subtracting, classes, X, size)
-    offsets = (classes.means - classes.means.mean(0)[None]) * classes.covariances.scales
-    too_far = too_far_to_expand(jnp.square(offsets).sum(1), X.shape[1])
-    expanding = functools.partial(_score_by_expansion, config=config)
-    return map_blocks_either(too_far, subtracting, expanding, classes, X, size)
+        too_far = too_far_for_one_centre(classes)
+        return map_blocks_either(too_far, in_turn, together, classes, X, size)
+    return map_blocks(subtracting, classes, X, size)
 
 
 def score_by_subtraction(classes: Classes, x: Array, config: XlaConfig) -> Array:
     """Score one block. Subtracting each mean first keeps every digit, wherever the means lie."""
     classes, x = promote(classes, x)
-    squared = squared_distances(x, classes.means, classes.covariances, config)
+    means, covariances = classes.means, classes.covariances
+    decides = classes.share_a_covariance and classes.output in DECISIONS
+    if decides and isinstance(covariances, LowRank):
+        squared = low_rank.excess_distances(x, means, covariances)
+    else:
+        squared = squared_distances(x, means, covariances, config)
     return from_scores(classes.offsets[None] - squared / 2, classes.output, config)
+
+
+def _plain_scores(classes: Classes, x: Array, config: XlaConfig) -> Float[Array, "n k"]:
+    """The scores by their formula. Under a shared covariance, that is a product and a square."""
+    if not classes.share_a_covariance:
+        squared = squared_distances(x, classes.means, classes.covariances, config)
+        return classes.offsets[None] - squared / 2
+    common, centre = classes.covariances.first(), central_point(classes.means)
+    slopes = common.solve(steps := classes.means - centre[None])
+    offsets = classes.offsets - (slopes * steps).sum(1) / 2
+    scores = rows_times(x - centre[None], slopes.T, config) + offsets[None]
+    if classes.output in DECISIONS:
+        return scores
+    return scores - squared_distances(x, centre[None], classes.covariances, config) / 2
 
 
 def score_far_classes(whitened: shared.Whitened, x: Array, config: XlaConfig) -> Array:
     """Score one block under a shared covariance, when expanding the squares may cancel digits."""
-    subtracting = functools.partial(score_by_subtraction, config=config)
-    squared = functools.partial(squared_distances, config=config)
-    checked = functools.partial(shared.expand_and_check, config=config, by_subtraction=squared)
-    return differentiate_as(checked, lambda _, whitened, x: subtracting(whitened.classes, x))(
-        whitened, x
-    )
+    subtracting = functools.partial(squared_distances, config=config)
+    return shared.expand_and_check(whitened, x, config, subtracting)
 
 
 def score_class_by_class(classes: Classes, x: Array, config: XlaConfig) -> Array:
@@ -83,7 +135,7 @@ def _score_in_one_product(classes: Classes, x: Array, config: XlaConfig) -> Arra
     """Score one block, centred once and whitened for all classes by one product."""
     classes, x = promote(classes, x)
     assert isinstance(classes.covariances, Full)
-    (k, d), centre = classes.means.shape, lax.stop_gradient(classes.means.mean(0))
+    (k, d), centre = classes.means.shape, classes.means.mean(0)
     u, means = x - centre[None], whitened_means(classes, centre)
     squared = jnp.zeros_like(x[:, :1])
     for s in strips(d):
@@ -112,10 +164,10 @@ def _score_by_expansion(classes: Classes, x: Array, config: XlaConfig) -> Array:
     """Score one block under diagonal covariances, by two products in place of k subtractions."""
     classes, x = promote(classes, x)
     assert isinstance(classes.covariances, Diagonal)
-    scales, centre = classes.covariances.scales, lax.stop_gradient(classes.means.mean(0))[None]
+    scales, centre = classes.covariances.scales, classes.means.mean(0)[None]
     u, offsets = x - centre, (classes.means - centre) * scales
-    squares = rows_times(u * u, jnp.square(scales).T, config)
-    cross = rows_times(u, -2 * (offsets * scales).T, config)
+    squares = config.scoring_product(u * u, jnp.square(scales).T)
+    cross = config.scoring_product(u, -2 * (offsets * scales).T)
     squared = config.barrier(jnp.abs(squares + cross + jnp.square(offsets).sum(1)[None]))
     return from_scores(classes.offsets[None] - squared / 2, classes.output, config)
 
@@ -133,6 +185,9 @@ def expansion_limit(like: Array, d: int) -> float:
 def block_rows(means: Float[Array, "k d"], covariances: Covariances, config: XlaConfig) -> int:
     """Rows a block for :func:`squared_distances`."""
     k, d = means.shape
+    if isinstance(covariances, LowRank):
+        width = max(d, k * covariances.basis.shape[1])
+        return config.block_rows(width, at_once=max(width, d * len(covariances.basis)))
     whitened = d if isinstance(covariances, Diagonal) else d * len(covariances)
     return config.block_rows(in_turn=max(d, k), at_once=max(k, whitened))
 
@@ -142,6 +197,8 @@ def squared_distances(
 ) -> Float[Array, "n k"]:
     """(x − mₖ)ᵀΣₖ⁻¹(x − mₖ) for each row of one block, and each class."""
     k = len(means)
+    if isinstance(covariances, LowRank) and len(covariances.basis) == 1:
+        return low_rank.squared_distances(x, means, covariances)
     if k == 1:
         return _to_one_mean(x, covariances.first(), means[0], config)[:, None]
     if len(covariances) < k:
@@ -157,8 +214,7 @@ def _share_whitening(
     """The same distances under a diagonal covariance a class, with the rows whitened only once."""
     if isinstance(common, Diagonal):
         return x, means, jax.tree.map(lambda a: jnp.broadcast_to(a, means.shape), common)
-    # No mean is smaller than this centre, so subtracting it costs no row a digit.
-    centre = lax.stop_gradient(jnp.clip(0, means.min(0), means.max(0)))[None]
+    centre = central_point(means)[None]
     x, means = (common.first().whiten(a - centre) for a in (x, means))
     return x, means, Diagonal(values=jnp.ones_like(means), scales=jnp.ones_like(means))
 
@@ -166,14 +222,19 @@ def _share_whitening(
 def _to_one_mean(
     x: Block, covariance: Covariances, mean: Float[Array, " d"], config: XlaConfig
 ) -> Float[Array, " n"]:
-    if isinstance(covariance, Full):
-        return _triangular_distances(x, mean, covariance.whiteners, config)
-    return jnp.square(covariance.whiten(x - mean[None])).sum(1)
+    u = x - mean[None]
+    if not isinstance(covariance, Full):
+        return jnp.square(covariance.whiten(u)).sum(1)
+
+    def plain(_: Array, u: Array, whitener: Array) -> Array:
+        return jnp.square(rows_times(u, whitener.T, config)).sum(1)
+
+    triangular = functools.partial(_squared_norms, config=config)
+    return differentiate_as(triangular, plain)(u, covariance.whiteners)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _triangular_distances(x: Array, mean: Array, whitener: Array, config: XlaConfig) -> Array:
-    """‖W(x − m)‖² for each row, skipping what it can of the zeros above W's diagonal."""
+def _squared_norms(u: Block, whitener: Array, config: XlaConfig) -> Float[Array, " n"]:
+    """‖Wu‖² for each row, skipping what it can of the zeros above W's diagonal."""
 
     def in_strips(u: Array, whitener: Array) -> Array:
         whitened = (
@@ -182,30 +243,12 @@ def _triangular_distances(x: Array, mean: Array, whitener: Array, config: XlaCon
         )
         return tiny.total(jnp.square(z).sum(1) for z in whitened)
 
-    if len(mean) > tiny.MAX_FEATURES and isinstance(x.shape[0], int) and len(x) == 1:
+    if len(whitener) <= tiny.MAX_FEATURES:
+        return tiny.unrolled_if_many_problems(in_strips, tiny.squared_norms)(u, whitener)
+    if isinstance(u.shape[0], int) and len(u) == 1:
         # Under vmap, a product of one row would be a slow batch of matrix-vector calls.
-        return jnp.square(config.barrier((whitener * (x - mean[None])).sum(1))).sum(keepdims=True)
-    if len(mean) <= tiny.MAX_FEATURES:
-        return tiny.unrolled_if_many_problems(in_strips, tiny.squared_norms)(
-            x - mean[None], whitener
-        )
-    return in_strips(x - mean[None], whitener)
-
-
-@functools.partial(_triangular_distances.defjvp, symbolic_zeros=True)
-def _(
-    config: XlaConfig, primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[Array, Array]:
-    # One product for each argument that moves, and no need of the whitened rows.
-    (x, mean, whitener), (dx, dmean, dwhitener) = primals, tangents
-    u, terms = x - mean[None], []
-    if not isinstance(dx, SymbolicZero):
-        terms.append((config.scoring_product(u, matmul(whitener.T, whitener)) * dx).sum(1))
-    if not isinstance(dmean, SymbolicZero):
-        terms.append(-(u * matmul(whitener.T, matmul(whitener, dmean))[None]).sum(1))
-    if not isinstance(dwhitener, SymbolicZero):
-        terms.append((moving_product(u, matmul(dwhitener.T, whitener), config) * u).sum(1))
-    return _triangular_distances(x, mean, whitener, config), 2 * tiny.total(terms)
+        return jnp.square(config.barrier((whitener * u).sum(1))).sum(keepdims=True)
+    return in_strips(u, whitener)
 
 
 def _entries(x: Array, config: XlaConfig) -> int:

@@ -3,7 +3,6 @@
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -27,16 +26,25 @@ class _Prepared(NamedTuple):
 
 def run(linear: LinearClasses, X: Array, config: XlaConfig) -> Array:
     """Use the slopes. If some mean is so far away that their terms may cancel, check the result."""
-    squared_norms = linear.squared_norms()
-    return map_blocks_either(
-        xla.too_far_to_expand(squared_norms, X.shape[1]),
-        functools.partial(_by_slopes_and_check, config=config),
-        functools.partial(_by_slopes, config=config),
-        _Prepared(linear.classes, linear.as_affine(), squared_norms.min()),
-        X,
-        config.block_rows(max(linear.slopes.shape)),
-        quick_first=config.steps == "at once",
-    )
+    classes, (k, d) = linear.classes, linear.slopes.shape
+    few_to_whiten = xla.is_small(classes, X) and (X.shape[0] + k) * d * d <= 2**22
+    if few_to_whiten or not xla.may_branch(classes):
+        return xla.run(classes, X, config)
+
+    def score(classes: Classes, X: Array, centre: Array, slopes: Array) -> Array:
+        linear = LinearClasses(classes=classes, centre=centre, slopes=slopes)
+        squared_norms = linear.squared_norms()
+        return map_blocks_either(
+            xla.too_far_to_expand(squared_norms, d),
+            functools.partial(_by_slopes_and_check, config=config),
+            functools.partial(_by_slopes, config=config),
+            _Prepared(classes, linear.as_affine(), squared_norms.min()),
+            X,
+            config.block_rows(max(k, d)),
+            quick_first=config.steps == "at once",
+        )
+
+    return xla.with_derivative(score, classes, X, config, linear.centre, linear.slopes)
 
 
 def _by_slopes(prepared: _Prepared, x: Array, config: XlaConfig) -> Array:
@@ -50,7 +58,7 @@ def _by_slopes_and_check(prepared: _Prepared, x: Array, config: XlaConfig) -> Ar
     matters only beside a small lead. For a row far from every mean, distances would do no better.
     """
     classes, k = prepared.classes, len(prepared.classes.means)
-    if k <= 4 or (not jax.export.is_symbolic_dim(x.shape[0]) and x.size * k <= 2**19):
+    if k <= 4 or xla.is_small(classes, x):
         return xla.score_by_subtraction(classes, x, config)
     scores = config.barrier(map_block(prepared.planes.replace(output="values"), x, config))
     top = scores.max(1)

@@ -1,0 +1,240 @@
+"""The one estimator: from rows or moments to means, factored covariances and a fault.
+
+It first finds the answer, as a constant: one pass, one Cholesky factorisation, and more of each
+only if those leave doubt. It then gives that answer its derivative by one closed form, which has
+no branch or loop on a value and is the same however the answer was found.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from mvjax._core import options as settings
+from mvjax._core import status
+from mvjax._core.compiled import refine_if
+from mvjax._core.records import is_concrete
+from mvjax._core.status import Checks, Status
+from mvjax._core.transforms import differentiate_as, is_traced, valued_as
+from mvjax._estimation import least_squares, wide
+from mvjax._estimation.expectation import Rereadable, RowsByPosterior, sums_about
+from mvjax._estimation.factoring import factor_diagonal, factor_full
+from mvjax._estimation.intensity import Scatters, with_intensity
+from mvjax._estimation.layout import locate
+from mvjax._estimation.problem import Estimate, Factors, Problem, Task
+from mvjax._estimation.products import Products
+from mvjax._estimation.refinement import factor_carefully
+from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
+from mvjax._linalg.arithmetic import diagonal, safe_divide
+from mvjax._linalg.cholesky import whitener_change
+from mvjax._linalg.structures import Diagonal, Full
+from mvjax._passes.class_sums import SumsAbout
+from mvjax._rows.batch import Batch
+from mvjax._rows.staging import HostBatch
+from mvjax.moments import (
+    Moments,
+    about_origin,
+    check_form,
+    diagonal_of,
+    moving_with,
+    pool,
+    summarise,
+)
+
+Options = Regularisation | Blend
+"""How to make covariances of the scatters: as a user's options say, or by a blend that is known."""
+
+
+def estimate(
+    task: Task, options: Options, rows: Rereadable | None, scatters: Scatters | None = None
+) -> Estimate:
+    """Estimate from ``rows``, from their ``scatters`` by class, or from both."""
+    if isinstance(options, Regularisation):
+        if scatters is None and needs_scatters(task, options, rows):
+            assert isinstance(rows, Batch | HostBatch)
+            scatters = scatters_for(task, options, rows)
+        if isinstance(options.shrinkage, str) and scatters is not None:
+            options = resolve_shrinkage(task, options, rows, scatters)
+        if isinstance(scatters, wide.WideScatter):
+            return wide.estimate_in_span(scatters, options.without_plain_zeros(), estimate)
+        if is_traced((options, rows, scatters)):  # a bare call compiles once, for all values
+            options = options.without_plain_zeros()
+    assert not isinstance(scatters, wide.WideScatter)
+    if isinstance(rows.rows if isinstance(rows, RowsByPosterior) else rows, HostBatch):
+        find = functools.partial(_find, rows=rows)
+        return differentiate_as(find, functools.partial(_closed_form, rows=None))(
+            task, options, scatters
+        )
+    return differentiate_as(_find, _closed_form)(task, options, scatters, rows)
+
+
+def needs_scatters(task: Task, options: Regularisation, rows: Rereadable | None) -> bool:
+    """Whether the rows must be summarised before the estimator's own first pass."""
+    if not isinstance(rows, Batch):
+        return True
+    return isinstance(options.shrinkage, str) or _takes_low_rank(task, options, rows)
+
+
+def scatters_for(task: Task, options: Regularisation, rows: Batch | HostBatch) -> Scatters:
+    """The moments that ``task`` needs or, for regularised wide rows, their low-rank form."""
+    if _takes_low_rank(task, options, rows):
+        return wide.wide_scatter(Batch._make(rows), task.n_classes, task.pooled)
+    return summarise(rows, task.n_classes, diagonal=task.diagonal, pooled=task.pooled)
+
+
+def resolve_shrinkage(
+    task: Task, options: Regularisation, rows: Rereadable | None, scatters: Scatters
+) -> Regularisation:
+    """``options``, with a named shrinkage replaced by its intensity for ``scatters``."""
+    shrunk = _in_form(task, scatters) if isinstance(scatters, Moments) else scatters
+    return with_intensity(options, shrunk, None if isinstance(rows, RowsByPosterior) else rows)
+
+
+def _takes_low_rank(task: Task, options: Regularisation, rows: Batch | HostBatch) -> bool:
+    return not (task.diagonal or task.n_targets) and wide.is_wide(rows) and options.suits_low_rank
+
+
+def _find(
+    task: Task, options: Options, moments: Moments | None, rows: Rereadable | None
+) -> Estimate:
+    """The answer. It is compiled in stages, so a bare call compiles care only if it needs it."""
+    unread = rows if moments is None else None
+    found, needs_care = _first_attempt(task, options, moments, unread, rows is not None)
+    if needs_care is None:
+        return found
+    first = found.factors
+    if rows is not None and task.refinements:
+        return found._replace(factors=factor_carefully(first, found.problem, rows, task))
+    if rows is not None and not is_concrete(needs_care):  # both arms must give the same arrays
+        assert first.products is not None
+        first = first._replace(products=first.products.in_identity_frame())
+    return found._replace(
+        factors=refine_if(needs_care, factor_carefully, first, found.problem, rows, task)
+    )
+
+
+@functools.partial(jax.jit, static_argnames="can_reread")
+def _first_attempt(
+    task: Task, options: Options, moments: Moments | None, rows: Batch | None, can_reread: bool
+) -> tuple[Estimate, Bool[Array, ""] | None]:
+    """The answer from one pass and one factorisation; and whether it needs care, if it may."""
+    if moments is None:
+        assert rows is not None
+        moments = summarise(rows, task.n_classes, diagonal=task.diagonal, pooled=task.pooled)
+    moments = _in_form(task, moments)
+    problem, causes = _pose(task, options, diagonal_of(moments))
+    if task.diagonal:
+        variances, checks = _diagonal(task, problem)
+        factors = Factors(variances, status.first(moments.fault, causes, checks))
+        return Estimate(problem, factors, jnp.array(False)), None
+
+    products, solution = Products.of_moments(moments, task.n_targets), None
+    matrices = problem.blend.covariances(products.scatter)
+    structure, null_space, doubts, checks = factor_full(matrices, problem.layout)
+    if task.n_targets:
+        solution = least_squares.solve(problem, products, structure.whiteners[0])
+        doubts = least_squares.with_doubts(doubts, structure, solution)
+    may_refine = settings.current().refine or task.refinements > 0
+    unresolved = [] if may_refine else status.flag_class(doubts.unresolved, Status.UNRESOLVED)
+    fault = status.first(moments.fault, causes, checks, unresolved)
+    # Care also shows whether a singular class is the effect of a singular pooled covariance.
+    mendable = (fault[0] == 0) | (fault[0] == Status.SINGULAR_CLASS.value)
+    doubtful = status.anywhere(doubts.improvable) & (
+        mendable | (fault[0] == Status.UNRESOLVED.value)
+    )
+    found = Estimate(problem, Factors(structure, fault, null_space, products, solution), doubtful)
+    if not may_refine:
+        return found, None
+    return found, doubtful if can_reread else status.anywhere(doubts.unresolved) & mendable
+
+
+@jax.jit
+def _closed_form(
+    found: Estimate, task: Task, options: Options, moments: Moments | None, rows: Rereadable | None
+) -> Estimate:
+    """A function with the answer's derivative at ``found``, as `differentiate_as` wants one.
+
+    With A = W dΣ Wᵀ, a log-determinant changes by tr A, and a whitener by −Φ(A)W. After a second
+    pass, A is summed from rows that are whitened first, so they are never squared as given.
+    """
+    structure, _, _, products, solution = factors = found.factors
+    if rows is not None and (moments is None or (products and products.basis)):
+        moments, products = _about_the_answer(found, task, rows)
+    else:
+        assert moments is not None
+        moments = _in_form(task, moments)
+        products = products and Products.of_moments(moments, task.n_targets)
+    problem, _ = _pose(task, options, diagonal_of(moments))
+    if products is None:
+        factors = factors._replace(structure=_diagonal(task, problem)[0])
+        return found._replace(problem=problem, factors=factors)
+
+    assert isinstance(structure, Full)
+    if solution is not None:
+        whitener = structure.whiteners[0]
+        solution = least_squares.closed_form(solution, found.problem, whitener, problem, products)
+    change = problem.blend.along(structure.whiteners, products)
+    structure = structure.replace(
+        matrices=problem.blend.covariances(products.as_given()),
+        whiteners=whitener_change(structure.whiteners, change),
+        log_dets=diagonal(change).sum(1),
+    )
+    factors = factors._replace(structure=structure, solution=solution)
+    if products.basis or not (factors.products and factors.products.basis):
+        factors = factors._replace(products=products)
+    return found._replace(problem=problem, factors=factors)
+
+
+def _about_the_answer(
+    found: Estimate, task: Task, rows: Rereadable
+) -> tuple[Moments, Products | None]:
+    """The diagonal moments and the products that were found, as functions of the rows."""
+    moments, products = found.problem.moments, found.factors.products
+    frame = products and products.frame
+    about = SumsAbout(centres=moments.mean, frame=frame, diagonal=task.diagonal, pooled=task.pooled)
+    sums = sums_about(about, rows)
+    first, squares = sums.first, sums.second
+    if products is not None:
+        products = jax.tree.map(valued_as, products, products.from_sums(sums, None))
+        d, squares = products.scatter.shape[-1], diagonal(products.as_given())
+        if task.n_targets:
+            of_targets = least_squares.of_given_targets(products, first)
+            first, squares = (
+                jnp.concatenate(parts, 1)
+                for parts in zip((first[:, :d], squares), of_targets, strict=True)
+            )
+    first = first if task.centred else jnp.zeros_like(first)
+    return moving_with(moments, sums._replace(first=first, second=squares)), products
+
+
+def _in_form(task: Task, moments: Moments) -> Moments:
+    """Class moments, with no more in them than ``task`` uses."""
+    check_form(moments, classes=True, full=not task.diagonal)
+    if moments.pooled and not task.pooled:
+        raise ValueError("This kind needs each class's scatter: use pooled=False.")
+    moments = diagonal_of(moments) if task.diagonal else moments
+    moments = pool(moments) if task.pooled else moments
+    return moments if task.centred else about_origin(moments)
+
+
+def _pose(task: Task, options: Options, moments: Moments) -> tuple[Problem, Checks]:
+    """The problem for some diagonal class moments, and the checks of its options."""
+    d = moments.mean.shape[1] - task.n_targets
+    layout = locate(moments.weight, moments.mean[:, :d])
+    if isinstance(options, Blend):
+        return Problem(moments, layout, options), []
+    blend, checks = blend_of(moments, options)
+    if task.n_targets:
+        blend = blend._replace(added=safe_divide(blend.added, moments.weight))
+    return Problem(moments, layout, blend), checks
+
+
+def _diagonal(task: Task, problem: Problem) -> tuple[Diagonal, Checks]:
+    if task.covariance == "identity":
+        ones = jnp.ones_like(problem.layout.means[:1])
+        return Diagonal(values=ones, scales=ones), []
+    variances = problem.blend.variances(problem.moments.scatter)
+    if task.covariance == "spherical":
+        variances = jnp.broadcast_to(variances.mean(1, keepdims=True), variances.shape)
+    return factor_diagonal(variances, problem.layout)

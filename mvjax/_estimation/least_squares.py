@@ -1,0 +1,127 @@
+"""Regressing targets on the features, given the whitener of their penalised covariance.
+
+Forming XᵀX squares the condition number. But in the frame of a second pass, the products of the
+roughly whitened rows and of the residuals are well conditioned, and solving from those corrects the
+first solution. This is the shifted Cholesky QR factorisation of Fukaya et al. (2020), with
+iterative refinement.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from mvjax._core.dtypes import epsilon
+from mvjax._estimation.factoring import Doubts
+from mvjax._estimation.problem import Problem, Solution
+from mvjax._estimation.products import Products, Targets
+from mvjax._linalg import rank
+from mvjax._linalg.arithmetic import matmul, safe_divide
+from mvjax._linalg.structures import Full
+
+
+def solve(problem: Problem, products: Products, whitener: Float[Array, "d d"]) -> Solution:
+    """One Newton step from the slopes behind ``products``. ``whitener`` is in their basis."""
+    targets, d, weight = _targets(products), len(whitener), problem.moments.weight[0]
+    slope = safe_divide(targets.cross, weight)
+    if targets.coef is not None and products.basis is not None:
+        slope -= matmul(products.basis.forward[0], _penalty(problem) * targets.coef)
+    in_basis = step = matmul(whitener.T, matmul(whitener, slope))
+    if products.basis is not None:
+        step = matmul(products.basis.forward[0].T, in_basis)
+    level = problem.moments.mean[0, d:] + (targets.shift - matmul(targets.row_shift, step))
+    return Solution(
+        coef=step if targets.coef is None else targets.coef + step,
+        level=level,
+        residual_ss=jnp.maximum(_squares_after(in_basis, products), 0),
+        total_ss=problem.moments.scatter[0, d:],
+    )
+
+
+def closed_form(
+    found: Solution,
+    at: Problem,
+    whitener: Float[Array, "d d"],
+    problem: Problem,
+    products: Products,
+) -> Solution:
+    """The solution's derivative: Σ⁻¹ times the change in the normal equations at ``found``."""
+    targets, d, weight = _targets(products), len(whitener), at.moments.weight[0]
+    step = _in_basis(found.coef if targets.coef is None else found.coef - targets.coef, products)
+    cross = targets.cross - matmul(products.scatter[0], step)
+    ridge = _penalty(problem) * problem.moments.weight[0]
+    whitened = matmul(products.coordinates(whitener[None])[0], cross)
+    coef = matmul(whitener.T, whitened - ridge * matmul(whitener, found.coef)) / weight
+    by_slopes = -2 * _penalty(at) * weight * (found.coef * coef).sum(0)
+    return Solution(
+        coef=coef,
+        level=problem.moments.mean[0, d:],
+        residual_ss=_squares_after(step, products) + by_slopes,
+        total_ss=problem.moments.scatter[0, d:],
+    )
+
+
+def of_given_targets(products: Products, first: Float[Array, "1 e"]) -> tuple[Array, Array]:
+    """The first sums and the squares of the targets themselves, from those of their residuals."""
+    targets, d = _targets(products), products.scatter.shape[-1]
+    if targets.coef is None:
+        return first[:, d:], targets.squares[None]
+    squares = _squares_after(-_in_basis(targets.coef, products), products)
+    return first[:, d:] + matmul(first[:, :d], targets.coef), squares[None]
+
+
+def with_doubts(doubts: Doubts, structure: Full, solution: Solution) -> Doubts:
+    """Slopes lose digits sooner than densities do, and so does a small residual sum of squares."""
+    unresolved = doubts.unresolved | is_past_one_pass(structure)
+    from_a_small_difference = (solution.residual_ss < 1e-4 * solution.total_ss).any()
+    return Doubts(unresolved | (inflation(structure) > 100) | from_a_small_difference, unresolved)
+
+
+def inflation(structure: Full) -> Float[Array, "1 d"]:
+    """The variance that each whitened coordinate is made of. The largest is the condition number."""
+    return rank.noise_share(structure.whiteners, jnp.abs(structure.variances))
+
+
+def is_past_one_pass(structure: Full) -> Bool[Array, "1 d"]:
+    """Whether one pass leaves the slopes fewer than a third of their digits."""
+    noise = rank.resolution(structure.variances) / 8 * inflation(structure)
+    return ~(noise <= rank.tolerable_share(noise))
+
+
+def negligible_penalty(problem: Problem, products: Products) -> Float[Array, "1 d"]:
+    """The penalty on each column beside whose variance it is too small to count toward the rank.
+
+    Rounding, and not such a penalty, would decide how redundant columns share their slope.
+    """
+    d, penalty = products.scatter.shape[-1], _penalty(problem)
+    variances = problem.blend.mix(problem.moments.scatter[:, :d])
+    return jnp.where(penalty > epsilon(variances) ** 0.5 * variances, 0, penalty)
+
+
+def depends_on_null(
+    directions: rank.Directions, products: Products, weight: Float[Array, " 1"]
+) -> Bool[Array, ""]:
+    """Whether a target correlates with a null direction, which then is small and not redundant."""
+    targets, null = _targets(products), directions.is_null[:, None]
+    explained = jnp.square(matmul(directions.rows, targets.cross / weight[0]))
+    by_tilt = (jnp.where(null, 0, explained) * directions.noise[:, None]).sum(0)
+    by_rounding = rank.resolution(directions.noise) * targets.squares / weight[0]
+    return (null & (explained > (by_tilt + by_rounding)[None])).any()
+
+
+def _targets(products: Products) -> Targets:
+    assert products.targets is not None
+    return products.targets
+
+
+def _penalty(problem: Problem) -> Float[Array, ""]:
+    """The ridge, on the scale of the covariance."""
+    return problem.blend.added[0, 0]
+
+
+def _in_basis(coef: Float[Array, "d t"], products: Products) -> Float[Array, "d t"]:
+    return products.coordinates(coef.T[None])[0].T
+
+
+def _squares_after(step: Float[Array, "d t"], products: Products) -> Float[Array, " t"]:
+    """The residuals' sums of squares, once the slopes have moved by ``step`` in the basis."""
+    targets = _targets(products)
+    return targets.squares - (step * (2 * targets.cross - matmul(products.scatter[0], step))).sum(0)

@@ -1,0 +1,93 @@
+"""What the estimator is asked, what it makes of that, and what it gives back."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import jax
+from jaxtyping import Array, Bool, Float
+
+from mvjax._core.status import Fault
+from mvjax._estimation.layout import Layout
+from mvjax._estimation.products import Products
+from mvjax._estimation.regularisation import Blend
+from mvjax._linalg.structures import Covariances
+from mvjax.moments import Moments
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What a model needs estimated. The defaults are those of one normal.
+
+    Attributes:
+        covariance: Its structure. With ``"identity"``, only the means are estimated.
+        pooled: Whether the classes share one scatter.
+        centred: Whether rows are measured from their means, and not from the origin.
+        orthogonal: Whether a row off a singular covariance's subspace is projected on it
+            orthogonally, as by a pseudo-inverse. Otherwise the projection is free of units.
+        n_targets: How many columns, after the features, are regressed on them. The ridge is then
+            a penalty on the slopes, and so is added to the scatter and not to the covariance.
+        refinements: How often to read the rows again in any case, and not only if in doubt.
+    """
+
+    n_classes: int = 1
+    covariance: Literal["full", "diagonal", "spherical", "identity"] = "full"
+    pooled: bool = True
+    centred: bool = True
+    orthogonal: bool = False
+    n_targets: int = 0
+    refinements: int = 0
+
+    @property
+    def diagonal(self) -> bool:
+        """Whether variances are all that it needs of the scatters."""
+        return self.covariance != "full"
+
+
+class Solution(NamedTuple):
+    """The least-squares slopes, the prediction at the mean row, and the sums of squares."""
+
+    coef: Float[Array, "d t"]
+    level: Float[Array, " t"]
+    residual_ss: Float[Array, " t"]
+    total_ss: Float[Array, " t"]
+
+
+class Problem(NamedTuple):
+    """The covariances to factor: a blend of scatters, about the means of a layout.
+
+    Attributes:
+        moments: The diagonal moments of the classes, targets included.
+    """
+
+    moments: Moments
+    layout: Layout
+    blend: Blend
+
+
+class Factors(NamedTuple):
+    """Factored covariances, and what was found on the way.
+
+    Attributes:
+        null_space: For full covariances, the directions left out, as the rows that the whiteners
+            leave at zero. They are orthonormal once the columns are standardised.
+        products: For full covariances, the sums that they were factored from.
+    """
+
+    structure: Covariances
+    fault: Fault
+    null_space: Float[Array, "d d"] | None = None
+    products: Products | None = None
+    solution: Solution | None = None
+
+
+class Estimate(NamedTuple):
+    """The estimator's answer.
+
+    Attributes:
+        doubtful: Whether one pass left so much noise that reading the rows again would help.
+    """
+
+    problem: Problem
+    factors: Factors
+    doubtful: Bool[Array, ""]

@@ -1,0 +1,61 @@
+"""Format 2's low-rank covariances, factored again in the basis that format 3 stores."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from mvjax._core import options, status
+from mvjax._core.records import Struct
+from mvjax._core.status import Fault
+from mvjax._estimation import wide
+from mvjax._estimation.estimator import estimate
+from mvjax._linalg.low_rank import LowRank
+
+
+class LowRankOfFormat2(Struct):
+    """Σ = diag(floors) + FᵀF, with F the rows times their scales. The last three fields are spare."""
+
+    rows: Float[Array, "r d"]
+    row_scales: Float[Array, "#k r"]
+    floors: Float[Array, "#k d"]
+    scales: Float[Array, "#k d"]
+    inner: Float[Array, "#k r r"]
+    diagonals: Float[Array, "#k d"]
+    log_dets: Float[Array, "#k"]
+
+
+# Any: a file may hold anything.
+def migrated(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a normal or a classifier, or of a stack of them, as this release holds them."""
+    if not isinstance(old := fields.get("structure"), LowRankOfFormat2):
+        return fields
+    means = fields["means"] if "means" in fields else fields["mean"][..., None, :]
+    factor = functools.partial(_factor, in_proportion=_are_in_proportion(old))
+    for _ in old.rows.shape[:-2]:
+        factor = jax.vmap(factor)  # type: ignore[assignment]
+    with options.options(refine=True):
+        structure, fault = factor(old, means, jnp.asarray(fields["fault"], jnp.int32))
+    return fields | {"structure": structure, "fault": fault.astype(fields["fault"].dtype)}
+
+
+def _are_in_proportion(old: LowRankOfFormat2) -> bool:
+    """Whether the classes' floors differ by a factor alone, and so can share a basis."""
+    scales = np.asarray(old.scales, float)
+    shapes = scales / np.maximum(scales.max(-1, keepdims=True), np.finfo(float).tiny)
+    tolerance = 8 * float(jnp.finfo(old.scales.dtype).eps)
+    return np.allclose(shapes, shapes[..., :1, :], rtol=tolerance, atol=0)
+
+
+def _factor(
+    old: LowRankOfFormat2, means: Array, fault: Fault, in_proportion: bool
+) -> tuple[LowRank, Fault]:
+    scales = old.scales[:1] if in_proportion else old.scales
+    levels = (old.floors * jnp.square(scales)).max(1)
+    unfactored = wide.in_span(old.rows, jnp.square(old.row_scales), levels, scales, means)
+    structure, checks = wide.whitened(unfactored, wide.solve_in_span(unfactored, estimate))
+    fault = status.first(fault, checks)
+    return structure.replace(log_dets=status.nan_if_faulty(fault, structure.log_dets)), fault
