@@ -1,3 +1,5 @@
+import functools
+import logging
 import warnings
 
 import jax
@@ -12,6 +14,8 @@ from support import IRIS, WEIGHTS, blobs, check_derivatives, close, log_joint, r
 
 import mvjax as mv
 from mvjax import mixture
+from mvjax._estimation.regularisation import Regularisation
+from mvjax._rows.batch import Batch
 from mvjax.estimators import GaussianMixture
 
 KEY = jax.random.key(0)
@@ -25,6 +29,15 @@ def plain_step(X, weights, means, covariances):
     means = np.array([np.average(X, 0, s) for s in shares])
     covariances = np.array([np.cov(X.T, aweights=s, ddof=0) for s in shares])
     return (shares.mean(1), means, covariances), special.logsumexp(joint, axis=1).mean()
+
+
+def plain_fit(X, start, tol):
+    """The means that EM reaches from ``start``, and the mean log-density before each step."""
+    parameters, history = jax.device_get((start.weights, start.means, start.covariances)), [-np.inf]
+    while len(history) < 2 or abs(history[-1] - history[-2]) >= tol:
+        parameters, likelihood = plain_step(X, *parameters)
+        history.append(likelihood)
+    return parameters[1], history[1:]
 
 
 def test_a_weighted_step_is_the_textbook_one():
@@ -74,6 +87,74 @@ def test_the_wrapper_follows_scikit_learn_from_the_same_start(covariance_type, s
             for m in (GaussianMixture, reference.GaussianMixture)
         )
     close(ours.covariances_, theirs.covariances_, 1e-7)
+
+
+@pytest.mark.parametrize("way", ["bare", "jit", "no_refining", "memory_map"])
+def test_every_way_to_run_the_loop_stops_where_the_textbook_does(way, tmp_path):
+    X = IRIS + np.random.default_rng(0).uniform(-0.05, 0.05, IRIS.shape)
+    starts = [mixture.init(key, X, 4, smoothing=0.0) for key in jax.random.split(KEY, 3)]
+    runs = [plain_fit(X, start, 1e-3) for start in starts]
+    assert len({len(history) for _, history in runs}) > 1
+    means, history = max(runs, key=lambda run: run[1][-1])
+
+    fit = functools.partial(mixture.fit, n_components=4, n_init=3, smoothing=0.0)
+    if way == "memory_map":
+        np.save(tmp_path / "rows.npy", X)
+        X = np.load(tmp_path / "rows.npy", mmap_mode="r")
+    with mv.options(refine=way != "no_refining"):
+        model = (jax.jit(fit) if way == "jit" else fit)(KEY, X)
+    assert (model.n_iter, model.converged) == (len(history), True)
+    close(model.means, means)
+    close(model.log_likelihood, history[-1])
+
+
+def test_a_start_that_collapses_gives_way_to_one_that_does_not():
+    rows = np.r_[IRIS[:-2], START[1][[2, 2]] + 30]
+    far = mixture.from_parameters(START[0], START[1] + [[0], [0], [30]], START[2])
+    starts = [far, mixture.from_parameters(START[0], START[1] - [[1e3], [1e3], [0]], START[2])]
+    task = mixture.Task(Batch.checked(rows), Regularisation(), 1e-3)
+    seen = []
+    best = mixture.likeliest_run(starts.__getitem__, [0, 1], task, 9, seen.append)
+    assert [run.model.status for run in seen[:3]] == [0, mv.Status.SINGULAR_CLASS, 0]
+    assert best.model.status == 0
+    close(best.model.means[2], rows.mean(0))
+
+
+def test_without_refining_the_loop_does_not_branch():
+    def program():
+        model = mixture.from_parameters(*START[:2], np.ones((3, 4)), kind="naive_bayes")
+
+        def run(X):
+            task = mixture.Task(Batch.checked(X), Regularisation(), 1e-3)
+            return mixture.likeliest_run(lambda _: model, [KEY], task, 7).model
+
+        return str(jax.make_jaxpr(run)(IRIS))
+
+    assert " cond[" in program()
+    with mv.options(refine=False):
+        assert " cond[" not in program()
+        assert " while[" not in program()
+
+
+def test_a_bare_fit_compiles_only_the_stages_of_its_start_and_one_step(caplog):
+    X = IRIS[:149]
+    mixture.step(mixture.init(KEY, X, 2), X)
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        assert mixture.fit(KEY, X, 2, max_iter=5, tol=0.0).n_iter == 5
+    compiled = [message for message in caplog.messages if message.startswith("Compiling")]
+    assert all("split_key" in message for message in compiled)
+
+
+def test_the_wrapper_prints_its_progress_and_goes_on_from_a_converged_fit(capsys):
+    options = {"warm_start": True, "random_state": 0, "verbose_interval": 2}
+    ours = GaussianMixture(3, verbose=1, **options).fit(IRIS)
+    theirs = reference.GaussianMixture(3, **options).fit(IRIS)
+    assert capsys.readouterr().out.splitlines() == [
+        f"  Iteration {i}: mean log-density {theirs.lower_bounds_[i - 1]:.5f}"
+        for i in range(2, theirs.n_iter_ + 1, 2)
+    ]
+    close(ours.fit(IRIS).lower_bounds_, theirs.fit(IRIS).lower_bounds_, 1e-7)
+    assert (ours.n_iter_, ours.converged_) == (theirs.n_iter_, True)
 
 
 def test_the_wrapper_keeps_the_likeliest_start():

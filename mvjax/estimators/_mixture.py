@@ -1,5 +1,6 @@
 """scikit-learn's Gaussian mixture."""
 
+import functools
 from typing import Literal, Self, get_args
 
 import jax
@@ -160,12 +161,15 @@ class GaussianMixture(DensityMixin, Estimator):
                 "warm_start goes on from the last fit, which had another covariance_type or "
                 "n_components. Set warm_start=False to start anew."
             )
-        rng = check_random_state(self.random_state)
+        seeds = [check_random_state(self.random_state)] * (1 if earlier else self.n_init)
+        task = mixture.Task(rows, self._options(), float(self.tol))
+        start_from = functools.partial(self._start, earlier, rows)
         with self._precision_scope():
-            starts = [earlier] if earlier else (self._start(rows, rng) for _ in range(self.n_init))
-            runs = [self._run(start, rows) for start in starts]
-            model, self.lower_bounds_ = max(runs, key=lambda run: float(run[0].log_likelihood))
+            model, history = mixture.likeliest_run(
+                start_from, seeds, task, self.max_iter, self._watch
+            )
             self._set_model(model, final=True)
+        self.lower_bounds_ = [float(bound) for bound in jax.device_get(history)]
         self.n_iter_, self.lower_bound_ = len(self.lower_bounds_), float(model.log_likelihood)
         self.converged_ = bool(model.converged)
         if self.max_iter and not self.converged_:
@@ -228,19 +232,19 @@ class GaussianMixture(DensityMixin, Estimator):
         spherical = self.covariance_type == "spherical"
         return Regularisation.given(shrinkage=float(spherical), ridge=float(self.reg_covar))
 
-    def _run(self, model: Mixture, rows: HostBatch) -> tuple[Mixture, list[float]]:
-        """EM from ``model``, and the mean log-density before each step."""
-        bounds: list[float] = []
-        self._raise_if_faulty(model)
-        while len(bounds) < self.max_iter and not (bounds and model.converged):
-            model = mixture.advance(model, rows, self._options(), float(self.tol))
-            self._raise_if_faulty(model)
-            bounds.append(float(model.log_likelihood))
-            if self.verbose and len(bounds) % self.verbose_interval == 0:
-                print(f"  Iteration {len(bounds)}: mean log-density {bounds[-1]:.5f}")
-        return model, bounds
+    def _watch(self, run: mixture.Run) -> None:
+        """Raise for a fault in any run, as scikit-learn does, and print progress if asked."""
+        self._raise_if_faulty(run.model)
+        steps = len(run.history)
+        if self.verbose and steps and steps % self.verbose_interval == 0:
+            print(f"  Iteration {steps}: mean log-density {float(run.history[-1]):.5f}")
 
-    def _start(self, rows: HostBatch, rng: np.random.RandomState) -> Mixture:
+    def _start(
+        self, earlier: Mixture | None, rows: HostBatch, rng: np.random.RandomState
+    ) -> Mixture:
+        """The ``earlier`` fit; or else the given parameters, with the rest from a drawn start."""
+        if earlier:
+            return earlier.replace(converged=jax.device_put(np.False_))
         kind = _KINDS[self.covariance_type]
         given = {"weights": self.weights_init, "means": self.means_init}
         if self.precisions_init is not None:
@@ -283,8 +287,7 @@ class GaussianMixture(DensityMixin, Estimator):
         return each[0] if self.covariance_type == "tied" else each
 
     def _n_parameters(self) -> int:
-        shrinkage = float(self.covariance_type == "spherical")
-        return int(mixture.count_parameters(self.model_.components, shrinkage))
+        return int(mixture.count_parameters(self.model_.components, self._options()))
 
 
 def _has_no_label(_: object, labels: NumpyOrJax) -> NumpyOrJax:

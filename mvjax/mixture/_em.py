@@ -1,19 +1,22 @@
 """Expectation-maximisation."""
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mvjax._core import checks, status
 from mvjax._core.checks import Rows, Weights
-from mvjax._core.compiled import borrows_arrays, compiled
+from mvjax._core.compiled import as_jit_argument, borrows_arrays
 from mvjax._core.dtypes import epsilon
-from mvjax._core.status import Fault
+from mvjax._core.options import current
+from mvjax._core.sharded_batches import call_batching_on_shards
 from mvjax._core.transforms import varying_like, worst_case
 from mvjax._estimation.expectation import Expected, RowsByPosterior, expect
 from mvjax._estimation.regularisation import Regularisation
@@ -22,9 +25,31 @@ from mvjax._passes.distances import Classes
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch, rows_to_stream
 from mvjax.discriminant import Discriminant, Kind, form_of
-from mvjax.mixture._model import Mixture, of_moments
-from mvjax.mixture._start import start
+from mvjax.mixture._model import Mixture, components_of, count_parameters
+from mvjax.mixture._start import split_key, start
 from mvjax.moments import Moments
+
+Seed = TypeVar("Seed")
+
+
+class Task(NamedTuple):
+    """What every step of a fit shares. A change of less than ``tol`` counts as convergence."""
+
+    rows: Batch | HostBatch
+    options: Regularisation
+    tol: ArrayLike = 0.0
+
+
+class Run(NamedTuple):
+    """EM from one start.
+
+    Attributes:
+        model: The mixture that it has reached.
+        history: The rows' mean log-density before each step. A scan leaves it empty.
+    """
+
+    model: Mixture
+    history: list[Array]
 
 
 @borrows_arrays
@@ -58,7 +83,7 @@ def fit(
         shrinkage, ridge: As in :func:`mvjax.discriminant.fit`, at every step.
         smoothing: Last, each variance gains this share of its column's variance within components,
             and this share squared of its overall variance.
-        n_init: How many starts to run, under ``vmap``. The likeliest result is kept.
+        n_init: How many starts to run. The likeliest result is kept.
         max_iter: The most steps to take. Reverse-mode derivatives go through those taken.
         tol: Stop once the mean log-density changes by less than this; 0 takes every step.
 
@@ -72,15 +97,14 @@ def fit(
     checks.whole_number("max_iter", max_iter, 1)
     rows = rows_to_stream(X, weights)
     options = Regularisation.given(shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
-    if isinstance(rows, Batch):
-        return _fit_on_device(key, rows, options, tol, n_components, kind, n_init, max_iter)
-    runs = []
-    for own_key in jax.random.split(key, n_init):
-        model = start(own_key, rows, n_components, kind, options)
-        while model.n_iter < max_iter and not _is_finished(model):
-            model = advance(model, rows, options, tol)
-        runs.append(model)
-    return _likeliest(jax.tree.map(lambda *each: jnp.stack(each), *runs))
+
+    def from_key(key: PRNGKeyArray, task: Task) -> Mixture:
+        start_from = functools.partial(
+            start, rows=task.rows, k=n_components, kind=kind, options=task.options
+        )
+        return likeliest_run(start_from, split_key(key, int(n_init)), task, int(max_iter)).model
+
+    return call_batching_on_shards(from_key, key, Task(rows, options, as_jit_argument(tol)))
 
 
 @borrows_arrays
@@ -109,21 +133,101 @@ def step(
     True
     """
     options = Regularisation.given(shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
-    result = advance(model, rows_to_stream(X, weights), options, 0.0)
+    result = call_batching_on_shards(_advance, model, Task(rows_to_stream(X, weights), options))
     return result, result.log_likelihood
 
 
-def advance(
-    model: Mixture, rows: Batch | HostBatch, options: Regularisation, tol: ArrayLike
-) -> Mixture:
-    """:func:`step`, for rows that have been checked, noting whether it has converged."""
-    kind = model.components.kind
-    labelled = RowsByPosterior(rows, _joint_classes(model.components, np.zeros(rows.X.shape[1:])))
-    moments, log_likelihood = _conclude(expect(labelled, **form_of(kind)._asdict()), model.fault)
-    return _follow(model, of_moments(moments, labelled, kind, options), log_likelihood, tol)
+def likeliest_run(
+    start_from: Callable[[Seed], Mixture],
+    seeds: Sequence[Seed],
+    task: Task,
+    max_iter: int,
+    watch: Callable[[Run], None] = lambda run: None,
+) -> Run:
+    """Run EM from ``start_from(seed)`` for each seed, and keep the likeliest run with no fault.
+
+    Rows on the host, and values that are not traced, are stepped in Python: only the stages that
+    the data needs are compiled, and ``watch`` is shown each run at its start and after every step.
+    Otherwise, or if the host may not wait for a value, the steps are a scan.
+    """
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((seeds, task)))
+    in_python = isinstance(task.rows, HostBatch) or (current().refine and not traced)
+
+    def run_from(seed: Seed) -> Run:
+        run = Run(start_from(seed), [])
+        if not in_python:
+            return Run(_scan(run.model, task, max_iter), [])
+        watch(run)
+        while len(run.history) < max_iter and not _is_finished(run.model):
+            model = _advance(run.model, task)
+            run.history.append(model.log_likelihood)
+            run = Run(model, run.history)
+            watch(run)
+        return run
+
+    if len(seeds) == 1:
+        return run_from(seeds[0])
+    if in_python:
+        runs = [run_from(seed) for seed in seeds]
+        best = _likeliest([r.model.fault for r in runs], [r.model.log_likelihood for r in runs])
+        return runs[jax.device_get(best)]
+    stack = jax.vmap(run_from)(jax.tree.map(lambda *each: jnp.stack(each), *seeds))
+    best = _likeliest(stack.model.fault, stack.model.log_likelihood)
+    return jax.tree.map(lambda a: a[best], stack)
 
 
-@compiled()
+@functools.partial(jax.jit, static_argnames="max_iter")
+def _scan(first: Mixture, task: Task, max_iter: int) -> Mixture:
+    """Take ``max_iter`` steps, in which a mixture that is finished stays as it is."""
+
+    @jax.checkpoint
+    def unless_finished(model: Mixture) -> Mixture:
+        stay = functools.partial(jnp.where, _is_finished(model))
+        return jax.tree.map(stay, model, _advance(model, task))
+
+    def one_step(model: Mixture, _: None) -> tuple[Mixture, None]:
+        if not current().refine:
+            return unless_finished(model), None
+        # The branch only saves work: under vmap, the step runs while any mixture needs it.
+        needed = worst_case(jnp.logical_not(_is_finished(model)))
+        return lax.cond(needed, unless_finished, lambda m: m, model), None
+
+    return lax.scan(one_step, varying_like(first, first.means), length=max_iter)[0]
+
+
+def _is_finished(model: Mixture) -> Bool[ArrayLike, ""]:
+    # Values that can be read are compared on the host, which compiles nothing. Tracers pass as is.
+    converged, fault = jax.device_get((model.converged, model.fault))
+    return converged | (fault[0] != 0)
+
+
+@jax.jit
+def _likeliest(faults: Array | list[Array], log_likelihoods: Array | list[Array]) -> Int[Array, ""]:
+    usable = jnp.asarray(faults)[:, 0] == 0
+    return jnp.where(usable, jnp.asarray(log_likelihoods), -jnp.inf).argmax()
+
+
+def _advance(model: Mixture, task: Task) -> Mixture:
+    """The mixture after one more step."""
+    # Host rows go a chunk at a time, so no one program can hold their E step.
+    e_step = _e_step if isinstance(task.rows, HostBatch) else _compiled_e_step
+    classes, moments, stepped = e_step(model, task)
+    labelled = RowsByPosterior(task.rows, classes)
+    components = components_of(moments, labelled, model.components.kind, task.options)
+    return stepped.replace(components=components, fault=components.fault)
+
+
+def _e_step(model: Mixture, task: Task) -> tuple[Classes, Moments, Mixture]:
+    classes = _joint_classes(model.components, np.zeros(task.rows.X.shape[1:]))
+    form = form_of(model.components.kind)._asdict()
+    expected = expect(RowsByPosterior(task.rows, classes), **form)
+    return classes, *_conclude(expected, model, task.options, task.tol)
+
+
+_compiled_e_step = jax.jit(_e_step)
+
+
+@jax.jit
 def _joint_classes(components: Discriminant, row: ArrayLike) -> Classes:
     """The components as classes whose scores are log p(x, k), for points shaped like ``row``."""
     checks.points(row, components, components.means.shape[-1])
@@ -132,57 +236,20 @@ def _joint_classes(components: Discriminant, row: ArrayLike) -> Classes:
     return Classes(means=components.means, covariances=structure, offsets=offsets, output="scores")
 
 
-@compiled()
-def _conclude(expected: Expected, earlier: Fault) -> tuple[Moments, Float[Array, ""]]:
-    """The moments with their emptied components' weight at zero, and the mean log-density."""
+@jax.jit
+def _conclude(
+    expected: Expected, before: Mixture, options: Regularisation, tol: ArrayLike
+) -> tuple[Moments, Mixture]:
+    """The moments with emptied components' weight at zero, and ``before`` with the step counted."""
     moments, total = expected.moments, expected.moments.weight.sum()
-    fault = status.first(earlier, moments.fault)
+    fault = status.first(before.fault, moments.fault)
     weight = jnp.where(moments.weight < epsilon(total) ** 2 * total, 0, moments.weight)
     log_likelihood = status.nan_if_faulty(fault, expected.log_likelihood.value / total)
-    return moments.replace(weight=weight, fault=fault), log_likelihood
-
-
-@compiled()
-def _follow(before: Mixture, after: Mixture, log_likelihood: Array, tol: ArrayLike) -> Mixture:
     (tol,) = checks.scalars(log_likelihood, tol=tol)
     change = log_likelihood - before.log_likelihood.astype(log_likelihood.dtype)
-    return after.replace(
-        n_iter=before.n_iter + 1, log_likelihood=log_likelihood, converged=jnp.abs(change) < tol
+    return moments.replace(weight=weight, fault=fault), before.replace(
+        n_iter=before.n_iter + 1,
+        log_likelihood=log_likelihood,
+        n_parameters=count_parameters(before.components, options),
+        converged=jnp.abs(change) < tol,
     )
-
-
-@compiled("k", "kind", "n_init", "max_iter")
-def _fit_on_device(
-    key: PRNGKeyArray,
-    rows: Batch,
-    options: Regularisation,
-    tol: ArrayLike,
-    k: int,
-    kind: Kind,
-    n_init: int,
-    max_iter: int,
-) -> Mixture:
-    @jax.checkpoint
-    def unless_finished(model: Mixture) -> Mixture:
-        # Under vmap the step runs while any start needs it, and those that are finished stay.
-        stay = functools.partial(jnp.where, _is_finished(model))
-        return jax.tree.map(stay, model, advance(model, rows, options, tol))
-
-    def one_step(model: Mixture, _: None) -> tuple[Mixture, None]:
-        return lax.cond(worst_case(~_is_finished(model)), unless_finished, lambda m: m, model), None
-
-    def run(key: PRNGKeyArray) -> Mixture:
-        first = start(key, rows, k, kind, options)
-        return lax.scan(one_step, varying_like(first, first.means), length=max_iter)[0]
-
-    keys = jax.random.split(key, n_init)
-    return run(keys[0]) if n_init == 1 else _likeliest(jax.vmap(run)(keys))
-
-
-def _is_finished(model: Mixture) -> Bool[Array, ""]:
-    return model.converged | (model.status != 0)
-
-
-def _likeliest(stack: Mixture) -> Mixture:
-    best = jnp.where(stack.status == 0, stack.log_likelihood, -jnp.inf).argmax()
-    return jax.tree.map(lambda a: a[best], stack)

@@ -1,5 +1,7 @@
 """The record of a mixture, and the ways to make one without EM."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, Real
 
 from mvjax import discriminant
 from mvjax._core import checks, status
-from mvjax._core.compiled import compiled, staged
+from mvjax._core.compiled import staged
 from mvjax._core.records import Record
 from mvjax._estimation.expectation import Rereadable
 from mvjax._estimation.regularisation import Regularisation
@@ -83,16 +85,20 @@ def from_parameters(
 def of_moments(
     moments: Moments, rows: Rereadable | None, kind: Kind, options: Regularisation
 ) -> Mixture:
-    """The mixture with a component for each class of ``moments``, which summarise ``rows``."""
-    options = options.replace(smooths_within=True)
-    components = discriminant.estimate(moments, rows, kind, None, options)
-    return _unstepped(
-        components, 0.0 if isinstance(options.shrinkage, str | None) else options.shrinkage
-    )
+    """The mixture, before any step, with the components that :func:`components_of` gives."""
+    return _unstepped(components_of(moments, rows, kind, options), options)
 
 
-def count_parameters(components: Discriminant, shrinkage: ArrayLike) -> Int[Array, ""]:
+def components_of(
+    moments: Moments, rows: Rereadable | None, kind: Kind, options: Regularisation
+) -> Discriminant:
+    """A component for each class of ``moments``, which summarise ``rows``: EM's M step."""
+    return discriminant.estimate(moments, rows, kind, None, options.replace(smooths_within=True))
+
+
+def count_parameters(components: Discriminant, options: Regularisation) -> Int[Array, ""]:
     """A mixture's free parameters. Shrinking in full leaves each covariance only one."""
+    shrinkage = 0.0 if isinstance(options.shrinkage, str | None) else options.shrinkage
     in_all = discriminant.n_parameters(components)
     in_covariances = discriminant.n_parameters(components, means=False, priors=False)
     spherical = in_all - in_covariances + len(components.structure)
@@ -106,19 +112,19 @@ def check_kind(kind: Kind) -> None:
     form_of(kind)
 
 
-@compiled()
-def _unstepped(components: Discriminant, shrinkage: ArrayLike) -> Mixture:
+@jax.jit
+def _unstepped(components: Discriminant, options: Regularisation) -> Mixture:
     return Mixture(
         components=components,
         n_iter=jnp.int32(0),
         log_likelihood=jnp.full((), -jnp.inf, components.means.dtype),
-        n_parameters=count_parameters(components, shrinkage),
+        n_parameters=count_parameters(components, options),
         converged=jnp.array(False),
         fault=components.fault,
     )
 
 
-@compiled("kind")
+@functools.partial(jax.jit, static_argnames="kind")
 def _as_moments(
     weights: ArrayLike, means: ArrayLike, covariances: ArrayLike, kind: Kind
 ) -> Moments:

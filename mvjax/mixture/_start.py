@@ -1,5 +1,6 @@
 """Where EM starts: k-means++ and a few steps of k-means, on a random sample of the rows."""
 
+import functools
 import math
 
 import jax
@@ -10,7 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mvjax._core import checks, status
 from mvjax._core.checks import Rows, Weights
-from mvjax._core.compiled import borrows_arrays, compiled
+from mvjax._core.compiled import borrows_arrays
+from mvjax._core.sharded_batches import call_batching_on_shards
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._linalg.arithmetic import matmul, safe_divide, safe_sqrt
 from mvjax._linalg.structures import Diagonal
@@ -52,7 +54,8 @@ def init(
     (3, 4)
     """
     options = Regularisation.given(shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
-    return start(key, rows_to_stream(X, weights), n_components, kind, options)
+    rows = rows_to_stream(X, weights)
+    return call_batching_on_shards(start, key, rows, n_components, kind, options)
 
 
 def start(
@@ -61,14 +64,21 @@ def start(
     """:func:`init`, for rows that have been checked."""
     check_kind(kind)
     checks.whole_number("n_components", k, 1, len(rows.X))
-    for_sample, for_seeds = jax.random.split(key)
+    k = int(k)
+    for_sample, for_seeds = split_key(key, 2)
     sample = draw_rows(for_sample, rows, max(4096, 64 * k))
     moments, clusters = _cluster(for_seeds, sample, k, kind)
     options = jax.tree.map(lax.stop_gradient, options).replace(pooling=1.0)
     return of_moments(moments, clusters, kind, options)
 
 
-@compiled("k", "kind")
+@functools.partial(jax.jit, static_argnames="count")
+def split_key(key: PRNGKeyArray, count: int) -> list[PRNGKeyArray]:
+    """``count`` new keys. To split and then unpack outside ``jit`` would compile for each."""
+    return list(jax.random.split(key, count))
+
+
+@functools.partial(jax.jit, static_argnames=("k", "kind"))
 def _cluster(key: PRNGKeyArray, sample: Batch, k: int, kind: Kind) -> tuple[Moments, Batch]:
     """The moments of ``sample`` by k-means cluster, and its rows with those labels."""
     sample = lax.stop_gradient(sample.zero_unweighted_extremes())
