@@ -291,6 +291,19 @@ def test_a_memory_map_and_shards_give_the_same_steps(tmp_path):
     )
 
 
+def test_one_key_serves_every_shard_of_a_shard_map():
+    X, y = blobs(4 * 5000)
+    X, weights = X + 6 * np.eye(4)[y], 1.0 + np.arange(len(X)) % 3
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(AxisType.Auto,), devices=jax.devices("cpu"))
+
+    def means(X, weights):
+        return mixture.fit(KEY, X, 3, kind="naive_bayes", weights=weights).means
+
+    split = PartitionSpec("x")
+    each = jax.jit(jax.shard_map(means, mesh=mesh, in_specs=split, out_specs=split))(X, weights)
+    close(each[3:6], means(X[5000:10_000], weights[5000:10_000]))
+
+
 def test_a_step_stores_nothing_of_size_n_by_k():
     model = mixture.from_parameters(
         np.ones(32, "f"), np.eye(32, 8, dtype="f"), np.ones((32, 8), "f"), kind="naive_bayes"

@@ -13,6 +13,7 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Rows, Weights
 from mvjax._core.compiled import borrows_arrays
 from mvjax._core.sharded_batches import call_batching_on_shards
+from mvjax._core.transforms import varying_like
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._linalg.arithmetic import matmul, safe_divide, safe_sqrt
 from mvjax._linalg.structures import Diagonal
@@ -113,7 +114,8 @@ def _seeds(key: PRNGKeyArray, batch: Batch, k: int) -> Float[Array, "k d"]:
 
     # No two standardised rows are so far apart, so the first seed is drawn by weight alone.
     far = jnp.full_like(w, 4 * jnp.square(x).sum(1).max() + 1)
-    return lax.scan(add_seed, far, jax.random.split(key, k))[1]
+    # Inside shard_map, a key must differ between devices, by its type, wherever the odds do.
+    return lax.scan(add_seed, far, jax.random.split(varying_like(key, far), k))[1]
 
 
 def _to(centres: Array, x: Array, output: Output) -> Array:
