@@ -1,5 +1,4 @@
 import functools
-import logging
 import warnings
 
 import jax
@@ -16,6 +15,7 @@ import mvjax as mv
 from mvjax import mixture
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._rows.batch import Batch
+from mvjax._rows.staging import HostBatch
 from mvjax.estimators import GaussianMixture
 
 KEY = jax.random.key(0)
@@ -112,7 +112,7 @@ def test_a_start_that_collapses_gives_way_to_one_that_does_not():
     rows = np.r_[IRIS[:-2], START[1][[2, 2]] + 30]
     far = mixture.from_parameters(START[0], START[1] + [[0], [0], [30]], START[2])
     starts = [far, mixture.from_parameters(START[0], START[1] - [[1e3], [1e3], [0]], START[2])]
-    task = mixture.Task(Batch.checked(rows), Regularisation(), 1e-3)
+    task = mixture.Task(HostBatch(rows), Regularisation(), 1e-3)
     seen = []
     best = mixture.likeliest_run(starts.__getitem__, [0, 1], task, 9, seen.append)
     assert [run.model.status for run in seen[:3]] == [0, mv.Status.SINGULAR_CLASS, 0]
@@ -134,15 +134,6 @@ def test_without_refining_the_loop_does_not_branch():
     with mv.options(refine=False):
         assert " cond[" not in program()
         assert " while[" not in program()
-
-
-def test_a_bare_fit_compiles_only_the_stages_of_its_start_and_one_step(caplog):
-    X = IRIS[:149]
-    mixture.step(mixture.init(KEY, X, 2), X)
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        assert mixture.fit(KEY, X, 2, max_iter=5, tol=0.0).n_iter == 5
-    compiled = [message for message in caplog.messages if message.startswith("Compiling")]
-    assert all("split_key" in message for message in compiled)
 
 
 def test_the_wrapper_prints_its_progress_and_goes_on_from_a_converged_fit(capsys):

@@ -136,7 +136,7 @@ def _first_attempt(
         solution = least_squares.solve(problem, products, structure.whiteners[0])
         doubts = least_squares.with_doubts(doubts, structure, solution)
     may_refine = settings.current().refine or task.refinements > 0
-    unresolved = [] if may_refine else status.flag_class(doubts.unresolved, Status.UNRESOLVED)
+    unresolved = [] if may_refine else [status.flag_class(doubts.unresolved, Status.UNRESOLVED)]
     fault = status.first(moments.fault, causes, checks, unresolved)
     # Care also shows whether a singular class is the effect of a singular pooled covariance.
     mendable = (fault[0] == 0) | (fault[0] == Status.SINGULAR_CLASS.value)

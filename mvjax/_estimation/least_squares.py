@@ -76,7 +76,7 @@ def with_doubts(doubts: Doubts, structure: Full, solution: Solution) -> Doubts:
 
 
 def inflation(structure: Full) -> Float[Array, "1 d"]:
-    """The variance that each whitened coordinate is made of. The largest is the condition number."""
+    """The variance behind each whitened coordinate. The largest estimates the condition."""
     return rank.noise_share(structure.whiteners, jnp.abs(structure.variances))
 
 

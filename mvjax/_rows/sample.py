@@ -17,7 +17,7 @@ _ROWS = 257
 
 
 def steps_finer_than(step: Float[Array, " d"], rows: Batch | HostBatch) -> Float[Array, " d"]:
-    """By how many, among a column's differences between unequal values, those under ``step`` lead."""
+    """How many more of a column's steps between values are under ``step`` than over."""
     memberships = rows.labels if rows.is_soft else None
     if isinstance(rows.X, np.ndarray):
         stride = -(-len(rows.X) // _ROWS)

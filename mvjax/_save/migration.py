@@ -17,7 +17,7 @@ from mvjax._linalg.low_rank import LowRank
 
 
 class LowRankOfFormat2(Struct):
-    """Σ = diag(floors) + FᵀF, with F the rows times their scales. The last three fields are spare."""
+    """Σ = diag(floors) + FᵀF, with F the rows times their scales. The other fields follow."""
 
     rows: Float[Array, "r d"]
     row_scales: Float[Array, "#k r"]

@@ -146,12 +146,10 @@ def likeliest_run(
 ) -> Run:
     """Run EM from ``start_from(seed)`` for each seed, and keep the likeliest run with no fault.
 
-    Rows on the host, and values that are not traced, are stepped in Python: only the stages that
-    the data needs are compiled, and ``watch`` is shown each run at its start and after every step.
-    Otherwise, or if the host may not wait for a value, the steps are a scan.
+    Rows on the host are stepped in Python, and ``watch`` is shown each run at its start and after
+    every step. Otherwise the steps are a scan, and the starts are under ``vmap``.
     """
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((seeds, task)))
-    in_python = isinstance(task.rows, HostBatch) or (current().refine and not traced)
+    in_python = isinstance(task.rows, HostBatch)
 
     def run_from(seed: Seed) -> Run:
         run = Run(start_from(seed), [])
@@ -209,22 +207,13 @@ def _likeliest(faults: Array | list[Array], log_likelihoods: Array | list[Array]
 
 def _advance(model: Mixture, task: Task) -> Mixture:
     """The mixture after one more step."""
-    # Host rows go a chunk at a time, so no one program can hold their E step.
-    e_step = _e_step if isinstance(task.rows, HostBatch) else _compiled_e_step
-    classes, moments, stepped = e_step(model, task)
-    labelled = RowsByPosterior(task.rows, classes)
-    components = components_of(moments, labelled, model.components.kind, task.options)
-    return stepped.replace(components=components, fault=components.fault)
-
-
-def _e_step(model: Mixture, task: Task) -> tuple[Classes, Moments, Mixture]:
+    kind = model.components.kind
     classes = _joint_classes(model.components, np.zeros(task.rows.X.shape[1:]))
-    form = form_of(model.components.kind)._asdict()
-    expected = expect(RowsByPosterior(task.rows, classes), **form)
-    return classes, *_conclude(expected, model, task.options, task.tol)
-
-
-_compiled_e_step = jax.jit(_e_step)
+    labelled = RowsByPosterior(task.rows, classes)
+    expected = expect(labelled, **form_of(kind)._asdict())
+    moments, stepped = _conclude(expected, model, task.options, task.tol)
+    components = components_of(moments, labelled, kind, task.options)
+    return stepped.replace(components=components, fault=components.fault)
 
 
 @jax.jit

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from mvjax._core import options
 from mvjax._linalg.structures import Full
 from mvjax._passes import mosaic
 from mvjax._passes.dispatch import Kernel
@@ -57,7 +58,8 @@ def _serves_rows(operands: PyTree, X: Array) -> bool:
 
 def _serves_classes(classes: "Classes", X: Array) -> bool:
     each_full = isinstance(classes.covariances, Full) and not classes.share_a_covariance
-    return each_full and _serves_rows(classes, X)
+    may_branch = len(classes.means) == 1 or options.current().refine
+    return each_full and may_branch and _serves_rows(classes, X)
 
 
 def _serves_planes(planes: "Affine", X: Array) -> bool:
@@ -76,7 +78,7 @@ _TWO_BLOCKS_EACH, _ONE_BLOCK_EACH = Config(2, 3, 64, 264), Config(4, 3, 64, 132)
 
 DISTANCES: "Kernel[Classes, Array, Array]" = Kernel(
     name="mosaic",
-    needs=f"a full covariance a class, {_NEEDS}",
+    needs=f"a full covariance a class, refine=True, {_NEEDS}",
     supports=_serves_classes,
     runs_on=mosaic.runs_on,
     configs=(Config(3, 3, 16, 132), Config(2, 3, 16, 264), Config(4, 3, 8, 132)),
