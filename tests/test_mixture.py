@@ -112,9 +112,9 @@ def test_a_start_that_collapses_gives_way_to_one_that_does_not():
     rows = np.r_[IRIS[:-2], START[1][[2, 2]] + 30]
     far = mixture.from_parameters(START[0], START[1] + [[0], [0], [30]], START[2])
     starts = [far, mixture.from_parameters(START[0], START[1] - [[1e3], [1e3], [0]], START[2])]
-    task = mixture.Task(HostBatch(rows), Regularisation(), 1e-3)
+    job = mixture.Job(HostBatch(rows), Regularisation(), 1e-3)
     seen = []
-    best = mixture.likeliest_run(starts.__getitem__, [0, 1], task, 9, seen.append)
+    best = mixture.likeliest_run(starts.__getitem__, [0, 1], job, 9, seen.append)
     assert [run.model.status for run in seen[:3]] == [0, mv.Status.SINGULAR_CLASS, 0]
     assert best.model.status == 0
     close(best.model.means[2], rows.mean(0))
@@ -125,8 +125,8 @@ def test_without_refining_the_loop_does_not_branch():
         model = mixture.from_parameters(*START[:2], np.ones((3, 4)), kind="naive_bayes")
 
         def run(X):
-            task = mixture.Task(Batch.checked(X), Regularisation(), 1e-3)
-            return mixture.likeliest_run(lambda _: model, [KEY], task, 7).model
+            job = mixture.Job(Batch.checked(X), Regularisation(), 1e-3)
+            return mixture.likeliest_run(lambda _: model, [KEY], job, 7).model
 
         return str(jax.make_jaxpr(run)(IRIS))
 

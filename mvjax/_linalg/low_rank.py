@@ -86,11 +86,10 @@ class LowRank(Covariances):
         return self.map_classes(lambda one, _: one._triangle(), None, len(self))
 
     def whiten(self, u: Rows) -> Float[Array, "n e"]:
-        solved, loadings = self._solve(u)
-        return jnp.concatenate([solved * safe_sqrt(self.floors)[None], loadings], 1)
+        return self._solve(u) * jnp.append(safe_sqrt(self.floors), jnp.ones_like(self.shares))[None]
 
     def solve(self, u: Rows) -> Rows:
-        return self._solve(u)[0]
+        return self._solve(u)[:, : u.shape[1]]
 
     def times(self, u: Rows) -> Rows:
         loadings = matmul(u, self.rows.T) * self.shares[None]
@@ -136,24 +135,23 @@ class LowRank(Covariances):
         """F, for which Σ is the floor plus FᵀF."""
         return safe_sqrt(self.shares)[:, None] * self.rows
 
-    def _solve(self, u: Rows) -> tuple[Rows, Float[Array, "n m"]]:
-        """v = Σ⁻¹u and a = Fv. They are found together, since the product Fv would cancel."""
-        factor, floors, fixed = self._factor(), self.floors[None], lax.stop_gradient(self)
+    def _solve(self, u: Rows) -> Float[Array, "n e"]:
+        """v = Σ⁻¹u beside a = Fv. They are found together, since the product Fv would cancel."""
+        (m, d), factor, fixed = self.rows.shape, self._factor(), lax.stop_gradient(self)
         loadings = matmul(safe_sqrt(fixed.shares)[:, None] * fixed.coordinates, fixed.inner.T)
 
-        def times(pair: tuple[Array, Array]) -> tuple[Array, Array]:
-            v, a = pair
-            return v * floors + matmul(a, factor), matmul(v, factor.T) - a
+        def times(both: Array) -> Array:
+            v, a = both[:, :d], both[:, d:]
+            return jnp.hstack([v * self.floors[None] + matmul(a, factor), matmul(v, factor.T) - a])
 
-        def in_basis(_: object, pair: tuple[Array, Array]) -> tuple[Array, Array]:
-            u, b = pair
-            inside, off = fixed.split(u * fixed.scales[None])
-            whitened = matmul(inside, fixed.inner.T) + matmul(b, loadings)
+        def in_basis(_: object, both: Array) -> Array:
+            inside, off = fixed.split(both[:, :d] * fixed.scales[None])
+            whitened = matmul(inside, fixed.inner.T) + matmul(both[:, d:], loadings)
             v = off / fixed.levels + matmul(matmul(whitened, fixed.inner), fixed.basis)
-            return v * fixed.scales[None], matmul(whitened, loadings.T) - b
+            return jnp.hstack([v * fixed.scales[None], matmul(whitened, loadings.T) - both[:, d:]])
 
-        pair = u, jnp.zeros_like(u, shape=(u.shape[0], len(self.rows)))
-        return lax.custom_linear_solve(times, pair, in_basis, symmetric=True)
+        padded = jnp.pad(u, ((0, 0), (0, m)))
+        return lax.custom_linear_solve(times, padded, in_basis, symmetric=True)
 
     def _triangle(self) -> Float[Array, "d d"]:
         """The triangular whitener. Factoring Σ as a matrix would lose a small floor to rounding."""

@@ -162,11 +162,11 @@ class GaussianMixture(DensityMixin, Estimator):
                 "n_components. Set warm_start=False to start anew."
             )
         seeds = [check_random_state(self.random_state)] * (1 if earlier else self.n_init)
-        task = mixture.Task(rows, self._options(), float(self.tol))
+        job = mixture.Job(rows, self._options(), float(self.tol))
         start_from = functools.partial(self._start, earlier, rows)
         with self._precision_scope():
             model, history = mixture.likeliest_run(
-                start_from, seeds, task, self.max_iter, self._watch
+                start_from, seeds, job, self.max_iter, self._watch
             )
             self._set_model(model, final=True)
         self.lower_bounds_ = [float(bound) for bound in jax.device_get(history)]

@@ -32,7 +32,7 @@ from mvjax.moments import Moments
 Seed = TypeVar("Seed")
 
 
-class Task(NamedTuple):
+class Job(NamedTuple):
     """What every step of a fit shares. A change of less than ``tol`` counts as convergence."""
 
     rows: Batch | HostBatch
@@ -98,13 +98,13 @@ def fit(
     rows = rows_to_stream(X, weights)
     options = Regularisation.given(shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
 
-    def from_key(key: PRNGKeyArray, task: Task) -> Mixture:
+    def from_key(key: PRNGKeyArray, job: Job) -> Mixture:
         start_from = functools.partial(
-            start, rows=task.rows, k=n_components, kind=kind, options=task.options
+            start, rows=job.rows, k=n_components, kind=kind, options=job.options
         )
-        return likeliest_run(start_from, split_key(key, int(n_init)), task, int(max_iter)).model
+        return likeliest_run(start_from, split_key(key, int(n_init)), job, int(max_iter)).model
 
-    return call_batching_on_shards(from_key, key, Task(rows, options, as_jit_argument(tol)))
+    return call_batching_on_shards(from_key, key, Job(rows, options, as_jit_argument(tol)))
 
 
 @borrows_arrays
@@ -133,14 +133,14 @@ def step(
     True
     """
     options = Regularisation.given(shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
-    result = call_batching_on_shards(_advance, model, Task(rows_to_stream(X, weights), options))
+    result = call_batching_on_shards(_advance, model, Job(rows_to_stream(X, weights), options))
     return result, result.log_likelihood
 
 
 def likeliest_run(
     start_from: Callable[[Seed], Mixture],
     seeds: Sequence[Seed],
-    task: Task,
+    job: Job,
     max_iter: int,
     watch: Callable[[Run], None] = lambda run: None,
 ) -> Run:
@@ -149,15 +149,15 @@ def likeliest_run(
     Rows on the host are stepped in Python, and ``watch`` is shown each run at its start and after
     every step. Otherwise the steps are a scan, and the starts are under ``vmap``.
     """
-    in_python = isinstance(task.rows, HostBatch)
+    in_python = isinstance(job.rows, HostBatch)
 
     def run_from(seed: Seed) -> Run:
         run = Run(start_from(seed), [])
         if not in_python:
-            return Run(_scan(run.model, task, max_iter), [])
+            return Run(_scan(run.model, job, max_iter), [])
         watch(run)
         while len(run.history) < max_iter and not _is_finished(run.model):
-            model = _advance(run.model, task)
+            model = _advance(run.model, job)
             run.history.append(model.log_likelihood)
             run = Run(model, run.history)
             watch(run)
@@ -175,13 +175,13 @@ def likeliest_run(
 
 
 @functools.partial(jax.jit, static_argnames="max_iter")
-def _scan(first: Mixture, task: Task, max_iter: int) -> Mixture:
+def _scan(first: Mixture, job: Job, max_iter: int) -> Mixture:
     """Take ``max_iter`` steps, in which a mixture that is finished stays as it is."""
 
     @jax.checkpoint
     def unless_finished(model: Mixture) -> Mixture:
         stay = functools.partial(jnp.where, _is_finished(model))
-        return jax.tree.map(stay, model, _advance(model, task))
+        return jax.tree.map(stay, model, _advance(model, job))
 
     def one_step(model: Mixture, _: None) -> tuple[Mixture, None]:
         if not current().refine:
@@ -205,14 +205,14 @@ def _likeliest(faults: Array | list[Array], log_likelihoods: Array | list[Array]
     return jnp.where(usable, jnp.asarray(log_likelihoods), -jnp.inf).argmax()
 
 
-def _advance(model: Mixture, task: Task) -> Mixture:
+def _advance(model: Mixture, job: Job) -> Mixture:
     """The mixture after one more step."""
     kind = model.components.kind
-    classes = _joint_classes(model.components, np.zeros(task.rows.X.shape[1:]))
-    labelled = RowsByPosterior(task.rows, classes)
+    classes = _joint_classes(model.components, np.zeros(job.rows.X.shape[1:]))
+    labelled = RowsByPosterior(job.rows, classes)
     expected = expect(labelled, **form_of(kind)._asdict())
-    moments, stepped = _conclude(expected, model, task.options, task.tol)
-    components = components_of(moments, labelled, kind, task.options)
+    moments, stepped = _conclude(expected, model, job.options, job.tol)
+    components = components_of(moments, labelled, kind, job.options)
     return stepped.replace(components=components, fault=components.fault)
 
 

@@ -87,8 +87,8 @@ DISTANCES: "Kernel[Classes, Array, Array]" = Kernel(
 
 LINEAR_DECISIONS: "Kernel[LinearClasses, Array, Array]" = Kernel(
     name="mosaic",
-    needs=_NEEDS,
-    supports=_serves_rows,
+    needs=f"refine=True, {_NEEDS}",
+    supports=lambda linear, X: options.current().refine and _serves_rows(linear, X),
     runs_on=mosaic.runs_on,
     configs=(_TWO_BLOCKS_EACH, _ONE_BLOCK_EACH),
     run=functools.partial(_run, "linear_decisions"),
