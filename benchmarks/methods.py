@@ -17,7 +17,16 @@ from sklearn.model_selection import GridSearchCV
 
 import mvjax as mv
 from benchmarks import peers, plain
-from benchmarks.harness import difference, measure, measure_in_turns, ms, small, speed_up, table
+from benchmarks.harness import (
+    TURNS,
+    difference,
+    measure,
+    measure_in_turns,
+    ms,
+    small,
+    speed_up,
+    table,
+)
 from benchmarks.jobs import Case, data
 from benchmarks.scale import in_new_process
 from mvjax import estimators
@@ -99,31 +108,49 @@ def small_problems() -> str:
     return table(HEADER, rows)
 
 
-def _first_use(name: str) -> float:
+# Each wrapper whose first use is timed, and its arguments.
+FIRST_USES: dict[str, dict[str, int]] = {
+    "LinearDiscriminantAnalysis": {},
+    "QuadraticDiscriminantAnalysis": {},
+    "GaussianNB": {},
+    "LinearRegression": {},
+    "Ridge": {},
+    "GaussianDiscriminantCV": {},
+    "GaussianMixture": {"n_components": 3, "random_state": 0},
+    "GaussianImputer": {},
+}
+
+
+def _first_use(name: str) -> tuple[float, float]:
+    """Seconds to fit iris and then score it: on the clock, and of the processor."""
     X, y = datasets.load_iris(return_X_y=True)
-    start = time.perf_counter()
-    getattr(estimators, name)().fit(X, y).predict(X)
-    return time.perf_counter() - start
+    wrapper, method = getattr(estimators, name)(**FIRST_USES[name]), "predict"
+    if isinstance(wrapper, estimators.GaussianImputer):
+        X[np.random.default_rng(0).random(X.shape) < 0.1] = np.nan
+        method = "transform"
+    clock, processor = time.perf_counter(), time.process_time()
+    getattr(wrapper.fit(X, y), method)(X)
+    return time.perf_counter() - clock, time.process_time() - processor
 
 
 def latency() -> str:
     """One warm row, and the first use in a new process, on iris."""
-    (X, y), rows = datasets.load_iris(return_X_y=True), []
+    (X, y), warm = datasets.load_iris(return_X_y=True), []
     for theirs in peers.LDA, peers.QDA, naive_bayes.GaussianNB, linear_model.LinearRegression:
         name = theirs.__name__
         fitted = (cls().fit(X, y) for cls in (getattr(estimators, name), theirs))
         a, b = (measure(functools.partial(e.predict, X[:1]), pick=np.median).warm for e in fitted)
-        rows.append(
-            [
-                name,
-                f"{a * 1e6:.0f}",
-                f"{b * 1e6:.0f}",
-                speed_up(a, b),
-                f"{in_new_process(_first_use, name):.1f}",
-            ]
-        )
-    return table(
-        ["wrapper", "one row, µs", "scikit-learn, µs", "speed-up", "first fit and predict, s"], rows
+        warm.append([name, f"{a * 1e6:.0f}", f"{b * 1e6:.0f}", speed_up(a, b)])
+    turns = [[in_new_process(_first_use, name) for name in FIRST_USES] for _ in range(TURNS)]
+    first = [
+        [name, f"{clock:.2f}", f"{processor:.2f}"]
+        for name, (clock, processor) in zip(FIRST_USES, np.min(turns, axis=0), strict=True)
+    ]
+    return "\n\n".join(
+        [
+            table(["wrapper", "one row, µs", "scikit-learn, µs", "speed-up"], warm),
+            table(["wrapper", "first fit and predict, s", "processor time, s"], first),
+        ]
     )
 
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import methods, peers, plain, scale, shapes
+from benchmarks import methods, peers, plain, scale, shapes, training
 from benchmarks.harness import (
     DOCS,
     TURNS,
@@ -37,6 +37,7 @@ GRID = [
     Case(10_001, 4, 2),
     Case(1_000_003, 4, 2),
     Case(100_003, 64, 16, uneven=True),
+    Case(400_003, 64, 16, uneven=True),
     Case(100_003, 64, 16, "float64"),
     Case(10_000, 1024, 2),
     Case(50_000, 16, 1000),
@@ -170,6 +171,7 @@ def draw(bars: dict[str, tuple[float, str]]) -> None:
 def main() -> None:
     sections = {
         "standard": lambda: standard(chart=arguments.publish, quick=arguments.quick),
+        "training": training.training,
         "grid": grid,
         "shapes": shapes.shapes,
         "tenfold": functools.partial(shapes.shapes, 10),
