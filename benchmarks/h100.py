@@ -1,14 +1,13 @@
-"""Compile the main jobs for an H100, on a machine that has no GPU, and print what XLA plans.
+"""Compile the main jobs and the training steps for an H100, and print what XLA plans.
 
-    python -m benchmarks.h100 [--publish]
+    python -m benchmarks.h100 [--publish] [plans] [steps]
 
-It needs Python 3.12 and ``jax[cuda13]==0.11.2``. It runs nothing, so it says nothing about speed
-or rounding. ``--publish`` rewrites the table of docs/gpu.md.
+It needs Python 3.12 and ``jax[cuda13]==0.11.2``, but no GPU. It runs nothing, so it says nothing
+about speed or rounding. ``--publish`` rewrites the tables of docs/gpu.md.
 """
 
 import argparse
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,11 +16,13 @@ import jax.numpy as jnp
 from jax.experimental import topologies
 from jaxtyping import PyTree
 
-from benchmarks import plain
+from benchmarks import hlo, plain
 from benchmarks.harness import publish, table
 from benchmarks.jobs import JOBS, Case
+from benchmarks.losses import STEPS, WAYS
 
 CASE = Case(4_194_304, 64, 16)
+COMPILER = f"Compiled for an H100 by JAX {jax.__version__}, with autotuning off."
 
 
 def compile_for_h100(function: Callable[..., PyTree], *args: PyTree) -> jax.stages.Compiled:
@@ -44,26 +45,56 @@ def plan(name: str) -> list[str]:
         jax.ShapeDtypeStruct((CASE.n,), jnp.int32),
     )
     temporaries = compiled.memory_analysis().temp_size_in_bytes
-    steps = set(map(int, re.findall(r'"known_trip_count":\{"n":"(\d+)"', compiled.as_text())))
-    loops = ", ".join(map(str, sorted(steps))) or "none"
+    lengths = set(map(int, hlo.TRIP_COUNT.findall(compiled.as_text())))
+    loops = ", ".join(map(str, sorted(lengths))) or "none"
     return [name.replace("_", " "), f"{temporaries / 1e9:.2f}", loops]
 
 
+def plans() -> str:
+    """The main jobs' memory and loops."""
+    lines = table(["job", "temporaries, GB", "loop lengths"], map(plan, JOBS))
+    return f"{COMPILER} Rows: {CASE}, float32.\n\n{lines}"
+
+
+def launches(name: str) -> list[str]:
+    """One training step's line of the table."""
+    step, task = STEPS[name], STEPS[name].task()
+    counts = [hlo.launches(compile_for_h100(step.function(way), task).as_text()) for way in WAYS]
+    kernels = (
+        f"{c.kernels} + {c.looped_kernels:,} in loops" if c.looped_kernels else str(c.kernels)
+        for c in counts
+    )
+    return [name, *(str(c.branches) for c in counts), *kernels]
+
+
+def steps() -> str:
+    """The training steps' branches and kernels."""
+    ways = "by hand", "default", "`refine=False`"
+    header = ["step", *(f"{what}, {way}" for what in ("branches", "kernels") for way in ways)]
+    return (
+        f"{COMPILER} Branches are the outermost branches and loops on a value. Kernels are the "
+        "fusions, custom calls and copies outside them, so a step with a branch launches more than "
+        "it shows, and a library call that launches several counts as one.\n\n"
+        + table(header, map(launches, STEPS))
+    )
+
+
 def main() -> None:
+    sections = {"plans": plans, "steps": steps}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)}; all by default")
     parser.add_argument("--publish", action="store_true")
     arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(sections):
+        parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(sections)}")
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
     jax.config.update("jax_platforms", "cpu")
     jax.devices()  # registers the CUDA plugin
-    text = (
-        f"Compiled for an H100 by JAX {jax.__version__}, with autotuning off. "
-        f"Rows: {CASE}, float32.\n\n"
-        + table(["job", "temporaries, GB", "loop lengths"], map(plan, JOBS))
-    )
-    print(text)
-    if arguments.publish:
-        publish("gpu.md", "plans", text)
+    for name in arguments.sections or sections:
+        text = sections[name]()
+        print(f"\n## {name}\n\n{text}", flush=True)
+        if arguments.publish:
+            publish("gpu.md", name, text)
 
 
 if __name__ == "__main__":
