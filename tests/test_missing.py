@@ -1,5 +1,9 @@
+from functools import partial
+
+import jax
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 from scipy import special, stats
 from sklearn.exceptions import ConvergenceWarning
 from support import (
@@ -16,6 +20,7 @@ from support import (
 
 import mvjax as mv
 from mvjax import discriminant, impute
+from mvjax._passes.gaps.imputation import Normal, fill_gaps
 from mvjax.estimators import GaussianImputer, QuadraticDiscriminantAnalysis
 
 GAPPY = with_gaps(IRIS)
@@ -30,6 +35,16 @@ def conditional(x, mean, covariance):
     filled[gap] = mean[gap] + gain @ (x[seen] - mean[seen])
     spread[np.ix_(gap, gap)] = covariance[np.ix_(gap, gap)] - gain @ covariance[np.ix_(seen, gap)]
     return filled, spread
+
+
+def primitives(jaxpr):
+    """The names of a program's primitives, but for branches that lowering settles by platform."""
+    names = set()
+    for equation in jaxpr.eqns:
+        if not equation.params.get("branches_platforms"):
+            names.add(equation.primitive.name)
+        names.update(*map(primitives, jaxprs_in_params(equation.params)))
+    return names
 
 
 @pytest.mark.parametrize("kind", ["quadratic", "linear", "naive_bayes", "spherical"])
@@ -55,13 +70,14 @@ def test_scores_with_a_column_missing_are_those_of_the_model_without_it(kind):
     )
 
 
-def test_densities_of_rows_sorted_by_their_gaps():
+@pytest.mark.parametrize("refine", [True, False])
+def test_densities_of_rows_with_few_gaps_and_many(refine):
     X = blobs(1500, 10)[0]
     rows = with_gaps(X, np.random.default_rng(1).random((1500, 1)) ** 3)
     mean, covariance = X.mean(0), np.cov(X.T)
-    result = mv.gaussian.logpdf(
-        mv.gaussian.from_covariance(mean, covariance), rows, missing="marginalize"
-    )
+    normal = mv.gaussian.from_covariance(mean, covariance)
+    with mv.options(refine=refine):
+        result = mv.gaussian.logpdf(normal, rows, missing="marginalize")
     expected = [
         stats.multivariate_normal.logpdf(x[seen], mean[seen], covariance[np.ix_(seen, seen)])
         if seen.any()
@@ -69,6 +85,32 @@ def test_densities_of_rows_sorted_by_their_gaps():
         for x, seen in zip(rows, ~np.isnan(rows), strict=True)
     ]
     close(result, expected)
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+@pytest.mark.parametrize("job", ["quadratic", "linear", "naive_bayes", "normal", "imputer"])
+def test_without_refinement_gaps_make_no_branch_or_loop_on_a_value(job, gradient):
+    if job == "imputer":
+        model, score = impute.from_moments(mv.moments.compute(IRIS)), impute.transform
+    elif job == "normal":
+        model, score = mv.gaussian.fit(IRIS), partial(mv.gaussian.logpdf, missing="marginalize")
+    else:
+        model = discriminant.fit(IRIS, SPECIES, 3, kind=job)
+        score = partial(discriminant.predict_log_proba, missing="marginalize")
+
+    def total(X):
+        return score(model, X).sum()
+
+    rows = jax.ShapeDtypeStruct((1_000_003, 4), float)
+    with mv.options(refine=False):
+        program = jax.make_jaxpr(jax.grad(total) if gradient else total)(rows)
+    assert not primitives(program.jaxpr) & {"cond", "while"}
+
+
+@pytest.mark.parametrize(("n", "d", "branches"), [(150, 4, False), (150, 64, True)])
+def test_only_a_table_that_would_be_slow_otherwise_branches_on_its_gaps(n, d, branches):
+    program = jax.make_jaxpr(impute.fit)(jax.ShapeDtypeStruct((n, d), float))
+    assert ("cond" in primitives(program.jaxpr)) == branches
 
 
 def test_em_reaches_the_fixed_point_of_a_plain_implementation():
@@ -84,6 +126,29 @@ def test_em_reaches_the_fixed_point_of_a_plain_implementation():
     close(covariance, np.cov(filled.T, ddof=0) + spreads.mean(0))
 
 
+def test_a_step_of_em_on_rows_sorted_by_their_gaps():
+    rows = with_gaps(blobs(1500, 10)[0], np.random.default_rng(1).random((1500, 1)) ** 3)
+    before, after = (impute.fit(rows, max_iter=steps) for steps in (1, 2))
+    mean, covariance = np.asarray(before.mean), np.asarray(before.covariance)
+    filled, spreads = zip(*(conditional(x, mean, covariance) for x in rows), strict=True)
+    close(after.mean, np.mean(filled, 0))
+    close(after.covariance, np.cov(np.transpose(filled), ddof=0) + np.mean(spreads, 0))
+
+
+@pytest.mark.parametrize("refine", [True, False])
+def test_the_gradient_of_filled_rows(refine):
+    X = blobs(500, 12)[0]
+    rows, covariance = with_gaps(X, 0.05), np.cov(X.T)
+    model = impute.from_moments(mv.moments.compute(X))
+    with mv.options(refine=refine):
+        result = jax.jit(
+            jax.grad(lambda mean: impute.transform(model.replace(mean=mean), rows).sum())
+        )(model.mean)
+    # Filled values are linear in the mean, so its unit vectors give the gradient exactly.
+    zeros = 0 * rows
+    close(result, [sum(conditional(x, e, covariance)[0].sum() for x in zeros) for e in np.eye(12)])
+
+
 def test_mean_imputation():
     filled = impute.transform(impute.fit(GAPPY, method="mean"), GAPPY)
     close(filled, np.where(np.isnan(GAPPY), np.nanmean(GAPPY, 0), GAPPY))
@@ -96,6 +161,13 @@ def test_a_duplicated_column_fills_its_twin():
     model = impute.fit(rows, weights=np.ones(150))
     assert model.converged
     close(impute.transform(model, rows)[:, 0], X[:, 0], 1e-6)
+
+
+def test_gaps_that_float32_cannot_tell_apart_spoil_only_their_row():
+    precision = np.float32([[1, 1, 0], [1, 1 + 1e-6, 0], [0, 0, 1]])
+    rows = np.float32([[np.nan, np.nan, 1], [np.nan, 2, 1]])
+    filled = jax.jit(fill_gaps)(Normal(mean=np.zeros(3, np.float32), precision=precision), rows)
+    np.testing.assert_array_equal(filled, np.float32([[np.nan, np.nan, 1], [-2, 2, 1]]))
 
 
 def test_unfinished_em_is_reported():

@@ -73,8 +73,7 @@ def _sum_run(normal: Normal, batch: Batch, gaps: Gaps, config: XlaConfig) -> Exp
     normal, x = promote(normal, batch.zero_unweighted_extremes().X)
     w, given = batch.weights_or_ones(x.dtype), conditioning.condition(normal.precision, gaps)
     u = conditioning.complete(x, normal.mean, normal.precision, given, gaps)
-    cells = jnp.zeros_like(normal.precision).at[gaps.column[:, None], gaps.column[None]]
-    unseen = cells.add(w[None, None] * given.covariance, mode="drop")
+    unseen = gaps.sum_of(w[None, None] * given.covariance)
     return ExpectedSums((w[:, None] * u).sum(0), outer_sum(w[:, None] * u, u, config) + unseen)
 
 
