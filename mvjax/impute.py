@@ -6,8 +6,9 @@
 True
 """
 
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
@@ -23,7 +24,13 @@ from mvjax._core.transforms import varying_like
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul, safe_divide, safe_sqrt
 from mvjax._linalg.cholesky import inverse_cholesky
-from mvjax._passes.gaps.imputation import Normal, expected_sums, fill_gaps, observed_sums
+from mvjax._passes.gaps.imputation import (
+    ExpectedSums,
+    Normal,
+    expected_sums,
+    fill_gaps,
+    observed_sums,
+)
 from mvjax._rows.batch import Batch
 from mvjax.moments import Moments, check_form
 
@@ -50,12 +57,7 @@ class Imputer(Record):
 
     @property
     def rank(self) -> Int[Array, ""] | None:
-        if self.covariance is None:
-            return None
-        columns = rank.Columns(diagonal(self.covariance), self.mean)
-        scale = jnp.where(columns.varies, 1 / columns.own_units(), 0)
-        values = jnp.linalg.eigvalsh(self.covariance * scale[..., None] * scale[..., None, :])
-        return (values > epsilon(values) ** 0.5).sum(-1, dtype=jnp.int32)
+        return None if self.covariance is None else _rank(self.mean, self.covariance)
 
 
 @compiled("method")
@@ -92,43 +94,20 @@ def fit(
         status.of_sums(mean, variance),
         status.flag(weight <= 0, Status.TOO_FEW_ROWS),
     )
-    start = _without_em(mean, None, fault)
     if method == "mean":
-        return start
+        return _without_em(mean, None, fault)
 
     checks.size_limit("The covariance", (len(mean),) * 2, mean.dtype, "Use method='mean'")
-    eps = epsilon(mean)
-    (tol,) = checks.scalars(mean, tol=eps ** (2 / 3) if tol is None else tol)
-    scale = jnp.where(
-        variance > rank.rounding_noise(variance, mean), safe_divide(1.0, safe_sqrt(variance)), 0
+    (tol,) = checks.scalars(mean, tol=epsilon(mean) ** (2 / 3) if tol is None else tol)
+    estimate, n_iter, converged = _run_em(rows, weight, mean, variance, max_iter, tol)
+    lost = status.flag(~jnp.isfinite(estimate.mean), Status.SINGULAR)
+    return Imputer(
+        mean=estimate.mean,
+        covariance=estimate.covariance,
+        n_iter=n_iter,
+        converged=converged,
+        fault=status.first(fault, lost),
     )
-    pairs = scale[:, None] * scale[None]
-
-    def step(now: Imputer) -> Imputer:
-        assert now.covariance is not None
-        precision, floored = _precision(now)
-        first, second = expected_sums(Normal(mean=now.mean, precision=precision), rows)
-        shift = jnp.where(scale > 0, first / weight, 0)
-        covariance = jnp.where(pairs > 0, second / weight - shift[:, None] * shift[None], 0)
-        covariance = (covariance + covariance.T) / 2
-        mean = now.mean + shift
-        moves = jnp.abs(mean - now.mean) * scale, jnp.abs(covariance - now.covariance) * pairs
-        # Next to a floored column, the steps themselves are only this accurate.
-        enough = jnp.where(floored, jnp.maximum(tol, eps**0.5), tol)
-        converged = ~(jnp.maximum(moves[0].max(), moves[1].max()) > enough)
-        return now.replace(
-            mean=mean, covariance=covariance, n_iter=now.n_iter + 1, converged=converged
-        )
-
-    model = lax.while_loop(
-        lambda now: ~now.converged & (now.n_iter < jnp.asarray(max_iter, jnp.int32)),
-        step,
-        varying_like(
-            start.replace(covariance=from_diagonal(variance), converged=jnp.array(False)), mean
-        ),
-    )
-    lost = status.flag(~jnp.isfinite(model.mean), Status.SINGULAR)
-    return model.replace(fault=status.first(fault, lost))
 
 
 @compiled("method")
@@ -174,7 +153,7 @@ def transform(model: Imputer, X: Points) -> Float[Array, "*n d"]:
         return jnp.where(
             jnp.isnan(X), jnp.broadcast_to(mean, X.shape).astype(dtype), X.astype(dtype)
         )
-    precision, _ = _precision(model)
+    precision, _ = _precision(model.mean, model.covariance)
     return fill_gaps.at_points(Normal(mean=mean, precision=precision), X)
 
 
@@ -200,18 +179,79 @@ def _observed_moments(
     return sums.weight, mean, jnp.maximum(safe_divide(sums.second, sums.observed) - shift**2, 0)
 
 
-def _precision(model: Imputer) -> tuple[Float[Array, "d d"], Bool[Array, ""]]:
+class _Estimate(NamedTuple):
+    """A normal, and whether its precision needed a floor under the variances."""
+
+    mean: Float[Array, " d"]
+    covariance: Float[Array, "d d"]
+    precision: Float[Array, "d d"]
+    floored: Bool[Array, ""]
+
+
+class _Progress(NamedTuple):
+    """Where EM stands."""
+
+    estimate: _Estimate
+    n_iter: Int[Array, ""]
+    converged: Bool[Array, ""]
+
+
+def _run_em(
+    rows: Batch, weight: Array, mean: Array, variance: Array, max_iter: ArrayLike, tol: Array
+) -> _Progress:
+    """EM from independent columns with this ``mean`` and ``variance``."""
+    varies = rank.Columns(variance, mean).varies
+    scale = jnp.where(varies, safe_divide(1.0, safe_sqrt(variance)), 0)
+
+    def step(progress: _Progress) -> _Progress:
+        old = progress.estimate
+        sums = expected_sums(Normal(mean=old.mean, precision=old.precision), rows)
+        new = _maximise(sums, old.mean, weight, varies)
+        move = jnp.maximum(
+            (jnp.abs(new.mean - old.mean) * scale).max(),
+            (jnp.abs(new.covariance - old.covariance) * jnp.outer(scale, scale)).max(),
+        )
+        # Next to a floored column, the steps themselves are only this accurate.
+        enough = jnp.where(old.floored, jnp.maximum(tol, epsilon(mean) ** 0.5), tol)
+        return _Progress(new, progress.n_iter + 1, ~(move > enough))
+
+    def unfinished(progress: _Progress) -> Bool[Array, ""]:
+        return ~progress.converged & (progress.n_iter < jnp.asarray(max_iter, jnp.int32))
+
+    precision = from_diagonal(jnp.where(varies, scale**2, 1))
+    independent = _Estimate(mean, from_diagonal(variance), precision, floored=jnp.array(False))
+    start = _Progress(independent, jnp.int32(0), converged=jnp.array(False))
+    return lax.while_loop(unfinished, step, varying_like(start, mean))
+
+
+def _maximise(sums: ExpectedSums, centre: Array, weight: Array, varies: Array) -> _Estimate:
+    """The M step, from sums about ``centre``. Only a column that ``varies`` gets any variance."""
+    shift = jnp.where(varies, sums.first / weight, 0)
+    covariance = sums.second / weight - jnp.outer(shift, shift)
+    covariance = jnp.where(varies[:, None] & varies[None], (covariance + covariance.T) / 2, 0)
+    mean = centre + shift
+    return _Estimate(mean, covariance, *_precision(mean, covariance))
+
+
+def _precision(mean: Array, covariance: Array) -> tuple[Float[Array, "d d"], Bool[Array, ""]]:
     """Σ⁻¹, and whether the variances needed a floor to have one.
 
     A redundant column cannot be dropped, since it is the best guide to a gap in its twin. So if
     some direction is near null, every variance gains √eps of itself, whatever the columns' order.
     A constant column is independent of the rest, so any variance serves it.
     """
-    assert model.covariance is not None
-    columns = rank.Columns(diagonal(model.covariance), model.mean)
-    floor = jnp.where(columns.varies, epsilon(model.mean) ** 0.5 * columns.variance, 0)
-    definite = model.covariance + from_diagonal((~columns.varies).astype(floor.dtype))
+    columns = rank.Columns(diagonal(covariance), mean)
+    floor = jnp.where(columns.varies, epsilon(mean) ** 0.5 * columns.variance, 0)
+    definite = covariance + from_diagonal((~columns.varies).astype(floor.dtype))
     trial = inverse_cholesky(lax.stop_gradient(definite + from_diagonal(floor)))
     floored = rank.noise_share(trial, lax.stop_gradient(floor)).sum() > 0.5
     whitener = inverse_cholesky(definite + from_diagonal(jnp.where(floored, floor, 0)))
     return matmul(whitener.T, whitener), floored
+
+
+@jax.jit
+def _rank(mean: Array, covariance: Array) -> Int[Array, ""]:
+    columns = rank.Columns(diagonal(covariance), mean)
+    scale = jnp.where(columns.varies, 1 / columns.own_units(), 0)
+    values = jnp.linalg.eigvalsh(covariance * scale[..., None] * scale[..., None, :])
+    return (values > epsilon(values) ** 0.5).sum(-1, dtype=jnp.int32)

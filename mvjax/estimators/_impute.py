@@ -3,6 +3,7 @@
 from types import ModuleType
 from typing import Self
 
+import jax
 import numpy as np
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
@@ -51,30 +52,31 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         """Estimate the normal. EM reads the rows many times, so they go to the device whole."""
         rows = self._training_batch(X, sample_weight)
         with self._precision_scope():
-            self._set_model(
-                impute.fit(rows.X, weights=rows.weights, **self.get_params()), final=True
-            )
+            model = impute.fit(rows.X, weights=rows.weights, **self.get_params())
+            self._set_model(model, final=True)
+            _warn_if_floored(model, len(rows.X))
         if not self.converged_:
             warn(
                 f"EM did not converge in {self.max_iter} steps: raise max_iter.", ConvergenceWarning
             )
-        if self.model_.covariance is not None:
-            with self._precision_scope():
-                found, varying = (
-                    int(self.model_.rank),
-                    int(np.count_nonzero(self.covariance_.diagonal())),
-                )
-            if found < min(varying, len(rows.X) - 1):
-                warn(
-                    f"Only {found} of {varying} directions have more variance than the floor that "
-                    "imputation puts under them. That is harmless if columns are redundant. If "
-                    "they are only nearly so, float64 fills their gaps more closely."
-                )
         return self
 
     def transform(self, X: RowsLike) -> NumpyOrJax:
         """``X`` with its NaNs filled."""
         return self._score(impute.transform, X, failed=_is_unfilled)
+
+
+def _warn_if_floored(model: impute.Imputer, n_rows: int) -> None:
+    if model.covariance is None:
+        return
+    found, covariance = jax.device_get((model.rank, model.covariance))
+    varying = np.count_nonzero(covariance.diagonal())
+    if found < min(varying, n_rows - 1):
+        warn(
+            f"Only {found} of {varying} directions have more variance than the floor that "
+            "imputation puts under them. That is harmless if columns are redundant. If "
+            "they are only nearly so, float64 fills their gaps more closely."
+        )
 
 
 def _is_unfilled(xp: ModuleType, filled: NumpyOrJax) -> NumpyOrJax:
