@@ -37,6 +37,12 @@ def compile_afresh(function: Callable[[Task], Any], task: Task) -> Compilation:
     return Compilation(time.process_time() - start, program)
 
 
+def _loss_and_gradient(result: tuple[jax.Array, tuple[jax.Array, ...]]) -> list[np.ndarray]:
+    """A step's result, with its gradients joined, since Fisher's in the queries is zero."""
+    loss, gradients = jax.device_get(result)
+    return [loss, np.concatenate(gradients, axis=None)]
+
+
 def race(name: str) -> tuple[list[str], list[str]]:
     """One step's lines in the tables of compile times and of step times."""
     step, task = STEPS[name], jax.block_until_ready(STEPS[name].task())
@@ -49,12 +55,12 @@ def race(name: str) -> tuple[list[str], list[str]]:
 
     # Products as exact as mvjax's would slow the peer on a GPU, so only the check asks for them.
     with jax.default_matmul_precision("highest"):
-        expected = jax.tree.leaves(jax.jit(step.function("by hand"))(task))
+        expected = _loss_and_gradient(jax.jit(step.function("by hand"))(task))
     by_hand, *timings = measure_in_turns([functools.partial(c.program, task) for c in turns[-1]])
     running, errors = [name, ms(by_hand.warm)], []
     for timing in timings:
         running += [ms(timing.warm), speed_up(timing.warm, by_hand.warm)]
-        errors += map(difference, jax.tree.leaves(timing.result), expected)
+        errors += map(difference, _loss_and_gradient(timing.result), expected)
     if not (differs := np.max(errors)) < 1e-3:
         raise RuntimeError(f"The {name} step differs from the one by hand by {differs}.")
     return compiling, [*running, small(differs)]
