@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from mvjax._linalg import rank
@@ -43,6 +44,8 @@ def locate(weight: Float[Array, " k"], means: Float[Array, "k d"]) -> Layout:
     shares = safe_divide(weight, weight.sum())
     if len(means) == 1:
         return Layout(shares, means, means[0])
-    start = means[weight.argmax()]  # offsets from it are exact in a constant column
+    start = lax.stop_gradient(means)[
+        weight.argmax()
+    ]  # offsets from it are exact in a constant column
     centre = start + matmul(shares, means - start[None])
     return Layout(shares, jnp.where(weight[:, None] > 0, means, centre[None]), centre)

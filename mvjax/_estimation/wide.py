@@ -64,9 +64,8 @@ def wide_scatter(rows: Batch, n_classes: int, pooled: bool) -> WideScatter:
     checks.size_limit("The rows' Gram matrices", shape, dtype, "Use fewer rows")
     moments = summarise(rows, n_classes, diagonal=True, pooled=pooled)
     labels, mean = rows.label_indices(n_classes), totals_of(moments).mean
-    centred = (
-        rows.zero_unweighted_extremes().X.astype(dtype) - mean.value[labels] - mean.error[labels]
-    )
+    centred = rows.zero_unweighted_extremes().X.astype(dtype) - mean.value[labels]
+    centred -= lax.stop_gradient(mean.error)[labels]
     if rows.weights is not None:
         centred *= safe_sqrt(rows.weights.astype(dtype))[:, None]
     return WideScatter(moments=moments, centred=centred, labels=labels)
@@ -131,7 +130,7 @@ def _pose(wide: WideScatter, options: Regularisation) -> tuple[Problem, LowRank,
 
     positive = jnp.where(floors > 0, floors, 1)
     if floors.shape[1] == 1:
-        levels, scales = positive[:, 0], varies[None].astype(floors.dtype)
+        levels, scales = positive[:, 0], lax.optimization_barrier(varies[None].astype(floors.dtype))
     else:
         levels, scales = (
             jnp.ones_like(floors[:, 0]),

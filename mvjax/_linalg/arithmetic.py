@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -32,6 +33,18 @@ def along(directions: Array, covariance: Array) -> Array:
 def diagonal_along(directions: Array, variances: Array) -> Array:
     """:func:`along`, if x has independent entries with these ``variances``."""
     return matmul(directions * variances[..., None, :], directions.mT)
+
+
+@jax.custom_jvp
+def gram(a: Float[Array, "*batch n d"]) -> Float[Array, "*batch n n"]:
+    """``a aᵀ``. Its change is symmetric, so it takes one product and not two."""
+    return matmul(a, a.mT)
+
+
+@gram.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    half = matmul(tangents[0], primals[0].mT)
+    return gram(*primals), half + half.mT
 
 
 def row_gram(a: Float[Array, "n d"]) -> Float[Array, "n n"]:

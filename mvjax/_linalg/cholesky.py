@@ -59,11 +59,11 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
 def whitener_of(
     covariance: Float[Array, "*batch d d"], kept: Bool[Array, " d"]
 ) -> Float[Array, "*batch d d"]:
-    """The whitener of the ``kept`` columns, with zero rows and columns for the rest."""
+    """The whitener of the ``kept`` columns, with zero rows and columns for the rest; a constant."""
     expand = functools.partial(lax.expand_dims, dimensions=range(covariance.ndim - 2))
     pairs = expand(kept[:, None] & kept[None])
     eye = expand(jnp.eye(len(kept), dtype=covariance.dtype))
-    return jnp.where(pairs, inverse_cholesky(jnp.where(pairs, covariance, eye)), 0)
+    return jnp.where(pairs, lapack.inverse_cholesky(jnp.where(pairs, covariance, eye)), 0)
 
 
 def solve(whitener: Float[Array, "r d"], b: Float[Array, "d t"]) -> Float[Array, "d t"]:

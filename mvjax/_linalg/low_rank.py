@@ -19,8 +19,8 @@ from mvjax._linalg import lapack
 from mvjax._linalg.arithmetic import (
     diagonal,
     diagonal_along,
-    einsum,
     from_diagonal,
+    gram,
     matmul,
     safe_divide,
     safe_sqrt,
@@ -189,7 +189,7 @@ def _log_dets_change(found: tuple[Array, LowRank], stack: LowRank) -> tuple[Arra
     gains, scaled = stack.shares / stack.levels[:, None], stack.rows[None] * stack.scales[:, None]
     by_gains = (gains * diagonal(leverages)).sum(1) * at.levels
     slopes = from_diagonal(at.shares) - at.shares[:, :, None] * leverages * at.shares[:, None]
-    by_rows = (slopes * einsum("bnd,bmd->bnm", scaled, scaled)).sum((1, 2)) / at.levels
+    by_rows = (slopes * gram(scaled)).sum((1, 2)) / at.levels
     return _log_floors(stack) + by_gains + by_rows, stack
 
 
@@ -199,5 +199,4 @@ def _leverages(stack: LowRank) -> Float[Array, "#k n n"]:
 
 
 def _leverages_in_basis(stack: LowRank) -> Float[Array, "#k n n"]:
-    whitened = matmul(stack.coordinates, stack.inner.mT)
-    return matmul(whitened, whitened.mT)
+    return gram(matmul(stack.inner, stack.coordinates.mT).mT)

@@ -9,6 +9,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Int, Shaped
 
+from mvjax._core.transforms import differentiate_as
 from mvjax._linalg.arithmetic import einsum
 from mvjax._rows.config import XlaConfig
 
@@ -24,13 +25,23 @@ def sum_by_label(
     values: Shaped[Array, "n *rest"], labels: Int[Array, " n"], k: int, config: XlaConfig
 ) -> Shaped[Array, "k *rest"]:
     """The sum of ``values`` for each label in ``[0, k)``."""
-    n = len(values)
     if k == 1:
         return values.sum(0, keepdims=True)
+
+    def by_scatter(_: object, values: Array, labels: Array) -> Array:
+        return jax.ops.segment_sum(values, labels, k, mode="promise_in_bounds")
+
+    # A scatter transposes to a gather, which fuses with whatever else the rows' gradient holds.
+    in_panels = functools.partial(_sum_in_panels, k=k, config=config)
+    return differentiate_as(in_panels, by_scatter)(values, labels)
+
+
+def _sum_in_panels(values: Array, labels: Array, k: int, config: XlaConfig) -> Array:
+    n = len(values)
     if k < FEW_BINS and (config.few_bins == "product" or (n <= PANEL and k <= 16)):
         if values.ndim == 1:  # it fuses, and is one product fewer for XLA to tune
             return jnp.where(jax.nn.one_hot(labels, k, dtype=bool, axis=0), values[None], 0).sum(1)
-        members = jax.nn.one_hot(labels, k, dtype=values.dtype, axis=0).T
+        members = jax.nn.one_hot(labels, k, dtype=values.dtype)
         return outer_sum(members, values.reshape(n, -1), config).reshape(k, *values.shape[1:])
     panels = max(1, n // max(PANEL, 8 * k))
     bins = jnp.arange(n, dtype=labels.dtype) // -(-n // panels) * k + labels

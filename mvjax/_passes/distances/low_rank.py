@@ -7,11 +7,13 @@ differ only within the span, so that part serves every class.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from mvjax._core.transforms import differentiate_as
-from mvjax._linalg.arithmetic import central_point, diagonal, einsum, matmul
+from mvjax._linalg.arithmetic import central_point, diagonal, gram, matmul
 from mvjax._linalg.low_rank import LowRank
 
 
@@ -40,30 +42,33 @@ def excess_distances(x: Array, means: Array, shared: LowRank) -> Float[Array, "n
     return (jnp.square(whitened).sum(2) + off / shared.levels[:, None]).T
 
 
+def _about_nearest(x: Array, means: Array, scales: Array) -> tuple[Array, Array, Array]:
+    """Scaled steps: to the rows from their nearest means, and to the means from a central one.
+
+    Any means would do but for rounding, so choosing them needs no care. The last result marks them.
+    """
+    fixed, units = lax.stop_gradient((means, scales))
+    origin = fixed[jnp.abs((fixed - central_point(fixed)[None]) * units).sum(1).argmin()][None]
+    slopes = (fixed - origin) * jnp.square(units)
+    closeness = (
+        matmul(lax.stop_gradient(x), slopes.T) - (slopes * (fixed + origin)).sum(1)[None] / 2
+    )
+    nearest = jax.nn.one_hot(closeness.argmax(1), len(means), dtype=x.dtype)
+    return (x - matmul(nearest, means)) * scales, (means - origin) * scales, nearest
+
+
 def _split(x: Array, means: Array, stack: LowRank) -> tuple[Array, Array, Array]:
     """Each x − mₖ: whitened in the span; and its square off it, as a common and an own term."""
-    one, (k, r) = stack.first(), (len(means), stack.basis.shape[1])
-    scales = one.scales[None]
-    central = jnp.abs((means - central_point(means)[None]) * scales).sum(1).argmin()
-    steps = (means - means[central][None]) * scales
-    inside, outside = one.split(steps)
-    # Any mean would do but for rounding, so the choice itself needs no care.
-    halfway = (steps * scales * (means + means[central][None])).sum(1) / 2
-    nearest = (matmul(x, (steps * scales).T) - halfway[None]).argmax(1)
-    y = (x - means[nearest]) * scales
-    coordinates, across = jnp.split(matmul(y, jnp.concatenate([one.basis, outside]).T), [r], 1)
-
-    centred = coordinates[None] + (inside[nearest][None] - inside[:, None])
-    whitened = matmul(centred, stack.inner.mT)
-    common = jnp.square(y - matmul(coordinates, one.basis)).sum(1)
-    # Unless the means were changed after the fit, these terms are only rounding.
-    gram, own = (
-        matmul(outside, outside.T),
-        jnp.arange(k, dtype=nearest.dtype)[None] == nearest[:, None],
-    )
-    between = diagonal(gram)[None] + diagonal(gram)[:, None] - 2 * gram
-    off = 2 * (jnp.where(own, across, 0).sum(1, keepdims=True) - across) + between[nearest]
-    return whitened, common, off.T
+    y, steps, nearest = _about_nearest(x, means, stack.scales)
+    (inside, outside), basis = stack.first().split(steps), stack.basis[0]
+    coordinates, across = jnp.split(matmul(y, jnp.concatenate([basis, outside]).T), [len(basis)], 1)
+    centred = coordinates[None] + (matmul(nearest, inside)[None] - inside[:, None])
+    common = jnp.square(y - matmul(coordinates, basis)).sum(1)
+    # Unless the means were changed after the fit, what follows is only rounding.
+    products = gram(outside)
+    between = diagonal(products)[None] + diagonal(products)[:, None] - 2 * products
+    off = 2 * ((nearest * across).sum(1, keepdims=True) - across) + matmul(nearest, between)
+    return matmul(centred, stack.inner.mT), common, off.T
 
 
 def _find(x: Array, means: Array, stack: LowRank) -> _Found:
@@ -76,24 +81,25 @@ def _closed_form(found: _Found, x: Array, means: Array, stack: LowRank) -> _Foun
     """A distance is the least of ‖x − m − Aᵀα‖² / level + Σ α² / share, so α may be held fixed."""
     at = found.at[2]
     slopes = differentiate_as(_slopes_in_basis, lambda _, *args: _slopes(*args))(*found.at)
-    centre, scales = central_point(found.at[1])[None], stack.scales
-    y, spanning = (x - centre) * scales, jnp.concatenate([stack.rows, means - centre]) * scales
-    own = jnp.broadcast_to(
-        jnp.eye(len(means), dtype=x.dtype)[:, None], (*slopes.squared.shape, len(means))
+    y, steps, nearest = _about_nearest(x, means, stack.scales)
+    spanning = jnp.concatenate([stack.rows * stack.scales, steps])
+    to_mean = jnp.eye(len(means), dtype=x.dtype)[:, None] - nearest[None]
+    amounts = jnp.concatenate([at.shares[:, None] * slopes.on_rows, to_mean], 2)
+    weighted = amounts / at.levels[:, None, None]
+    squared = jnp.square(y).sum(1)[None] / at.levels[:, None]
+    squared += (weighted * (matmul(amounts, gram(spanning)) - 2 * matmul(y, spanning.T)[None])).sum(
+        2
     )
-    amounts = jnp.concatenate([at.shares[:, None] * slopes.on_rows, own], 2)
-    crossed = matmul(amounts, matmul(spanning, spanning.T)) - 2 * matmul(y, spanning.T)[None]
-    residuals = jnp.square(y).sum(1)[None] + (amounts * crossed).sum(2)
-    squared = residuals / at.levels[:, None] - stack.levels[:, None] * slopes.squared
+    squared -= stack.levels[:, None] * slopes.squared
     squared -= (stack.shares[:, None] * jnp.square(slopes.on_rows)).sum(2)
     return _Found(squared.T, (x, means, stack))
 
 
 def _slopes_in_basis(x: Array, means: Array, stack: LowRank) -> _Slopes:
     whitened, common, off = _split(x, means, stack)
-    solved = matmul(whitened, stack.inner)
-    squared = jnp.square(solved).sum(2) + (common[None] + off) / jnp.square(stack.levels)[:, None]
-    return _Slopes(einsum("knr,mr->knm", solved, stack.coordinates[0]), squared)
+    squared = jnp.square(matmul(whitened, stack.inner)).sum(2)
+    squared += (common[None] + off) / jnp.square(stack.levels)[:, None]
+    return _Slopes(matmul(whitened, matmul(stack.inner, stack.coordinates.mT)), squared)
 
 
 def _slopes(x: Array, means: Array, stack: LowRank) -> _Slopes:
