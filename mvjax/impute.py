@@ -18,12 +18,15 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Points, Rows, Weights
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import epsilon, working_dtype
+from mvjax._core.options import options
 from mvjax._core.records import Record
 from mvjax._core.status import Fault, Status
 from mvjax._core.transforms import varying_like
+from mvjax._estimation import estimator
+from mvjax._estimation.problem import Task
+from mvjax._estimation.regularisation import Blend
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul, safe_divide, safe_sqrt
-from mvjax._linalg.cholesky import inverse_cholesky
 from mvjax._passes.gaps.imputation import (
     ExpectedSums,
     Normal,
@@ -32,7 +35,7 @@ from mvjax._passes.gaps.imputation import (
     observed_sums,
 )
 from mvjax._rows.batch import Batch
-from mvjax.moments import Moments, check_form
+from mvjax.moments import Moments, as_moments, check_form
 
 __all__ = ["Imputer", "fit", "from_moments", "transform"]
 
@@ -240,12 +243,21 @@ def _precision(mean: Array, covariance: Array) -> tuple[Float[Array, "d d"], Boo
     some direction is near null, every variance gains √eps of itself, whatever the columns' order.
     A constant column is independent of the rest, so any variance serves it.
     """
+    moments = as_moments(mean[None], covariance[None], [], pooled=True)
+
+    def whitener_with(floor: Array) -> Array:
+        with options(refine=False):  # the floor takes the place of a rank
+            found = estimator.estimate(
+                Task(), Blend.as_given(mean)._replace(added=floor[None]), None, moments
+            )
+        structure, _, null_space, *_ = found.factors
+        assert null_space is not None
+        return structure.whitener_arrays()[0] + null_space
+
     columns = rank.Columns(diagonal(covariance), mean)
     floor = jnp.where(columns.varies, epsilon(mean) ** 0.5 * columns.variance, 0)
-    definite = covariance + from_diagonal((~columns.varies).astype(floor.dtype))
-    trial = inverse_cholesky(lax.stop_gradient(definite + from_diagonal(floor)))
-    floored = rank.noise_share(trial, lax.stop_gradient(floor)).sum() > 0.5
-    whitener = inverse_cholesky(definite + from_diagonal(jnp.where(floored, floor, 0)))
+    floored = rank.noise_share(whitener_with(floor), floor).sum() > 0.5
+    whitener = whitener_with(jnp.where(floored, floor, 0))
     return matmul(whitener.T, whitener), floored
 
 

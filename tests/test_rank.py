@@ -1,5 +1,6 @@
 """Nearly singular data: what the rows hold is resolved, or the result says that it was not."""
 
+import itertools
 import warnings
 
 import awkward
@@ -231,6 +232,18 @@ def test_units_far_apart_do_not_harm_a_singular_normal():
     X = (SUM * [1e6, 1e6, 1e-6, 1e6]).astype(np.float32)
     expected = covariance.EmpiricalCovariance().fit(IRIS[:, :3]).mahalanobis(IRIS[:, :3])
     close(gaussian.mahalanobis_sq(gaussian.fit(X, allow_singular=True), X), expected, 1e-3)
+
+
+@pytest.mark.rounding
+def test_a_redundant_column_in_far_units_harms_no_order_of_the_columns():
+    X = (SUM * [1e4, 1e4, 1e-4, 1e4]).astype(np.float32)
+    expected = awkward.posteriors(IRIS[:, :3], SPECIES, "quadratic", IRIS[:, :3])
+    # The sum stretches the plane of the first two columns, by the root of 3 in area.
+    own = [np.cov(X[c == SPECIES, :3].T.astype(float), ddof=0) for c in range(3)]
+    for order in itertools.permutations(range(4)):
+        model = discriminant.fit(X[:, order], SPECIES, 3)
+        close(discriminant.predict_proba(model, X[:, order]), expected, 1e-4)
+        close(model.structure.log_det, np.linalg.slogdet(own)[1] + np.log(3), 1e-5)
 
 
 def test_a_row_off_the_subspace_is_classified_alike_in_any_order_and_units():

@@ -24,6 +24,8 @@ FORMAT_1 = Path(__file__).with_name("format-1")
 """Files that every release must open. They were fitted to ``FRAME``; never write them again."""
 FORMAT_2 = FORMAT_1.with_name("format-2")
 """Likewise for what format 2 changed or added, with the answers to ``QUESTIONS``."""
+LOW_RANK = [FORMAT_1.with_name(name) for name in ("format-2-low-rank", "format-3")]
+"""Likewise for low-rank models, whose fields format 3 changed. ``WIDE_FITS`` made them."""
 RELEASED = {path.stem for path in FORMAT_1.iterdir()}
 
 FRAME = pd.DataFrame(np.round(10 * IRIS), columns=list("abcd"))
@@ -38,6 +40,13 @@ QUESTIONS = {
     "GaussianMixture": lambda w: w.score_samples(NEW),
     "LinearDiscriminantAnalysis": lambda w: w.decision_function(WIDE[:, ::-1]),
     "Mixture": lambda m: mv.mixture.logpdf(m, NEW),
+}
+WIDE_LABELS = np.arange(6) % 2
+WIDE_FITS = {
+    "normal": lambda X: mv.gaussian.fit(X, ridge=0.1),
+    "smoothed": lambda X: mv.discriminant.fit(X, WIDE_LABELS, 2, kind="linear", smoothing=0.1),
+    "shrunk": lambda X: mv.discriminant.fit(X, WIDE_LABELS, 2, shrinkage=0.3),
+    "diagonal": lambda X: mv.discriminant.fit(X, WIDE_LABELS, 2, shrinkage=0.3, target="diagonal"),
 }
 
 
@@ -91,6 +100,18 @@ def test_files_of_format_2_answer_as_they_did(name):
     with np.load(FORMAT_2 / "answers.npz") as answers:
         close(QUESTIONS[name](model), answers[name])
     np.testing.assert_array_equal(QUESTIONS[name](opened(saved(model))), QUESTIONS[name](model))
+
+
+@pytest.mark.parametrize("folder", LOW_RANK, ids=lambda path: path.name)
+@pytest.mark.parametrize("name", [*WIDE_FITS, "stack"])
+def test_low_rank_files_hold_the_densities_of_their_rows(folder, name):
+    model, rows = mv.load(folder / f"{name}.npz"), np.c_[WIDE[:, 1:], np.ones(6)]
+    if name == "stack":  # of "shrunk", along the last axis; these rows are its first problem
+        model, name = jax.tree.map(lambda a: a[..., 0], model), "shrunk"
+    score = mv.gaussian.logpdf if name == "normal" else mv.discriminant.log_joint
+    close(score(model, WIDE[:, ::-1]), score(WIDE_FITS[name](rows), WIDE[:, ::-1]))
+    with np.load(LOW_RANK[0] / "answers.npz") as answers:
+        close(score(model, WIDE[:, ::-1]), answers[name])
 
 
 @pytest.mark.parametrize("name", sorted(RELEASED & RECORDS.keys()))
@@ -175,6 +196,7 @@ def test_a_changed_digit_of_a_shape_is_noticed_in_a_long_member():
 @pytest.mark.parametrize(
     "path",
     [FORMAT_2 / f"{name}.npz" for name in ("Discriminant", "Gaussian", "Mixture", "Fisher")]
+    + [LOW_RANK[1] / "shrunk.npz"]
     + [FORMAT_1 / f"{name}.npz" for name in ("Counts", "Moments", "Regression", "Summary")],
     ids=lambda path: path.stem,
 )

@@ -142,6 +142,48 @@ def test_a_tiny_ridge_on_smooth_wide_rows_in_float32():
     close(discriminant.predict_proba(model, rows), np.exp(log_posterior(rows, *parameters)), 1e-3)
 
 
+def exact_distances(rows, labels, kind, ridge):
+    means, covariances, _ = class_parameters(rows.astype(float), labels, kind, ridge=ridge)
+    steps = rows[None] - means[:, None]
+    return np.einsum("knd,kdn->nk", steps, np.linalg.solve(covariances, steps.mT))
+
+
+@pytest.mark.rounding
+@pytest.mark.parametrize("kind", ["linear", "quadratic"])
+@pytest.mark.parametrize(
+    ("moved", "by", "ridge"),
+    [(3, -9999, 1e-3), (slice(0, None, 3), 5000, 1e-4)],
+    ids=["row", "class"],
+)
+def test_a_fill_row_or_a_far_class_among_wide_rows(kind, moved, by, ridge):
+    rows, labels = np.random.default_rng(0).standard_normal((24, 96)), np.arange(24) % 3
+    rows[moved] = by if moved == 3 else rows[moved] + by
+    rows = rows.astype(np.float32)
+    model = discriminant.fit(rows, labels, 3, kind=kind, ridge=ridge)
+    expected = exact_distances(rows, labels, kind, ridge)
+    np.testing.assert_allclose(discriminant.mahalanobis_sq(model, rows), expected, 0.03)
+    np.testing.assert_array_equal(discriminant.predict(model, rows), labels)
+
+
+@pytest.mark.rounding
+@pytest.mark.parametrize("ridge", [1e-4, 1e-5, 1e-6, 1e-7])
+def test_wide_normals_with_tiny_ridges_are_compared_and_whitened(ridge):
+    rows = np.random.default_rng(0).standard_normal((24, 96)).astype(np.float32)
+    a, b = (gaussian.fit(rows, ridge=s) for s in (ridge, 1.1 * ridge))
+    values = np.r_[np.linalg.svd(rows - rows.mean(0, float))[1][:23] ** 2 / 24, np.zeros(73)]
+    ours, theirs = values + ridge, values + 1.1 * ridge
+    close(gaussian.kl(a, b), (ours / theirs - 1 - np.log(ours / theirs)).sum() / 2, 1e-2)
+    close(gaussian.frechet(a, b), np.square(np.sqrt(ours) - np.sqrt(theirs)).sum(), 1e-2)
+    close(np.square(gaussian.whiten(a, rows)).sum(1).mean(), (values / ours).sum(), 1e-3)
+
+
+def test_means_that_are_moved_off_the_span_are_still_scored():
+    model = discriminant.fit(X, y, 3, ridge=0.5)
+    moved = model.replace(means=model.means + NEW[:3])
+    full = discriminant.from_parameters(moved.means, model.covariances)
+    close(discriminant.mahalanobis_sq(moved, NEW), discriminant.mahalanobis_sq(full, NEW))
+
+
 def test_episodes_under_vmap_and_grad():
     def episodes(rows, ridge):
         def one(rows):

@@ -90,4 +90,4 @@ class Estimate(NamedTuple):
 
     problem: Problem
     factors: Factors
-    doubtful: Bool[Array, ""]
+    doubtful: Bool[Array, "*k"]

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from mvjax._core import checks, options, status
 from mvjax._core.dtypes import working_dtype
 from mvjax._core.records import Struct
-from mvjax._core.status import Checks, Fault, Status
+from mvjax._core.status import Fault, Status
 from mvjax._estimation.factoring import varying_columns
 from mvjax._estimation.layout import locate
 from mvjax._estimation.problem import Estimate, Factors, Problem, Task
@@ -74,9 +74,11 @@ def wide_scatter(rows: Batch, n_classes: int, pooled: bool) -> WideScatter:
 def estimate_in_span(wide: WideScatter, options: Regularisation, estimate: Estimator) -> Estimate:
     """The covariances as a floor plus low rank. ``estimate`` solves the small, full problems."""
     problem, unfactored, fault = _pose(wide, options)
-    return _assemble(problem, unfactored, fault, solve_in_span(unfactored, estimate))
+    inner = solve_in_span(unfactored, estimate)
+    return Estimate(problem, whitened(unfactored, inner, fault), inner.doubtful)
 
 
+@jax.jit
 def in_span(rows: Array, shares: Array, levels: Array, scales: Array, means: Array) -> LowRank:
     """Low-rank covariances, not yet whitened, whose basis also spans the steps between means."""
     spanning = jnp.concatenate([rows, means[1:] - means[:1]])[None] * scales[:, None]
@@ -144,19 +146,12 @@ def _pose(wide: WideScatter, options: Regularisation) -> tuple[Problem, LowRank,
 
 
 @jax.jit
-def _assemble(problem: Problem, unfactored: LowRank, fault: Fault, inner: Estimate) -> Estimate:
-    structure, inner_fault = whitened(unfactored, inner)
-    return Estimate(
-        problem, Factors(structure, status.first(fault, inner_fault)), inner.doubtful.any()
-    )
-
-
-def whitened(unfactored: LowRank, inner: Estimate) -> tuple[LowRank, Checks]:
-    """The covariances with the whiteners of their small problems; and the checks of those."""
+def whitened(unfactored: LowRank, inner: Estimate, fault: Fault) -> Factors:
+    """The covariances with the whiteners of their small problems, and any fault of those."""
     small, codes = inner.factors.structure, inner.factors.fault[:, 0]
     assert isinstance(small, Full)
     lost = (small.ranks[:, 0] < unfactored.basis.shape[1]) | (codes != 0)
-    return unfactored.replace(inner=small.whiteners[:, 0]).with_log_dets(), [
-        status.flag_class(codes == Status.UNRESOLVED.value, Status.UNRESOLVED),
-        status.flag_class(lost, Status.SINGULAR_CLASS if len(lost) > 1 else Status.SINGULAR),
-    ]
+    unresolved = status.flag_class(codes == Status.UNRESOLVED.value, Status.UNRESOLVED)
+    singular = status.flag_class(lost, Status.SINGULAR_CLASS if len(lost) > 1 else Status.SINGULAR)
+    structure = unfactored.replace(inner=small.whiteners[:, 0]).with_log_dets()
+    return Factors(structure, status.first(fault, unresolved, singular))

@@ -13,7 +13,7 @@ from mvjax._core.records import Struct
 from mvjax._core.status import Fault
 from mvjax._estimation import wide
 from mvjax._estimation.estimator import estimate
-from mvjax._linalg.low_rank import LowRank
+from mvjax._linalg.structures import Covariances
 
 
 class LowRankOfFormat2(Struct):
@@ -31,8 +31,7 @@ class LowRankOfFormat2(Struct):
 # Any: a file may hold anything.
 def migrated(fields: dict[str, Any]) -> dict[str, Any]:
     """The fields of a normal or a classifier, or of a stack of them, as this release holds them."""
-    if not isinstance(old := fields.get("structure"), LowRankOfFormat2):
-        return fields
+    old = fields["structure"]
     means = fields["means"] if "means" in fields else fields["mean"][..., None, :]
     factor = functools.partial(_factor, in_proportion=_are_in_proportion(old))
     for _ in old.rows.shape[:-2]:
@@ -52,10 +51,11 @@ def _are_in_proportion(old: LowRankOfFormat2) -> bool:
 
 def _factor(
     old: LowRankOfFormat2, means: Array, fault: Fault, in_proportion: bool
-) -> tuple[LowRank, Fault]:
+) -> tuple[Covariances, Fault]:
     scales = old.scales[:1] if in_proportion else old.scales
     levels = (old.floors * jnp.square(scales)).max(1)
     unfactored = wide.in_span(old.rows, jnp.square(old.row_scales), levels, scales, means)
-    structure, checks = wide.whitened(unfactored, wide.solve_in_span(unfactored, estimate))
-    fault = status.first(fault, checks)
-    return structure.replace(log_dets=status.nan_if_faulty(fault, structure.log_dets)), fault
+    structure, fault, *_ = wide.whitened(
+        unfactored, wide.solve_in_span(unfactored, estimate), fault
+    )
+    return structure.replace(log_dets=status.nan_if_faulty(fault, structure.log_det)), fault

@@ -13,7 +13,7 @@ from jaxtyping import AbstractArray, Array, Float, Int, Real, Shaped, jaxtyped
 from mvjax._core.records import Record, Struct
 from mvjax._linalg.low_rank import LowRank
 from mvjax._linalg.structures import Diagonal, Full
-from mvjax._save.migration import migrated
+from mvjax._save.migration import LowRankOfFormat2, migrated
 from mvjax.discrete import Counts, Discrete
 from mvjax.discriminant import Discriminant, form_of
 from mvjax.gaussian import Gaussian
@@ -29,7 +29,12 @@ def build_record(cls: type[Record], fields: dict[str, Any]) -> Record:
     """The record with these fields, checked. A stack's axis may be the first or the last."""
 
     def along(axis: int) -> Record:
-        record = cls(**migrated(_move_axis(fields, axis, 0)))
+        leading = _move_axis(fields, axis, 0)
+        if isinstance(old := leading.get("structure"), LowRankOfFormat2):
+            with jaxtyped("context"):  # type: ignore[call-overload]
+                _check_fields(old, np.shape(leading["fault"])[:-1])
+            leading = migrated(leading)
+        record = cls(**leading)
         check_record(record)
         return _move_axis(record, 0, axis)
 
