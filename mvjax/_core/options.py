@@ -78,7 +78,8 @@ def options(**changes: Unpack[_Changes]) -> Iterator[None]:
         refine: Whether a fit of nearly singular data may read the rows again; by default it may.
             With False, fits and scores make no branch or loop on a value, so they compile sooner
             and the host never waits for a GPU. A fit is then as accurate as one from moments, and
-            has ``Status.UNRESOLVED`` if one factorisation cannot resolve the data.
+            has ``Status.UNRESOLVED`` if one factorisation cannot resolve the data. Only the EM of
+            ``impute.fit`` still loops until it converges.
         kernels: Which code visits the rows. ``"auto"`` (the default) is the XLA form, except where
             ``python -m mvjax.tune`` has found another right and faster on this GPU. ``"xla"`` is
             the default XLA form, always. ``"mosaic"`` demands the Hopper kernels, and ``"split"``

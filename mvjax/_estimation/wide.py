@@ -60,7 +60,8 @@ def is_wide(rows: Batch | HostBatch) -> bool:
 def wide_scatter(rows: Batch, n_classes: int, pooled: bool) -> WideScatter:
     """The class scatters of ``rows``, or their sum if ``pooled``."""
     n, dtype = len(rows.X), working_dtype(rows.X)
-    shape = (1 if pooled else n_classes, n, n)
+    r = n + min(n_classes, n) - 1  # the rows, and the steps between their means
+    shape = (1 if pooled else n_classes, r, r)
     checks.size_limit("The rows' Gram matrices", shape, dtype, "Use fewer rows")
     moments = summarise(rows, n_classes, diagonal=True, pooled=pooled)
     labels, mean = rows.label_indices(n_classes), totals_of(moments).mean
