@@ -117,3 +117,9 @@ def test_errors_have_both_libraries_types():
     with pytest.raises(NotImplementedError) as caught:
         E.OAS().error_norm(np.eye(4), norm="nuclear")
     assert isinstance(caught.value, ValueError)
+
+
+def test_priors_may_be_a_series():
+    priors = [0.2, 0.3, 0.5]
+    series = pytest.importorskip("pandas").Series(priors)
+    close(E.LinearDiscriminantAnalysis(priors=series).fit(IRIS, SPECIES).priors_, priors)

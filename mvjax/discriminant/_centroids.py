@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from mvjax._core import checks, status
 from mvjax._core.checks import PerClass
-from mvjax._core.compiled import compiled
 from mvjax._estimation.priors import priors_of
 from mvjax._linalg.arithmetic import safe_divide, safe_sqrt
 from mvjax.discriminant._model import from_moments, from_parameters
@@ -33,7 +33,7 @@ class Centroids(NamedTuple):
     deviations: Float[Array, " d"]
 
 
-@compiled()
+@jax.jit
 def shrunken_centroids(
     moments: Moments, threshold: ArrayLike, priors: PerClass | None
 ) -> Centroids:

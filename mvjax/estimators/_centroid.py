@@ -6,7 +6,8 @@ import numpy as np
 
 from mvjax import discriminant
 from mvjax._core import checks
-from mvjax._core.checks import Policy
+from mvjax._core.checks import PerClass, Policy
+from mvjax._core.compiled import as_jit_argument
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Record
 from mvjax._rows.staging import HostBatch
@@ -68,10 +69,11 @@ class NearestCentroid(GaussianClassifier):
         self._add_moments(rows, diagonal=True, pooled=True)
         if isinstance(self.priors, str):
             checks.choice("priors", self.priors, ("uniform", "empirical"))
-            given = 1.0 if self.priors == "uniform" else None
+            given: PerClass | None = 1.0 if self.priors == "uniform" else None
         else:
             given = self._validate_priors(self.priors)
-        fit = discriminant.shrunken_centroids(self.moments_, self.shrink_threshold or 0.0, given)
+        threshold = as_jit_argument(self.shrink_threshold or 0.0)
+        fit = discriminant.shrunken_centroids(self.moments_, threshold, given)
         self._set_model(fit.euclidean, final=final)
         self.deviations_, self.within_class_std_dev_ = (
             np.array(fit.t_values),

@@ -1,7 +1,7 @@
 """What the classifiers share: labels, fitting in parts, and the four ways to predict."""
 
 from types import ModuleType
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -11,7 +11,8 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from mvjax._core import checks
 from mvjax._core.arrays import in_standard_types
-from mvjax._core.checks import Policy
+from mvjax._core.checks import PerClass, Policy
+from mvjax._core.compiled import as_jit_argument
 from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Record
 from mvjax._rows.shards import on_shards
@@ -102,8 +103,8 @@ class Classifier(ClassifierMixin, Estimator):
                 return put_beside(scores, np.asarray(values))
             return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores + float(shift)
 
-    def _validate_priors(self, priors: NumbersLike | None) -> Any:
-        """``priors``, once checked. Any: compiled functions take lists, though not so typed."""
+    def _validate_priors(self, priors: NumbersLike | None) -> PerClass | None:
+        """``priors``, checked and as an array."""
         if priors is not None and np.shape(priors) != self.classes_.shape:
             raise ValueError(
                 "Number of priors must match number of classes: priors must have one entry for "
@@ -113,7 +114,7 @@ class Classifier(ClassifierMixin, Estimator):
             raise ValueError(f"{self._negative_priors}; got {priors!r}.")
         if priors is not None and abs(np.asarray(priors).sum() - 1) > 1e-5:
             warn(self._rescaled_priors)
-        return priors
+        return as_jit_argument(priors)
 
     def _update(
         self,

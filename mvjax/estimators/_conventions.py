@@ -38,7 +38,7 @@ def with_covariances(moments: Moments, covariances: list[np.ndarray]) -> Moments
     return moments.replace(scatter=moments.weight[:, None, None] * stack)
 
 
-@compiled()
+@jax.jit
 def smoothed(moments: Moments, share: float | None) -> tuple[Moments, jax.Array]:
     """Diagonal class ``moments`` with naive Bayes's ε added to each variance, and ε by column.
 

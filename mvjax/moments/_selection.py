@@ -1,5 +1,6 @@
 """Moments with other classes, or fewer columns."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -33,7 +34,7 @@ def resize(moments: Moments, n_classes: int) -> Moments:
     return renumber(moments, jnp.arange(len(moments.weight)), n_classes)
 
 
-@compiled("n_classes")
+@functools.partial(jax.jit, static_argnames="n_classes")
 def renumber(moments: Moments, labels: Int[ArrayLike, " k"], n_classes: int) -> Moments:
     """The moments with class k at ``labels[k]`` among ``n_classes``. The others are empty."""
 
@@ -64,7 +65,7 @@ def of_class(moments: Moments, k: int | Int[ArrayLike, ""]) -> Moments:
     return _of_class(moments, k)
 
 
-@compiled()
+@jax.jit
 def _of_class(moments: Moments, k: ArrayLike) -> Moments:
     label, outside = from_start(k, len(moments.weight))
     one = _map_classes(lambda array: array[label], moments)
@@ -89,7 +90,7 @@ def select(moments: Moments, columns: Sequence[int] | Int[ArrayLike, " r"]) -> M
     return _select(moments, columns)  # type: ignore[arg-type]
 
 
-@compiled()
+@jax.jit
 def _select(moments: Moments, columns: ArrayLike) -> Moments:
     if moments.fault.ndim > 1:
         return jax.vmap(_select, (0, None))(moments, columns)
