@@ -119,7 +119,19 @@ def test_errors_have_both_libraries_types():
     assert isinstance(caught.value, ValueError)
 
 
+def test_wrappers_take_only_the_options_from_the_shared_mathematics():
+    for path in Path(E.__file__).parent.glob("*.py"):
+        for line in path.read_text(encoding="utf-8").splitlines():
+            assert "mvjax._estimation" not in line or line.endswith("import Regularisation"), path
+
+
 def test_priors_may_be_a_series():
     priors = [0.2, 0.3, 0.5]
     series = pytest.importorskip("pandas").Series(priors)
     close(E.LinearDiscriminantAnalysis(priors=series).fit(IRIS, SPECIES).priors_, priors)
+
+
+@pytest.mark.parametrize("dtype", [">f8", bool])
+def test_the_dual_problem_takes_rows_of_any_type(dtype):
+    rows, y = np.random.default_rng(0).integers(0, 2, (5, 9)), np.arange(5.0)
+    close(E.Ridge().fit(rows.astype(dtype), y).coef_, linear_model.Ridge().fit(rows, y).coef_)

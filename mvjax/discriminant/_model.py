@@ -6,7 +6,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Real
+from jaxtyping import Real
 
 from mvjax._core import checks, status
 from mvjax._core.checks import Labels, PerClass, Rows, Weights
@@ -19,7 +19,6 @@ from mvjax._estimation.problem import Estimate
 from mvjax._estimation.regularisation import Blend, Regularisation
 from mvjax._estimation.targets import Target
 from mvjax._linalg.cholesky import is_symmetric
-from mvjax._linalg.low_rank import LowRank
 from mvjax._rows.batch import Batch
 from mvjax.discriminant._kinds import KINDS, MEANS_ONLY, Kind, form_of, task_of
 from mvjax.discriminant._record import Discriminant
@@ -231,10 +230,3 @@ def of_estimate(found: Estimate, kind: Kind, priors: PerClass | None) -> Discrim
         null_space=null_space,
         fault=status.first(fault, bad_priors),
     )
-
-
-@jax.jit
-def separates_off_span(model: Discriminant) -> Bool[Array, ""]:
-    """Whether a low-rank model's classes differ mostly where only its floor gives any variance."""
-    assert isinstance(model.structure, LowRank)
-    return model.structure.first().share_off_span(model.means - model.centre[None]) > 0.5

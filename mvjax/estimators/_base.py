@@ -22,7 +22,6 @@ from mvjax._core.checks import Policy
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Record
 from mvjax._core.status import Status, check
-from mvjax._estimation.refinement import resolved_directions
 from mvjax._rows import staging
 from mvjax._rows.staging import HostBatch
 from mvjax.moments import Moments, summarise
@@ -258,16 +257,19 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 def warn_of_small_weights(moments: Moments) -> None:
     """Warn of weights that sum to 1, which an estimate of shrinkage takes for a single row."""
-    if moments.weight.sum() < 2 <= moments.count.sum():
+    weight, count = jax.device_get((moments.weight, moments.count))
+    if weight.sum() < 2 <= count.sum():
         warn(
             "A weight counts copies of its row, and these sum to less than two rows, so the "
             "shrinkage is too strong. Scale them to sum to the number of rows."
         )
 
 
-def warn_if_unresolved(moments: Moments, whiteners: jax.Array, found: jax.Array) -> None:
-    """Warn if a fit from ``moments`` alone, of rank ``found``, may have lost a direction."""
-    resolved, possible = jax.device_get(resolved_directions(moments, whiteners, found))
+def warn_if_unresolved(model: Record, directions: tuple[jax.Array, jax.Array] | None) -> None:
+    """Warn if a fit from moments alone resolved fewer ``directions`` than may have a variance."""
+    if directions is None or status_of(model) != Status.OK:
+        return
+    resolved, possible = jax.device_get(directions)
     if resolved < possible:
         warn(
             f"Only {resolved} of {possible} directions have a variance that moments resolve at "

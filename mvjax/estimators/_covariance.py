@@ -1,28 +1,22 @@
 """scikit-learn's covariance estimators."""
 
-from typing import Self
+from typing import Literal, Self
 
 import jax
 import numpy as np
 
 from mvjax import gaussian, moments
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._core.status import Status
-from mvjax._estimation.intensity import ledoit_wolf_intensity, oas_intensity
-from mvjax._estimation.regularisation import Regularisation
-from mvjax._rows.staging import HostBatch
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     Estimator,
     atomic,
     attribute,
     not_finite,
-    status_of,
     warn,
     warn_if_unresolved,
     warn_of_small_weights,
 )
-from mvjax.moments import about_origin
 
 
 class UnknownNormError(ValueError, NotImplementedError):
@@ -38,6 +32,7 @@ class EmpiricalCovariance(Estimator):
     """
 
     moments_: moments.Moments
+    _shrinkage: Literal["auto", "oas"] | None = None
 
     def __init__(self, *, store_precision: bool = True, assume_centered: bool = False) -> None:
         self.store_precision = store_precision
@@ -94,19 +89,14 @@ class EmpiricalCovariance(Estimator):
             warn("Only one sample available. You may want to reshape your data array.")
         with self._precision_scope():
             self._merge_into("moments_", self._moments_of(rows))
-            summary = about_origin(self.moments_) if self.assume_centered else self.moments_
-            options = Regularisation(shrinkage=self._intensity(summary, rows))
-            model = gaussian.estimate(
-                summary, rows if final else None, options, allow_singular=True
-            )
-            self._set_model(model, final=final)
-            if not final and status_of(model) == Status.OK:
-                warn_if_unresolved(summary, model.whitener, model.rank)
+            again, centred = rows if final else None, not self.assume_centered
+            fit = gaussian.fit_on_host(again, self.moments_, self._shrinkage, centred=centred)
+            if fit.shrinkage is not None:
+                warn_of_small_weights(self.moments_)
+                self.shrinkage_ = float(np.asarray(fit.shrinkage))
+            self._set_model(fit.model, final=final)
+            warn_if_unresolved(fit.model, fit.directions)
         return self
-
-    def _intensity(self, summary: moments.Moments, rows: HostBatch) -> float:
-        """How far to shrink the covariance of ``summary``. ``rows`` are the latest call's."""
-        return 0.0
 
     def _inverse_covariance(self) -> jax.Array:
         return gaussian.precision(self.model_)
@@ -121,6 +111,8 @@ class LedoitWolf(EmpiricalCovariance):
         block_size: Has no effect.
     """
 
+    _shrinkage = "auto"
+
     def __init__(
         self, *, store_precision: bool = True, assume_centered: bool = False, block_size: int = 1000
     ) -> None:
@@ -128,11 +120,6 @@ class LedoitWolf(EmpiricalCovariance):
         self.block_size = block_size
 
     partial_fit = property()  # type: ignore[assignment]  # the intensity needs a second pass
-
-    def _intensity(self, summary: moments.Moments, rows: HostBatch) -> float:
-        warn_of_small_weights(summary)
-        self.shrinkage_ = float(ledoit_wolf_intensity(summary, rows))
-        return self.shrinkage_
 
 
 class OAS(EmpiricalCovariance):
@@ -143,7 +130,4 @@ class OAS(EmpiricalCovariance):
         assume_centered: Whether to take the mean as zero.
     """
 
-    def _intensity(self, summary: moments.Moments, rows: HostBatch) -> float:
-        warn_of_small_weights(summary)
-        self.shrinkage_ = float(oas_intensity(summary))
-        return self.shrinkage_
+    _shrinkage = "oas"

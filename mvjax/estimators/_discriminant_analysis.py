@@ -17,7 +17,6 @@ from mvjax._core.compiled import as_jit_argument
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Record
 from mvjax._core.status import Status
-from mvjax._estimation.intensity import moments_of, shrink_standardised
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._rows.staging import HostBatch
 from mvjax.discriminant import centred_plane, centred_scores
@@ -27,7 +26,6 @@ from mvjax.estimators._base import (
     not_finite,
     raise_unsupported,
     status_of,
-    warn_of_small_weights,
 )
 from mvjax.estimators._classifier import fitted_priors
 from mvjax.estimators._gaussian import GaussianClassifier
@@ -52,7 +50,7 @@ class _DiscriminantAnalysis(GaussianClassifier):
         self, rows: HostBatch, kind: discriminant.Kind, options: Regularisation, *, final: bool
     ) -> None:
         """Fit ``model_``, with the class covariances that the arguments call for."""
-        build = functools.partial(self._fit_model, kind=kind, final=final, floor=self.tol)
+        fit = functools.partial(self._fit_model, final=final, floor=self.tol)
         if self.covariance_estimator is not None:
             if self.shrinkage:
                 raise ValueError(
@@ -64,20 +62,15 @@ class _DiscriminantAnalysis(GaussianClassifier):
                     "covariance_estimator", self.covariance_estimator, "partial_fit keeps no rows"
                 )
             self._add_moments(rows)
-            build(self._from_covariance_estimator(rows), None, options=options)
+            fit(None, self._from_covariance_estimator(rows), kind, options)
         elif isinstance(self.shrinkage, str):
             checks.choice("A named shrinkage", self.shrinkage, ["auto"])
-            named = options.replace(shrinkage=self.shrinkage)
-            scatters = self._scatters_of(rows, kind, named, final=final, pooled=False)
-            warn_of_small_weights(moments_of(scatters))
-            build(shrink_standardised(scatters, rows if final else None), None, options=options)
+            fit(*self._rows_or_moments(rows, final=final), kind, options, standardise=True)
         else:
-            options = options.replace(shrinkage=as_jit_argument(self.shrinkage or 0.0))
-            if final and self._fit_wide_with_floor(rows, kind, options, self.tol):
-                return
+            if self.shrinkage:
+                options = options.replace(shrinkage=as_jit_argument(self.shrinkage))
             pooled = kind == "linear" and ("moments_" not in vars(self) or self.moments_.pooled)
-            scatters = self._scatters_of(rows, kind, options, final=final, pooled=pooled)
-            build(scatters, rows if final else None, options=options)
+            fit(*self._rows_or_moments(rows, final=final, pooled=pooled), kind, options)
 
     def _from_covariance_estimator(self, rows: HostBatch) -> Moments:
         """``moments_``, with each class's covariance as ``covariance_estimator`` gives it."""
@@ -251,9 +244,9 @@ class QuadraticDiscriminantAnalysis(_DiscriminantAnalysis):
         checks.choice("solver", self.solver, ("svd", "eigen"))
         if not 0 <= self.reg_param <= 1:
             raise ValueError(f"reg_param must lie in [0, 1]; got {self.reg_param!r}.")
-        options = Regularisation.given(
-            shrinkage=0.0, scale=1 - self.reg_param, ridge=self.reg_param
-        )
+        options = Regularisation()
+        if share := self.reg_param:  # the scale applies only along with a shrinkage
+            options = Regularisation.given(shrinkage=0.0, scale=1 - share, ridge=share)
         self._estimate(rows, "quadratic", options, final=final)
 
     def _raise_if_faulty(self, record: Record) -> None:

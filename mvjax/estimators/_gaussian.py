@@ -10,17 +10,12 @@ from sklearn.model_selection import check_cv
 
 from mvjax import discriminant, moments
 from mvjax._core import checks
-from mvjax._core.checks import Points, Policy
+from mvjax._core.checks import PerClass, Points, Policy
 from mvjax._core.compiled import compiled
 from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
-from mvjax._core.status import Status
-from mvjax._estimation.intensity import moments_of, with_intensity
 from mvjax._estimation.regularisation import Regularisation
-from mvjax._estimation.targets import Target
-from mvjax._estimation.wide import WideScatter, is_wide, wide_scatter
-from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
-from mvjax.discriminant import Kind, form_of
+from mvjax.discriminant import Kind, Target, form_of
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     Folds,
@@ -28,7 +23,6 @@ from mvjax.estimators._base import (
     attribute,
     not_finite,
     raise_unsupported,
-    status_of,
     warn,
     warn_if_unresolved,
     warn_of_small_weights,
@@ -61,70 +55,48 @@ class GaussianClassifier(Classifier):
             self.moments_ = self._moments_of(HostBatch._make(earlier), len(self.classes_), **form)
         self._merge_into("moments_", self._moments_of(rows, len(self.classes_), **form))
 
-    def _scatters_of(
-        self, rows: HostBatch, kind: Kind, options: Regularisation, *, final: bool, pooled: bool
-    ) -> moments.Moments | WideScatter:
-        """What to fit from: ``moments_`` with ``rows`` added, or the low-rank form of wide rows."""
-        diagonal = form_of(kind).diagonal
-        if diagonal or not (final and is_wide(rows) and options.suits_low_rank):
-            self._add_moments(rows, diagonal=diagonal, pooled=pooled)
-            return self.moments_
-        self._wide_rows_ = tuple(None if a is None else np.array(a) for a in rows)
-        wide = wide_scatter(Batch._make(self._wide_rows_), len(self.classes_), pooled)
-        self._raise_if_faulty(wide.moments)
-        return wide
-
     def _fit_model(
         self,
-        summary: moments.Moments | WideScatter,
         rows: HostBatch | None,
+        summary: moments.Moments | None,
         kind: Kind,
         options: Regularisation,
         *,
         final: bool,
         floor: float = 1e-4,
-    ) -> None:
-        """Fit ``model_``. If classes differ where they have no variance, add ``floor`` and warn."""
-        priors = self._validate_priors(self.priors)
-        model = discriminant.estimate(summary, rows, kind, priors, options)
-        if floor and status_of(model) == Status.ZERO_VARIANCE:
-            _warn_of_floor(floor)
-            model = discriminant.estimate(
-                summary, rows, kind, priors, options.replace(smoothing=floor)
+        standardise: bool = False,
+    ) -> PerClass | str | None:
+        """Fit ``model_`` to ``rows``, their moments or both, and return the shrinkage used."""
+        k, priors = len(self.classes_), self._validate_priors(self.priors)
+        fit = discriminant.fit_on_host(
+            rows, summary, k, kind, priors, options, floor=floor, standardise=standardise
+        )
+        self._raise_if_faulty(fit.moments)
+        if rows is not None and fit.is_low_rank:
+            self._wide_rows_ = tuple(None if a is None else np.array(a) for a in rows)
+        elif summary is None:
+            self.moments_ = fit.moments
+        if standardise or isinstance(options.shrinkage, str):
+            warn_of_small_weights(fit.moments)
+        if fit.floor:
+            warn(
+                "There is zero variance within classes in a direction where their means differ, as "
+                "when features outnumber rows, or partial_fit cannot resolve it. Each column gains "
+                f"{fit.floor:g} of its overall variance, so probabilities will be overconfident: "
+                "prefer to set shrinkage."
             )
-        self._set_model(model, final=final)
-        from_moments_alone = rows is None and isinstance(summary, moments.Moments)
-        if from_moments_alone and not form_of(kind).diagonal and status_of(model) == Status.OK:
-            warn_if_unresolved(moments_of(summary), model.whiteners, model.rank)
+        self._set_model(fit.model, final=final)
+        warn_if_unresolved(fit.model, fit.directions)
+        return fit.shrinkage
 
-    def _fit_wide_with_floor(
-        self, rows: HostBatch, kind: Kind, options: Regularisation, floor: float
-    ) -> bool:
-        """Fit unregularised wide rows in the low-rank form, if they need ``floor``, as most do."""
-        if kind != "linear" or not floor or options.may_add_variance or not is_wide(rows):
-            return False
-        floored = options.replace(smoothing=floor)
-        if not floored.suits_low_rank:
-            return False
-        wide = self._scatters_of(rows, kind, floored, final=True, pooled=True)
-        model = discriminant.estimate(wide, rows, kind, self._validate_priors(self.priors), floored)
-        if status_of(model) == Status.OK and not jax.device_get(
-            discriminant.separates_off_span(model)
-        ):
-            del self._wide_rows_
-            return False
-        self._set_model(model, final=True)
-        _warn_of_floor(floor)
-        return True
-
-
-def _warn_of_floor(floor: float) -> None:
-    warn(
-        "There is zero variance within classes in a direction where their means differ, as when "
-        "features outnumber rows, or partial_fit cannot resolve it. Each column gains "
-        f"{floor:g} of its overall variance, so probabilities will be overconfident: prefer to "
-        "set shrinkage."
-    )
+    def _rows_or_moments(
+        self, rows: HostBatch, *, final: bool, **form: bool
+    ) -> tuple[HostBatch | None, moments.Moments | None]:
+        """What to fit from: ``rows`` if they are ``final``, or ``moments_`` with them added."""
+        if final:
+            return rows, None
+        self._add_moments(rows, **form)
+        return None, self.moments_
 
 
 @compiled("missing")
@@ -236,14 +208,9 @@ class GaussianDiscriminant(_DiscriminantOfAnyKind):
             target=self.target,
             ridge=self.ridge,
         )
-        if not (final and self._fit_wide_with_floor(rows, self.kind, options, 1e-4)):
-            pooled, again = form_of(self.kind).pooled, rows if final else None
-            scatters = self._scatters_of(rows, self.kind, options, final=final, pooled=pooled)
-            if isinstance(shrinkage, str):
-                warn_of_small_weights(moments_of(scatters))
-            options = with_intensity(options, scatters, again)
-            self._fit_model(scatters, again, self.kind, options, final=final)
-        self.shrinkage_ = np.array(options.shrinkage)[()]
+        source = self._rows_or_moments(rows, final=final, **form_of(self.kind)._asdict())
+        used = self._fit_model(*source, self.kind, options.without_plain_zeros(), final=final)
+        self.shrinkage_ = np.array(options.shrinkage if used is None else used)[()]
 
 
 class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
@@ -349,7 +316,7 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
             target=self.target,
             ridge=self.ridge,
         )
-        self._fit_model(self.moments_, rows, self.kind, options, final=True)
+        self._fit_model(rows, self.moments_, self.kind, options, final=True)
 
     def _test_folds(self, y: np.ndarray) -> np.ndarray:
         """The row numbers of each test set, a line for each fold, padded with −1."""
@@ -413,5 +380,5 @@ class GaussianNB(NaiveBayes, GaussianClassifier):
             summary, self._epsilon_ = _conventions.smoothed(summary, share)
             # Any smoothing above zero lifts variances clear of rounding, which ε alone may not.
             share = 0.0 if share == 0 else 1e-30
-        options = Regularisation.given(smoothing=share)
-        self._fit_model(summary, None, "naive_bayes", options, final=final, floor=0)
+        options = Regularisation.given(smoothing=share).without_plain_zeros()
+        self._fit_model(None, summary, "naive_bayes", options, final=final, floor=0)

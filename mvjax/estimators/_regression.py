@@ -1,6 +1,5 @@
 """scikit-learn's least squares and ridge regression."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Literal, Self, get_args
 
@@ -18,7 +17,6 @@ from mvjax import moments, regression
 from mvjax._core import checks
 from mvjax._core.arrays import as_numbers, in_standard_types
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._core.status import Status
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch, pad_rows, put_beside, stays_on_device
 from mvjax.estimators._base import (
@@ -28,7 +26,6 @@ from mvjax.estimators._base import (
     attribute,
     not_finite,
     raise_unsupported,
-    status_of,
     warn_if_unresolved,
 )
 from mvjax.regression import Weighting
@@ -65,31 +62,41 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         if self.__sklearn_is_fitted__() and "moments_" not in vars(self):
             raise ValueError("A fit to fewer rows than features keeps no moments to add to.")
         rows = self._regression_batch(X, y, sample_weight)
-        self._passes_ = 1
-        with self._precision_scope():
-            self._merge_into("moments_", self._moments_of(_with_target_matrix(rows)))
-            solve = functools.partial(
-                regression.from_moments,
-                self.moments_,
-                n_targets=_target_matrix(rows).shape[1],
-                intercept=self.fit_intercept,
-            )
-            self._fit_targets(solve, rows, self._choose_ridges(rows), final=False)
-            if status_of(self.model_) == Status.OK and self.model_.whitener is not None:
-                warn_if_unresolved(self.moments_, self.model_.whitener, self.model_.rank)
-        return self
+        return self._fit_rows(rows, self._choose_ridges, final=False)
 
     def predict(self, X: RowsLike) -> NumpyOrJax:
         """``X @ coef_.T + intercept_``, computed about the mean."""
         return self._score(regression.predict, X, failed=not_finite)
 
-    def _fit_rows(self, rows: HostBatch, choose_ridges: Callable[[HostBatch], NumbersLike]) -> Self:
-        """Fit to all the rows at once."""
+    def _fit_rows(
+        self,
+        rows: HostBatch,
+        choose_ridges: Callable[[HostBatch], NumbersLike],
+        *,
+        final: bool = True,
+    ) -> Self:
+        """Add ``rows``, and set ``model_``. If ``final``, no more will come."""
+        batch, y = _with_target_matrix(rows), _targets(rows)
         with self._precision_scope():
-            if len(rows.X) >= rows.X.shape[1]:
-                self.moments_ = self._moments_of(_with_target_matrix(rows))
-            solve = functools.partial(self._solve_from_rows, rows)
-            self._fit_targets(solve, rows, choose_ridges(rows), final=True)
+            if not (final and regression.solves_dual(rows)):
+                self._merge_into("moments_", self._moments_of(batch))
+            ridges, t = np.ravel(choose_ridges(rows)).astype(float), _targets(batch).shape[1]
+            if len(ridges) not in (1, t):
+                raise ValueError(
+                    "Number of targets and number of penalties do not correspond: "
+                    f"{len(ridges)} != {t}. alpha must be a number, or one for each target."
+                )
+            fit = regression.fit_on_host(
+                batch if final else None,
+                vars(self).get("moments_"),
+                t,
+                ridges,
+                intercept=self.fit_intercept,
+                vector=self._has_vector_output(y),
+            )
+            self._passes_, self._target_columns_ = fit.passes, y.ndim == 2
+            self._set_model(fit.model, final=final)
+            warn_if_unresolved(fit.model, fit.directions)
         return self
 
     def _choose_ridges(self, rows: HostBatch) -> NumbersLike:
@@ -118,40 +125,6 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         check_consistent_length(rows.X, targets)
         with self._precision_scope():
             return rows._replace(targets=targets.astype(dtype, copy=False))
-
-    def _solve_from_rows(self, rows: HostBatch, *, ridge: float) -> regression.Regression:
-        """Solve for one ``ridge``, and note in ``_passes_`` how often the rows were read."""
-        Y, self._passes_ = _target_matrix(rows), 1
-        if "moments_" not in vars(self):
-            return regression.fit(
-                rows.X, Y, weights=rows.weights, ridge=ridge, intercept=self.fit_intercept
-            )
-        model, refined = regression.estimate(
-            self.moments_, _with_target_matrix(rows), Y.shape[1], ridge, self.fit_intercept
-        )
-        self._passes_ += int(jax.device_get(refined))
-        return model
-
-    def _fit_targets(
-        self,
-        solve: Callable[..., regression.Regression],
-        rows: HostBatch,
-        alpha: NumbersLike,
-        *,
-        final: bool,
-    ) -> None:
-        """Set ``model_`` from ``solve(ridge=...)``, called once for each ridge."""
-        ridges, t = np.ravel(alpha).astype(float), _target_matrix(rows).shape[1]
-        self._target_columns_ = _targets(rows).ndim == 2
-        if len(ridges) not in (1, t):
-            raise ValueError(
-                f"Number of targets and number of penalties do not correspond: {len(ridges)} != "
-                f"{t}. alpha must be a number, or one for each target."
-            )
-        model = regression.join_targets([solve(ridge=ridge) for ridge in ridges])
-        self._set_model(
-            regression.finished(model, vector=self._has_vector_output(_targets(rows))), final=final
-        )
 
     def _validated_model(self) -> regression.Regression:
         self._raise_if_faulty(self.model_)
@@ -240,12 +213,19 @@ class LinearRegression(_LeastSquares):
             raise_unsupported("tol", self.tol, "the rank is decided at the precision of the rows")
         return 0.0
 
-    def _solve_from_rows(self, rows: HostBatch, *, ridge: float) -> regression.Regression:
-        model = super()._solve_from_rows(rows, ridge=ridge)
+    def _fit_rows(
+        self,
+        rows: HostBatch,
+        choose_ridges: Callable[[HostBatch], NumbersLike],
+        *,
+        final: bool = True,
+    ) -> Self:
+        super()._fit_rows(rows, choose_ridges, final=final)
         if "moments_" not in vars(self):
-            batch = Batch._make(_with_target_matrix(rows))
-            self._singular_ = regression.singular_values(batch, self.fit_intercept)
-        return model
+            with self._precision_scope():
+                batch = Batch._make(_with_target_matrix(rows))
+                self._singular_ = regression.singular_values(batch, self.fit_intercept)
+        return self
 
 
 class _Penalised(_LeastSquares):

@@ -1,7 +1,7 @@
 """The ways to make a normal: from rows, from moments and from parameters."""
 
 import functools
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from mvjax._core.compiled import refine_if, staged
 from mvjax._core.status import Checks, Fault, Status
 from mvjax._estimation import estimator
 from mvjax._estimation.problem import Estimate, Task
+from mvjax._estimation.refinement import resolved_directions
 from mvjax._estimation.regularisation import Blend, Regularisation
 from mvjax._estimation.targets import Target
 from mvjax._linalg import lapack, rank
@@ -24,7 +25,7 @@ from mvjax._linalg.structures import Full
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.gaussian._record import Gaussian, with_nan_if_faulty
-from mvjax.moments import Moments, as_moments, check_form, with_class_axis
+from mvjax.moments import Moments, about_origin, as_moments, check_form, with_class_axis
 
 _NORMAL = Task(orthogonal=True)
 
@@ -64,7 +65,8 @@ def fit(
     """
     rows = Batch.checked(X, weights=weights)
     options = Regularisation.given(ddof=ddof, shrinkage=shrinkage, target=target, ridge=ridge)
-    return estimate(None, rows, options, allow_singular=allow_singular)
+    options.check_shared()
+    return _of_estimate(estimator.estimate(_NORMAL, options, rows), allow_singular)
 
 
 @staged("allow_singular")
@@ -91,7 +93,10 @@ def from_moments(
     (4,)
     """
     options = Regularisation.given(ddof=ddof, shrinkage=shrinkage, target=target, ridge=ridge)
-    return estimate(moments, None, options, allow_singular=allow_singular)
+    options.check_shared()
+    check_form(moments, classes=False, full=True)
+    found = estimator.estimate(_NORMAL, options, None, with_class_axis(moments))
+    return _of_estimate(found, allow_singular)
 
 
 @staged("allow_singular")
@@ -117,19 +122,38 @@ def from_covariance(
     return _of_estimate(estimator.estimate(_NORMAL, blend, None, moments), True).replace(mean=mean)
 
 
-def estimate(
-    moments: Moments | None,
-    rows: Batch | HostBatch | None,
-    options: Regularisation,
+class HostFit(NamedTuple):
+    """A normal, and what its caller must keep or warn about.
+
+    Attributes:
+        shrinkage: The intensity that was estimated, if any.
+        directions: If the rows could not be read again, in how many directions the moments
+            resolve the variance, and in how many there may be any.
+    """
+
+    model: Gaussian
+    shrinkage: ArrayLike | str | None
+    directions: tuple[Array, Array] | None
+
+
+def fit_on_host(
+    rows: HostBatch | None,
+    moments: Moments,
+    shrinkage: Literal["auto", "oas"] | None,
     *,
-    allow_singular: bool,
-) -> Gaussian:
-    """The normal for some ``rows``, their ``moments``, or both."""
-    options.check_shared()
-    if moments is not None:
-        check_form(moments, classes=False, full=True)
-        moments = with_class_axis(moments)
-    return _of_estimate(estimator.estimate(_NORMAL, options, rows, moments), allow_singular)
+    centred: bool,
+) -> HostFit:
+    """The normal, singular or not, for ``moments``. Unless it is ``centred``, its mean is zero.
+
+    ``rows`` are behind the moments, if they can be read again.
+    """
+    scatters = with_class_axis(moments if centred else about_origin(moments))
+    options = estimator.resolve_shrinkage(
+        _NORMAL, Regularisation(shrinkage=shrinkage), rows, scatters
+    )
+    model = _of_estimate(estimator.estimate(_NORMAL, options, rows, scatters), True)
+    directions = resolved_directions(scatters, model.whitener, model.rank) if rows is None else None
+    return HostFit(model, options.shrinkage, directions)
 
 
 @functools.partial(jax.jit, static_argnames="allow_singular")

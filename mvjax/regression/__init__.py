@@ -32,7 +32,6 @@ __all__ = [
 # For the rest of mvjax, and not for users.
 from mvjax.regression._dual import singular_values as singular_values
 from mvjax.regression._dual import singular_values_of_moments as singular_values_of_moments
-from mvjax.regression._fit import estimate as estimate
+from mvjax.regression._fit import fit_on_host as fit_on_host
+from mvjax.regression._fit import solves_dual as solves_dual
 from mvjax.regression._inference import Weighting as Weighting
-from mvjax.regression._model import finished as finished
-from mvjax.regression._model import join_targets as join_targets

@@ -1,7 +1,8 @@
 """Fitting, from rows or from moments."""
 
 import functools
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ from jaxtyping import Array, Bool
 
 from mvjax._core import checks
 from mvjax._core.checks import Rows, Weights
-from mvjax._core.compiled import compiled, staged
+from mvjax._core.compiled import as_jit_argument, compiled, staged
 from mvjax._estimation import estimator, least_squares
 from mvjax._estimation.problem import Estimate, Task
+from mvjax._estimation.refinement import resolved_directions
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._linalg.arithmetic import matmul
 from mvjax._linalg.structures import Full
@@ -22,7 +24,7 @@ from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.moments import Moments, check_form, summarise, with_class_axis
 from mvjax.regression._dual import solve_dual
-from mvjax.regression._model import Regression, Targets, checked_batch, finished
+from mvjax.regression._model import Regression, Targets, checked_batch, finished, join_targets
 
 
 @staged("intercept", "solver")
@@ -54,12 +56,8 @@ def fit(
     """
     checks.choice("solver", solver, ("normal", "qr"))
     rows = checked_batch(X, y, weights)
-    vector = jnp.ndim(y) == 1
-    if len(rows.X) < rows.X.shape[1]:
-        return finished(solve_dual(rows, ridge, intercept), vector=vector)
     t, refinements = np.size(y) // len(rows.X), 2 if solver == "qr" else 0
-    task = Task(centred=intercept, n_targets=t, refinements=refinements)
-    return _of_estimate(estimator.estimate(task, _penalised(ridge), rows), ridge, intercept, vector)
+    return estimate(None, rows, t, ridge, intercept, jnp.ndim(y) == 1, refinements)[0]
 
 
 @compiled()
@@ -103,24 +101,70 @@ def from_moments(
     check_form(moments, classes=False, full=True)
     t = 1 if n_targets is None else n_targets
     checks.whole_number("n_targets", t, 1, len(moments.mean) - 1)
-    task = Task(centred=intercept, n_targets=t)
-    found = estimator.estimate(task, _penalised(ridge), None, with_class_axis(moments))
-    return _of_estimate(found, ridge, intercept, n_targets is None)
+    return estimate(moments, None, t, ridge, intercept, n_targets is None)[0]
+
+
+class HostFit(NamedTuple):
+    """A regression, and what its caller must keep or warn about.
+
+    Attributes:
+        passes: How often the rows were read.
+        directions: If the rows could not be read again, in how many directions the moments
+            resolve the variance, and in how many there may be any. None too with several ridges.
+    """
+
+    model: Regression
+    passes: int
+    directions: tuple[Array, Array] | None
+
+
+def solves_dual(rows: Batch | HostBatch) -> bool:
+    """Whether a fit to these rows alone solves the dual problem, and so needs no moments."""
+    return len(rows.X) < rows.X.shape[1]
+
+
+def fit_on_host(
+    rows: HostBatch | None,
+    moments: Moments | None,
+    n_targets: int,
+    ridges: Iterable[float],
+    *,
+    intercept: bool,
+    vector: bool,
+) -> HostFit:
+    """The regression for ``rows``, which have n × t targets, for their joint moments, or for both.
+
+    Args:
+        ridges: One, or one for each target.
+        vector: Whether to drop the axis of a single target.
+    """
+    fits = [estimate(moments, rows, n_targets, ridge, intercept, vector) for ridge in ridges]
+    model, (_, reread) = join_targets([model for model, _ in fits]), fits[-1]
+    directions = None
+    if rows is None and moments is not None and model.whitener is not None:
+        directions = resolved_directions(moments, model.whitener, model.rank)
+    return HostFit(model, 1 + int(jax.device_get(reread)), directions)
 
 
 def estimate(
-    moments: Moments, rows: Batch | HostBatch, n_targets: int, ridge: ArrayLike, intercept: bool
-) -> tuple[Regression, Bool[Array, ""]]:
-    """The regression for ``rows`` and their joint moments, and whether it read them again."""
-    task = Task(centred=intercept, n_targets=n_targets)
-    found = estimator.estimate(task, _penalised(ridge), rows, with_class_axis(moments))
-    return _of_estimate(found, ridge, intercept, False), found.doubtful
-
-
-def _penalised(ridge: ArrayLike) -> Regularisation:
+    moments: Moments | None,
+    rows: Batch | HostBatch | None,
+    n_targets: int,
+    ridge: ArrayLike,
+    intercept: bool,
+    vector: bool = False,
+    refinements: int = 0,
+) -> tuple[Regression, Bool[Array, ""] | bool]:
+    """The regression for ``rows``, their joint moments, or both; and whether it read them again."""
+    if moments is None and rows is not None and solves_dual(rows):
+        batch = Batch._make(map(as_jit_argument, rows))  # host rows are read in one piece
+        return finished(solve_dual(batch, ridge, intercept), vector=vector), False
+    task = Task(centred=intercept, n_targets=n_targets, refinements=refinements)
     options = Regularisation(ridge=ridge)
     options.check_shared()
-    return options
+    scatters = None if moments is None else with_class_axis(moments)
+    found = estimator.estimate(task, options, rows, scatters)
+    return _of_estimate(found, ridge, intercept, vector), rows is not None and found.doubtful
 
 
 @functools.partial(jax.jit, static_argnames=("intercept", "vector"))

@@ -97,4 +97,5 @@ def join_targets(models: Sequence[Regression]) -> Regression:
         name: jnp.stack([getattr(model, name)[..., i] for i, model in enumerate(models)], -1)
         for name in ("coef", "intercept", "level", "residual_ss")
     }
-    return models[0].replace(**own, whitener=None, fault=status.first(*(m.fault for m in models)))
+    fault = status.first(*(model.fault for model in models))
+    return finished(models[0].replace(**own, whitener=None, fault=fault), vector=False)
