@@ -15,7 +15,7 @@ from mvjax._core.compiled import compiled
 from mvjax._core.records import Record
 from mvjax._core.status import Status
 from mvjax._estimation.intensity import ledoit_wolf_intensity, oas_intensity
-from mvjax._estimation.targets import Target, shrink_toward, target_checks
+from mvjax._estimation.targets import SPHERICAL, Target, shrink_toward, target_checks
 from mvjax._rows.batch import Batch
 from mvjax.moments import Moments, check_form, summarise
 
@@ -32,7 +32,7 @@ class Shrunk(Record):
 
 @compiled()
 def shrink(
-    covariance: Real[ArrayLike, "*k d d"], shrinkage: ArrayLike, *, target: Target = "spherical"
+    covariance: Real[ArrayLike, "*k d d"], shrinkage: ArrayLike, *, target: Target = SPHERICAL
 ) -> Float[Array, "*k d d"]:
     """Blend a covariance with a target.
 
@@ -57,7 +57,7 @@ def shrink(
 
 
 @compiled()
-def ledoit_wolf(X: Rows, *, weights: Weights = None, target: Target = "spherical") -> Shrunk:
+def ledoit_wolf(X: Rows, *, weights: Weights = None, target: Target = SPHERICAL) -> Shrunk:
     """Ledoit and Wolf's (2004) estimate, whose intensity minimises the expected squared error.
 
     Args:
@@ -78,7 +78,7 @@ def ledoit_wolf(X: Rows, *, weights: Weights = None, target: Target = "spherical
 
 
 @compiled()
-def oas(X: Rows, *, weights: Weights = None, target: Target = "spherical") -> Shrunk:
+def oas(X: Rows, *, weights: Weights = None, target: Target = SPHERICAL) -> Shrunk:
     """The oracle approximating estimate of Chen et al. (2010), which assumes normal rows.
 
     Like scikit-learn's, it leaves out the paper's 2/d terms.
@@ -99,7 +99,7 @@ def oas(X: Rows, *, weights: Weights = None, target: Target = "spherical") -> Sh
 
 
 @compiled()
-def oas_from_moments(moments: Moments, *, target: Target = "spherical") -> Shrunk:
+def oas_from_moments(moments: Moments, *, target: Target = SPHERICAL) -> Shrunk:
     """The estimate of :func:`oas`, for moments such as those of a stream.
 
     Args:
@@ -116,7 +116,6 @@ def oas_from_moments(moments: Moments, *, target: Target = "spherical") -> Shrun
     return _shrunk_by(moments, oas_intensity(moments, target), target)
 
 
-@compiled()
 def _shrunk_by(moments: Moments, shrinkage: Array, target: Target) -> Shrunk:
     """The moments' covariance, shrunk by ``shrinkage``."""
     fault = status.first(

@@ -225,6 +225,11 @@ def test_wide_rows_that_are_only_redundant_need_no_floor():
     close(E.LinearDiscriminantAnalysis().fit(rows, y).predict_log_proba(rows), expected)
 
 
+def test_scikit_learns_reg_param_on_wide_rows():
+    wrapper = E.QuadraticDiscriminantAnalysis(reg_param=0.3).fit(X, y)
+    close(wrapper.covariance_[1], 0.7 * np.cov(X[y == 1].T, ddof=0) + 0.3 * np.eye(70))
+
+
 def test_scikit_learns_automatic_shrinkage_on_wide_rows():
     ours, theirs = (
         module.LinearDiscriminantAnalysis("lsqr", "auto").fit(X, y)

@@ -22,6 +22,10 @@ def differentiate_as(
     the result. That result has derivatives itself, so higher ones are right too. Neither function
     may close over a traced value.
     """
+    return lambda *args: (_with_rule(find, plain) if is_traced(args) else find)(*args)
+
+
+def _with_rule(find: Callable[..., Result], plain: Callable[..., Result]) -> Callable[..., Result]:
     function = jax.custom_jvp(find)
 
     def rule(primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> tuple[Result, Result]:
@@ -40,7 +44,7 @@ def differentiate_as(
         return result, jax.jvp(moved, ({i: leaves[i] for i in moving},), (moving,))[1]
 
     function.defjvp(rule, symbolic_zeros=True)  # type: ignore[arg-type]
-    return lambda *args: (function if is_traced(args) else find)(*args)
+    return function
 
 
 @jax.custom_jvp

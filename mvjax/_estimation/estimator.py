@@ -57,6 +57,7 @@ def estimate(
         if isinstance(options.shrinkage, str) and scatters is not None:
             options = resolve_shrinkage(task, options, rows, scatters)
         if isinstance(scatters, wide.WideScatter):
+            scatters = scatters.pooled() if task.pooled else scatters
             return wide.estimate_in_span(scatters, options.without_plain_zeros(), estimate)
         if is_traced((options, rows, scatters)):  # a bare call compiles once, for all values
             options = options.without_plain_zeros()

@@ -32,7 +32,7 @@ class Regularisation(Struct):
     """The options of :func:`mvjax.discriminant.fit` that shape covariances, in their order.
 
     Attributes:
-        scale: A factor on each shrunk covariance, for scikit-learn's ``reg_param``.
+        scale: A factor on each covariance before it is shrunk, for scikit-learn's ``reg_param``.
         smooths_within: Whether ``smoothing`` is a share of the variance within classes, as a
             mixture needs: one far cluster would make the overall variance swamp the others.
     """
@@ -41,7 +41,7 @@ class Regularisation(Struct):
     pooling: PerClass = 0.0
     shrinkage: PerClass | str | None = None
     target: Target = SPHERICAL
-    scale: ArrayLike = 1.0
+    scale: ArrayLike | None = None
     ridge: PerClass = 0.0
     smoothing: ArrayLike | None = None
     smooths_within: bool = static(default=False)
@@ -128,6 +128,11 @@ class Blend(NamedTuple):
             return jnp.zeros_like(self.added[:1, :1])
         return self.toward[:, None] * diagonal(self.target)[None]
 
+    def scaled(self, factor: Float[Array, "*k"]) -> "Blend":
+        """The blend with the part that comes from the scatters times ``factor``."""
+        pooled = None if self.pooled is None else factor * self.pooled
+        return self._replace(own=factor * self.own, pooled=pooled)
+
     def mix(self, scatters: Array) -> Array:
         """The part of each covariance that comes from the scatters."""
         per_class = functools.partial(lax.expand_dims, dimensions=range(1, scatters.ndim))
@@ -152,19 +157,18 @@ def blend_of(moments: Moments, options: Regularisation) -> tuple[Blend, Checks]:
         blend = blend._replace(own=safe_divide(1 - share, freedom), pooled=share * blend.own)
         too_few.append(status.flag_class(freedom < 0, Status.TOO_FEW_ROWS))
 
+    if options.scale is not None:
+        blend = blend.scaled(*checks.scalars(moments.mean, scale=options.scale))
     blends, penalties, matrix = [pooling], [ridge], target_matrix(options.target, squares)
     if options.shrinkage is not None:
         assert not isinstance(options.shrinkage, str)
         blends.append(shrinkage := checks.per_class("shrinkage", options.shrinkage, k, dtype))
-        (scale,) = checks.scalars(moments.mean, scale=options.scale)
-        kept, toward = scale * (1 - shrinkage), scale * shrinkage
         if matrix is None:
             variances = target_variances(options.target, blend.mix(squares))
-            blend = blend._replace(added=blend.added + toward[:, None] * variances)
+            blend = blend._replace(added=blend.added + shrinkage[:, None] * variances)
         else:
-            blend = blend._replace(toward=toward, target=matrix / 2 + matrix.T / 2)
-        pooled = None if blend.pooled is None else kept * blend.pooled
-        blend = blend._replace(own=kept * blend.own, pooled=pooled)
+            blend = blend._replace(toward=shrinkage, target=matrix / 2 + matrix.T / 2)
+        blend = blend.scaled(1 - shrinkage)
     if options.smoothing is not None:
         penalties += checks.scalars(moments.mean, smoothing=options.smoothing)
         floor = _floor(moments, penalties[-1], options.smooths_within)

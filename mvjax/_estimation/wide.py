@@ -26,7 +26,7 @@ from mvjax._linalg.low_rank import LowRank
 from mvjax._linalg.structures import Full
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
-from mvjax.moments import Moments, as_moments, summarise, totals_of
+from mvjax.moments import Moments, as_moments, pool, summarise, totals_of
 
 Estimator = Callable[[Task, Blend, Batch, Moments], Estimate]
 
@@ -43,6 +43,11 @@ class WideScatter(Struct):
     centred: Float[Array, "n d"]
     labels: Int[Array, " n"]
     extra: Float[Array, "#k d"] | None = None
+
+    def pooled(self) -> "WideScatter":
+        """The same, with the classes' scatters summed."""
+        extra = None if self.extra is None else self.extra.sum(0, keepdims=True)
+        return self.replace(moments=pool(self.moments), extra=extra)
 
 
 def is_wide(rows: Batch | HostBatch) -> bool:

@@ -57,11 +57,6 @@ def row_gram(a: Float[Array, "n d"]) -> Float[Array, "n n"]:
     return einsum("npd,mpd->pnm", panels, panels).sum(0) + matmul(a[:, body:], a[:, body:].T)
 
 
-def central_point(means: Float[Array, "k d"]) -> Float[Array, " d"]:
-    """A constant point among ``means``. None is smaller, so subtracting it costs no row a digit."""
-    return lax.stop_gradient(jnp.clip(0, means.min(0), means.max(0)))
-
-
 def safe_divide(a: Array | float, b: Array) -> Array:
     """``a / b``, and 0 with a finite gradient where ``b`` is 0. ``b`` matches leading axes."""
     b = b.reshape(b.shape + (1,) * (jnp.ndim(a) - b.ndim))

@@ -114,6 +114,11 @@ class LowRank(Covariances):
         squares = jnp.square(self.whiten(u)).sum(0)
         return safe_divide(squares[: u.shape[1]].sum(), squares.sum())
 
+    def origin_among(self, means: Float[Array, "k d"]) -> Float[Array, " d"]:
+        """The most central of ``means``, since steps from a mean stay within the span."""
+        steps = (means - Covariances.origin_among(self, means)[None]) * self.scales
+        return lax.stop_gradient(means)[jnp.abs(steps).sum(1).argmin()]
+
     def of_class(self, k: int | Array) -> Self:
         own = jax.tree.map(lambda a: a[k % len(a)], self.replace(rows=None))
         return own.replace(rows=self.rows)

@@ -78,6 +78,13 @@ class Covariances(Struct):
         log_det = self.log_det
         return -(log_det + math.log(2 * math.pi) * self.rank.astype(log_det.dtype)) / 2
 
+    def origin_among(self, means: Float[Array, "k d"]) -> Float[Array, " d"]:
+        """A constant point from which to measure rows that lie near some of ``means``.
+
+        No mean is smaller than this one, so subtracting it costs no row a digit.
+        """
+        return lax.stop_gradient(jnp.clip(0, means.min(0), means.max(0)))
+
     def first(self) -> Self:
         """The first covariance of the stack: the shared one, if the classes share."""
         return self.of_class(0)

@@ -244,9 +244,7 @@ class QuadraticDiscriminantAnalysis(_DiscriminantAnalysis):
         checks.choice("solver", self.solver, ("svd", "eigen"))
         if not 0 <= self.reg_param <= 1:
             raise ValueError(f"reg_param must lie in [0, 1]; got {self.reg_param!r}.")
-        options = Regularisation()
-        if share := self.reg_param:  # the scale applies only along with a shrinkage
-            options = Regularisation.given(shrinkage=0.0, scale=1 - share, ridge=share)
+        options = Regularisation.given(scale=1 - self.reg_param, ridge=self.reg_param)
         self._estimate(rows, "quadratic", options, final=final)
 
     def _raise_if_faulty(self, record: Record) -> None:

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mvjax._core.transforms import differentiate_as
-from mvjax._linalg.arithmetic import central_point, diagonal, gram, matmul
+from mvjax._linalg.arithmetic import diagonal, gram, matmul
 from mvjax._linalg.low_rank import LowRank
 
 
@@ -36,20 +36,13 @@ def squared_distances(x: Array, means: Array, stack: LowRank) -> Float[Array, "n
     return differentiate_as(_find, _closed_form)(x, means, stack).squared
 
 
-def excess_distances(x: Array, means: Array, shared: LowRank) -> Float[Array, "n k"]:
-    """The squared distances under one covariance, less a term that the classes share."""
-    whitened, _, off = _split(x, means, shared)
-    return (jnp.square(whitened).sum(2) + off / shared.levels[:, None]).T
-
-
-def _about_nearest(x: Array, means: Array, scales: Array) -> tuple[Array, Array, Array]:
+def _about_nearest(x: Array, means: Array, stack: LowRank) -> tuple[Array, Array, Array]:
     """Scaled steps: to the rows from their nearest means, and to the means from a central one.
 
     Any means would do but for rounding, so choosing them needs no care. The last result marks them.
     """
-    fixed, units = lax.stop_gradient((means, scales))
-    origin = fixed[jnp.abs((fixed - central_point(fixed)[None]) * units).sum(1).argmin()][None]
-    slopes = (fixed - origin) * jnp.square(units)
+    fixed, scales, origin = lax.stop_gradient(means), stack.scales, stack.origin_among(means)[None]
+    slopes = (fixed - origin) * jnp.square(lax.stop_gradient(scales))
     closeness = (
         matmul(lax.stop_gradient(x), slopes.T) - (slopes * (fixed + origin)).sum(1)[None] / 2
     )
@@ -59,7 +52,7 @@ def _about_nearest(x: Array, means: Array, scales: Array) -> tuple[Array, Array,
 
 def _split(x: Array, means: Array, stack: LowRank) -> tuple[Array, Array, Array]:
     """Each x − mₖ: whitened in the span; and its square off it, as a common and an own term."""
-    y, steps, nearest = _about_nearest(x, means, stack.scales)
+    y, steps, nearest = _about_nearest(x, means, stack)
     (inside, outside), basis = stack.first().split(steps), stack.basis[0]
     coordinates, across = jnp.split(matmul(y, jnp.concatenate([basis, outside]).T), [len(basis)], 1)
     centred = coordinates[None] + (matmul(nearest, inside)[None] - inside[:, None])
@@ -81,7 +74,7 @@ def _closed_form(found: _Found, x: Array, means: Array, stack: LowRank) -> _Foun
     """A distance is the least of ‖x − m − Aᵀα‖² / level + Σ α² / share, so α may be held fixed."""
     at = found.at[2]
     slopes = differentiate_as(_slopes_in_basis, lambda _, *args: _slopes(*args))(*found.at)
-    y, steps, nearest = _about_nearest(x, means, stack.scales)
+    y, steps, nearest = _about_nearest(x, means, stack)
     spanning = jnp.concatenate([stack.rows * stack.scales, steps])
     to_mean = jnp.eye(len(means), dtype=x.dtype)[:, None] - nearest[None]
     amounts = jnp.concatenate([at.shares[:, None] * slopes.on_rows, to_mean], 2)

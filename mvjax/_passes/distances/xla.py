@@ -16,12 +16,11 @@ from mvjax._core import options
 from mvjax._core.dtypes import cast_floats, epsilon, promote, working_dtype
 from mvjax._core.transforms import differentiate_as
 from mvjax._linalg import tiny
-from mvjax._linalg.arithmetic import central_point
 from mvjax._linalg.low_rank import LowRank
 from mvjax._linalg.structures import Covariances, Diagonal, Full
 from mvjax._passes.distances import low_rank, shared
 from mvjax._passes.distances.definition import Classes
-from mvjax._passes.outputs import DECISIONS, from_scores, linearised
+from mvjax._passes.outputs import DECISIONS, argmax_and_max, from_scores, linearised
 from mvjax._rows.blocks import map_blocks, map_blocks_either
 from mvjax._rows.config import XlaConfig, are_few
 from mvjax._rows.groups import rows_times, strips
@@ -64,7 +63,8 @@ def may_branch(classes: Classes) -> bool:
 
 def is_small(classes: Classes, X: Array) -> bool:
     """Whether subtracting every mean costs less than a branch to avoid it would."""
-    return isinstance(X.shape[0], int) and X.size * len(classes.means) <= 2**19
+    (n, d), k = X.shape, len(classes.means)
+    return isinstance(n, int) and (n + k) * d * k <= 2**19
 
 
 def _score(classes: Classes, X: Array, config: XlaConfig) -> Array:
@@ -97,27 +97,41 @@ def _score(classes: Classes, X: Array, config: XlaConfig) -> Array:
 def score_by_subtraction(classes: Classes, x: Array, config: XlaConfig) -> Array:
     """Score one block. Subtracting each mean first keeps every digit, wherever the means lie."""
     classes, x = promote(classes, x)
-    means, covariances = classes.means, classes.covariances
     decides = classes.share_a_covariance and classes.output in DECISIONS
-    if decides and isinstance(covariances, LowRank):
-        squared = low_rank.excess_distances(x, means, covariances)
-    else:
-        squared = squared_distances(x, means, covariances, config)
+    distances = _excess_distances if decides else squared_distances
+    squared = distances(x, classes.means, classes.covariances, config)
     return from_scores(classes.offsets[None] - squared / 2, classes.output, config)
+
+
+def _excess_distances(
+    x: Block, means: Float[Array, "k d"], common: Covariances, config: XlaConfig
+) -> Float[Array, "n k"]:
+    """Each squared distance under a shared covariance, less that to the row's nearest mean.
+
+    That is linear in the row less the nearest mean. So neither a row that is far from every class
+    cancels digits, as it would in whole distances, nor a class that is far from the others.
+    """
+    origin = common.origin_among(means)[None]
+    whitened, slopes = common.first().whiten(means - origin), common.first().solve(means - origin)
+    closeness = config.scoring_product(x - origin, slopes.T) - jnp.square(whitened).sum(1)[None] / 2
+    nearest, ones = argmax_and_max(closeness, config)[0], jnp.ones_like(whitened[:1])
+    between = squared_distances(whitened, whitened, Diagonal(values=ones, scales=ones), config)
+    along = config.scoring_product(x - means[nearest], slopes.T)
+    return between[nearest] - 2 * (along - jnp.take_along_axis(along, nearest[:, None], 1))
 
 
 def _plain_scores(classes: Classes, x: Array, config: XlaConfig) -> Float[Array, "n k"]:
     """The scores by their formula. Under a shared covariance, that is a product and a square."""
+    means, covariances = classes.means, classes.covariances
     if not classes.share_a_covariance:
-        squared = squared_distances(x, classes.means, classes.covariances, config)
-        return classes.offsets[None] - squared / 2
-    common, centre = classes.covariances.first(), central_point(classes.means)
-    slopes = common.solve(steps := classes.means - centre[None])
-    offsets = classes.offsets - (slopes * steps).sum(1) / 2
-    scores = rows_times(x - centre[None], slopes.T, config) + offsets[None]
+        return classes.offsets[None] - squared_distances(x, means, covariances, config) / 2
+    origin = covariances.origin_among(means)[None]
+    slopes = covariances.first().solve(means - origin)
+    offsets = classes.offsets - (slopes * (means - origin)).sum(1) / 2
+    scores = rows_times(x - origin, slopes.T, config) + offsets[None]
     if classes.output in DECISIONS:
         return scores
-    return scores - squared_distances(x, centre[None], classes.covariances, config) / 2
+    return scores - squared_distances(x, origin, covariances, config) / 2
 
 
 def score_far_classes(whitened: shared.Whitened, x: Array, config: XlaConfig) -> Array:
@@ -214,7 +228,7 @@ def _share_whitening(
     """The same distances under a diagonal covariance a class, with the rows whitened only once."""
     if isinstance(common, Diagonal):
         return x, means, jax.tree.map(lambda a: jnp.broadcast_to(a, means.shape), common)
-    centre = central_point(means)[None]
+    centre = common.origin_among(means)[None]
     x, means = (common.first().whiten(a - centre) for a in (x, means))
     return x, means, Diagonal(values=jnp.ones_like(means), scales=jnp.ones_like(means))
 

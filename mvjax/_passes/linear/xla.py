@@ -27,8 +27,7 @@ class _Prepared(NamedTuple):
 def run(linear: LinearClasses, X: Array, config: XlaConfig) -> Array:
     """Use the slopes. If some mean is so far away that their terms may cancel, check the result."""
     classes, (k, d) = linear.classes, linear.slopes.shape
-    few_to_whiten = xla.is_small(classes, X) and (X.shape[0] + k) * d * d <= 2**22
-    if few_to_whiten or not xla.may_branch(classes):
+    if (xla.is_small(classes, X) and k * d * d <= 2**20) or not xla.may_branch(classes):
         return xla.run(classes, X, config)
 
     def score(classes: Classes, X: Array, centre: Array, slopes: Array) -> Array:
