@@ -173,7 +173,9 @@ def test_wide_normals_with_tiny_ridges_are_compared_and_whitened(ridge):
     values = np.r_[np.linalg.svd(rows - rows.mean(0, float))[1][:23] ** 2 / 24, np.zeros(73)]
     ours, theirs = values + ridge, values + 1.1 * ridge
     close(gaussian.kl(a, b), (ours / theirs - 1 - np.log(ours / theirs)).sum() / 2, 1e-2)
-    close(gaussian.frechet(a, b), np.square(np.sqrt(ours) - np.sqrt(theirs)).sum(), 1e-2)
+    # Its root is a difference of matrices of the size of the rows, so it has their rounding error.
+    expected, rounding = np.linalg.norm(np.sqrt(ours) - np.sqrt(theirs)), 1e-6 * np.sqrt(ours.sum())
+    assert abs(np.sqrt(gaussian.frechet(a, b)) - expected) < rounding
     close(np.square(gaussian.whiten(a, rows)).sum(1).mean(), (values / ours).sum(), 1e-3)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mvjax._core.transforms import varying_like
 from mvjax._linalg.arithmetic import along, diagonal, matmul
 from mvjax._passes.class_sums import Frame, Sums
 from mvjax.moments import Moments, scatter_of_steps, totals_of
@@ -81,6 +82,7 @@ class Products(NamedTuple):
     def in_identity_frame(self) -> "Products":
         """The same products, with the arrays that they would have after a second pass."""
         eye = jnp.eye(self.scatter.shape[-1], dtype=self.scatter.dtype)[None]
+        eye = varying_like(eye, self.scatter)
         each = jnp.broadcast_to(eye, self.scatter.shape)
         targets = self.targets and self.targets._replace(coef=jnp.zeros_like(self.targets.cross))
         return Products(
