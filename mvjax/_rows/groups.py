@@ -39,9 +39,9 @@ def sum_by_label(
 def _sum_in_panels(values: Array, labels: Array, k: int, config: XlaConfig) -> Array:
     n = len(values)
     if k < FEW_BINS and (config.few_bins == "product" or (n <= PANEL and k <= 16)):
-        if values.ndim == 1:  # it fuses, and is one product fewer for XLA to tune
-            return jnp.where(jax.nn.one_hot(labels, k, dtype=bool, axis=0), values[None], 0).sum(1)
         members = jax.nn.one_hot(labels, k, dtype=values.dtype)
+        if values.ndim == 1 and n > config.panel_rows:  # it fuses, and needs no tuning
+            return jnp.where(members.T != 0, values[None], 0).sum(1)
         return outer_sum(members, values.reshape(n, -1), config).reshape(k, *values.shape[1:])
     panels = max(1, n // max(PANEL, 8 * k))
     bins = jnp.arange(n, dtype=labels.dtype) // -(-n // panels) * k + labels
