@@ -137,6 +137,20 @@ def test_without_refining_a_class_that_a_sample_would_miss_keeps_its_digits():
     close(distances[y == 2, 2].mean(), 8.0, 1e-4)
 
 
+def test_a_faulty_normal_has_no_plausible_gradient():
+    g = gaussian.fit(IRIS, ridge=-1.0)
+    assert np.isnan(jax.grad(lambda x: gaussian.logpdf(g, x))(IRIS[0])).all()
+
+
+def test_without_refining_few_rows_need_no_table_of_many_classes():
+    means = np.random.default_rng(0).standard_normal((8000, 4))
+    with mv.options(refine=False):
+        model, rows = discriminant.from_parameters(means, np.eye(4)), means[:8]
+        predict = jax.jit(discriminant.predict).lower(model, rows).compile()
+        np.testing.assert_array_equal(predict(model, rows), np.arange(8))
+    assert predict.memory_analysis().temp_size_in_bytes < 1e7
+
+
 def operations(jaxpr):
     """Every equation of a program, those in its branches and loops included."""
     for equation in jaxpr.eqns:

@@ -106,7 +106,7 @@ class TestTrust:
             ({"d": 200}, "does not cover"),
             ({"output": "labels"}, "does not cover"),
             ({"dtype": "float64"}, "does not cover"),
-            ({"n": 1000}, "rows or more"),
+            ({"n": 10_000}, "rows or more"),
             ({"d": 33}, "an even width"),
         ],
     )

@@ -51,30 +51,35 @@ def estimate(
 ) -> Estimate:
     """Estimate from ``rows``, from their ``scatters`` by class, or from both."""
     if isinstance(options, Regularisation):
-        if scatters is None and needs_scatters(task, options, rows):
-            assert isinstance(rows, Batch | HostBatch)
-            scatters = scatters_for(task, options, rows)
-        if isinstance(options.shrinkage, str) and scatters is not None:
-            options = resolve_shrinkage(task, options, rows, scatters)
-        if isinstance(scatters, wide.WideScatter):
-            scatters = scatters.pooled() if task.pooled else scatters
-            return wide.estimate_in_span(scatters, options.without_plain_zeros(), estimate)
-        if is_traced((options, rows, scatters)):  # a bare call compiles once, for all values
-            options = options.without_plain_zeros()
-    assert not isinstance(scatters, wide.WideScatter)
+        options, scatters = _prepare(task, options, rows, scatters)
+    if isinstance(scatters, wide.WideScatter):
+        assert isinstance(options, Regularisation)
+        return wide.estimate_in_span(scatters, options, task.pooled, estimate)
     if isinstance(rows.rows if isinstance(rows, RowsByPosterior) else rows, HostBatch):
-        find = functools.partial(_find, rows=rows)
-        return differentiate_as(find, functools.partial(_closed_form, rows=None))(
-            task, options, scatters
+        # Rows on the host cannot be traced, so any derivative comes through their moments.
+        find, closed_form = (
+            functools.partial(_find, rows=rows),
+            functools.partial(_closed_form, rows=None),
         )
+        return differentiate_as(find, closed_form)(task, options, scatters)
     return differentiate_as(_find, _closed_form)(task, options, scatters, rows)
 
 
-def needs_scatters(task: Task, options: Regularisation, rows: Rereadable | None) -> bool:
-    """Whether the rows must be summarised before the estimator's own first pass."""
-    if not isinstance(rows, Batch):
-        return True
-    return isinstance(options.shrinkage, str) or _takes_low_rank(task, options, rows)
+def _prepare(
+    task: Task, options: Regularisation, rows: Rereadable | None, scatters: Scatters | None
+) -> tuple[Regularisation, Scatters | None]:
+    """Options that are all numbers; and the scatters, if they must precede the first attempt."""
+    named = isinstance(options.shrinkage, str)
+    if scatters is None:
+        assert isinstance(rows, Batch | HostBatch)
+        if named or isinstance(rows, HostBatch) or _takes_low_rank(task, options, rows):
+            scatters = scatters_for(task, options, rows)
+    if named and scatters is not None:
+        options = resolve_shrinkage(task, options, rows, scatters)
+    # A bare call compiles once for all values, zero included.
+    return options.without_plain_zeros() if is_traced(
+        (options, rows, scatters)
+    ) else options, scatters
 
 
 def scatters_for(task: Task, options: Regularisation, rows: Batch | HostBatch) -> Scatters:
@@ -160,12 +165,14 @@ def _closed_form(
     pass, A is summed from rows that are whitened first, so they are never squared as given.
     """
     structure, _, _, products, solution = factors = found.factors
-    if rows is not None and (moments is None or (products and products.basis)):
+    in_a_frame = products is not None and products.basis is not None
+    from_rows = rows is not None and (moments is None or in_a_frame)
+    if rows is not None and from_rows:
         moments, products = _about_the_answer(found, task, rows)
     else:
         assert moments is not None
         moments = _in_form(task, moments)
-        products = products and Products.of_moments(moments, task.n_targets)
+        products = None if task.diagonal else Products.of_moments(moments, task.n_targets)
     problem, _ = _pose(task, options, diagonal_of(moments))
     if products is None:
         factors = factors._replace(structure=_diagonal(task, problem)[0])
@@ -177,12 +184,12 @@ def _closed_form(
         solution = least_squares.closed_form(solution, found.problem, whitener, problem, products)
     change = problem.blend.along(structure.whiteners, products)
     structure = structure.replace(
-        matrices=problem.blend.covariances(products.as_given()),
+        matrices=problem.blend.covariances(products.in_given_units()),
         whiteners=whitener_change(structure.whiteners, change),
         log_dets=diagonal(change).sum(1),
     )
     factors = factors._replace(structure=structure, solution=solution)
-    if products.basis or not (factors.products and factors.products.basis):
+    if from_rows or not in_a_frame:  # second derivatives read the products, so they move too
         factors = factors._replace(products=products)
     return found._replace(problem=problem, factors=factors)
 
@@ -192,13 +199,13 @@ def _about_the_answer(
 ) -> tuple[Moments, Products | None]:
     """The diagonal moments and the products that were found, as functions of the rows."""
     moments, products = found.problem.moments, found.factors.products
-    frame = products and products.frame
+    frame = None if products is None else products.frame
     about = SumsAbout(centres=moments.mean, frame=frame, diagonal=task.diagonal, pooled=task.pooled)
     sums = sums_about(about, rows)
     first, squares = sums.first, sums.second
     if products is not None:
         products = jax.tree.map(valued_as, products, products.from_sums(sums, None))
-        d, squares = products.scatter.shape[-1], diagonal(products.as_given())
+        d, squares = products.scatter.shape[-1], diagonal(products.in_given_units())
         if task.n_targets:
             of_targets = least_squares.of_given_targets(products, first)
             first, squares = (

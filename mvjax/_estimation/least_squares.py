@@ -23,7 +23,7 @@ def solve(problem: Problem, products: Products, whitener: Float[Array, "d d"]) -
     targets, d, weight = _targets(products), len(whitener), problem.moments.weight[0]
     slope = safe_divide(targets.cross, weight)
     if targets.coef is not None and products.basis is not None:
-        slope -= matmul(products.basis.forward[0], _penalty(problem) * targets.coef)
+        slope -= matmul(products.basis.forward[0], penalty(problem) * targets.coef)
     in_basis = step = matmul(whitener.T, matmul(whitener, slope))
     if products.basis is not None:
         step = matmul(products.basis.forward[0].T, in_basis)
@@ -47,10 +47,10 @@ def closed_form(
     targets, d, weight = _targets(products), len(whitener), at.moments.weight[0]
     step = _in_basis(found.coef if targets.coef is None else found.coef - targets.coef, products)
     cross = targets.cross - matmul(products.scatter[0], step)
-    ridge = _penalty(problem) * problem.moments.weight[0]
+    ridge = penalty(problem) * problem.moments.weight[0]
     whitened = matmul(products.coordinates(whitener[None])[0], cross)
     coef = matmul(whitener.T, whitened - ridge * matmul(whitener, found.coef)) / weight
-    by_slopes = -2 * _penalty(at) * weight * (found.coef * coef).sum(0)
+    by_slopes = -2 * penalty(at) * weight * (found.coef * coef).sum(0)
     return Solution(
         coef=coef,
         level=problem.moments.mean[0, d:],
@@ -91,9 +91,9 @@ def negligible_penalty(problem: Problem, products: Products) -> Float[Array, "1 
 
     Rounding, and not such a penalty, would decide how redundant columns share their slope.
     """
-    d, penalty = products.scatter.shape[-1], _penalty(problem)
+    d, ridge = products.scatter.shape[-1], penalty(problem)
     variances = problem.blend.mix(problem.moments.scatter[:, :d])
-    return jnp.where(penalty > epsilon(variances) ** 0.5 * variances, 0, penalty)
+    return jnp.where(ridge > epsilon(variances) ** 0.5 * variances, 0, ridge)
 
 
 def depends_on_null(
@@ -112,7 +112,7 @@ def _targets(products: Products) -> Targets:
     return products.targets
 
 
-def _penalty(problem: Problem) -> Float[Array, ""]:
+def penalty(problem: Problem) -> Float[Array, ""]:
     """The ridge, on the scale of the covariance."""
     return problem.blend.added[0, 0]
 

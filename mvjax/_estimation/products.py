@@ -103,6 +103,6 @@ class Products(NamedTuple):
         pooled = self.along(self.common.forward).sum(0, keepdims=True)
         return along(matmul(directions, self.common.inverse), pooled)
 
-    def as_given(self) -> Float[Array, "#k d d"]:
+    def in_given_units(self) -> Float[Array, "#k d d"]:
         """The scatters of the rows as they were given."""
         return self.scatter if self.basis is None else along(self.basis.inverse, self.scatter)

@@ -1,8 +1,9 @@
 """Factoring covariances that are singular, or nearly so. None of this is ever differentiated.
 
 If the rows can be read again, they are: each class's scatter is taken anew in a basis that roughly
-whitens it, where small directions keep their digits. `rank` then finds the directions that are null
-in the pooled covariance. Every class is whitened on the rest, so their determinants compare.
+whitens it, where small directions keep their digits. The rule in `_linalg/rank.py` then finds the
+null directions of the pooled covariance. Every class is whitened on the rest, so that their
+determinants compare.
 """
 
 import functools
@@ -63,10 +64,10 @@ def factor_carefully(
 ) -> Factors:
     """Resolve all that ``rows`` hold or, without them, all that the first pass's products do."""
     if rows is None:
-        return _resolve(first, problem, _whiten_roughly(first, problem, False, False), None, task)
+        return _resolve(first, problem, _whiten_roughly(first, problem, rereads=False), None, task)
     unlabelled = rows.rows if isinstance(rows, RowsByPosterior) else rows
     for done in range(max(task.refinements, 1)):
-        rough = _whiten_roughly(first, problem, True, done > 0)
+        rough = _whiten_roughly(first, problem, rereads=True, refined=done > 0)
         frame = rough.products.frame
         about = SumsAbout(centres=problem.moments.mean, frame=frame, pooled=task.pooled)
         second = _SecondPass(sums_about(about, rows), steps_finer_than(rough.step, unlabelled))
@@ -92,7 +93,9 @@ def resolved_directions(moments: Moments, whiteners: Array, found: Array) -> tup
 
 
 @functools.partial(jax.jit, static_argnames=("rereads", "refined"))
-def _whiten_roughly(first: Factors, problem: Problem, rereads: bool, refined: bool) -> _Rough:
+def _whiten_roughly(
+    first: Factors, problem: Problem, *, rereads: bool, refined: bool = False
+) -> _Rough:
     assert isinstance(first.structure, Full)
     assert first.products is not None
     (_, layout, blend), products, matrices = problem, first.products, first.structure.matrices
@@ -217,10 +220,11 @@ def _subspace(
         nulls[0],
         jax.vmap(rank.without_null_parts, (None, 0, 0))(kept, nulls, units),
     )
-    for projected in others:
+    if may_project:
+        (projected,) = others
         wanted: Bool[Array, ""]
         if task.n_targets:  # a ridge gives the slopes least norm in the columns' given units
-            wanted = problem.blend.added[0, 0] > 0
+            wanted = least_squares.penalty(problem) > 0
         else:  # null directions may hold variance up to their noise, which projecting mixes in
             noise = jnp.where(columns.varies, columns.noise(passes), 0)
             wanted = rank.noise_share(projected - basis, noise).sum() < 0.25

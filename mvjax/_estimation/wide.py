@@ -44,7 +44,7 @@ class WideScatter(Struct):
     labels: Int[Array, " n"]
     extra: Float[Array, "#k d"] | None = None
 
-    def pooled(self) -> "WideScatter":
+    def summed(self) -> "WideScatter":
         """The same, with the classes' scatters summed."""
         extra = None if self.extra is None else self.extra.sum(0, keepdims=True)
         return self.replace(moments=pool(self.moments), extra=extra)
@@ -77,9 +77,12 @@ def wide_scatter(rows: Batch, n_classes: int, pooled: bool) -> WideScatter:
     return WideScatter(moments=moments, centred=centred, labels=labels)
 
 
-def estimate_in_span(wide: WideScatter, options: Regularisation, estimate: Estimator) -> Estimate:
+def estimate_in_span(
+    wide: WideScatter, options: Regularisation, pooled: bool, estimate: Estimator
+) -> Estimate:
     """The covariances as a floor plus low rank. ``estimate`` solves the small, full problems."""
-    problem, unfactored, fault = _pose(wide, options)
+    wide = wide.summed() if pooled else wide
+    problem, unfactored, fault = _change_basis(wide, options.without_plain_zeros())
     inner = solve_in_span(unfactored, estimate)
     return Estimate(problem, whitened(unfactored, inner, fault), inner.doubtful)
 
@@ -119,7 +122,7 @@ def _small_problems(stack: LowRank) -> tuple[Blend, Batch, Moments]:
 
 
 @jax.jit
-def _pose(wide: WideScatter, options: Regularisation) -> tuple[Problem, LowRank, Fault]:
+def _change_basis(wide: WideScatter, options: Regularisation) -> tuple[Problem, LowRank, Fault]:
     moments, n = wide.moments, len(wide.labels)
     blend, causes = blend_of(moments, options)
     layout = locate(moments.weight, moments.mean)

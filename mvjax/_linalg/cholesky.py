@@ -14,12 +14,18 @@ from mvjax._linalg.arithmetic import along, diagonal, matmul
 
 
 def general_or_entrywise(
-    general: Callable[..., Array], entrywise: Callable[..., Array], matrices: Array, *args: Array
+    general: Callable[..., Array],
+    entrywise: Callable[..., Array],
+    matrices: Array,
+    *args: Array,
+    many: int = tiny.MANY,
 ) -> Array:
     """``general(matrices, *args)``, or ``entrywise`` for many tiny ones; with no derivative."""
     matrices, *rest = lax.stop_gradient((matrices, *args))
     if matrices.shape[-1] <= tiny.MAX_FEATURES:
-        general = tiny.unrolled_if_many_problems(general, entrywise, math.prod(matrices.shape[:-2]))
+        general = tiny.unrolled_if_many_problems(
+            general, entrywise, math.prod(matrices.shape[:-2]), many
+        )
     return general(matrices, *rest)
 
 
@@ -63,7 +69,12 @@ def whitener_of(
     expand = functools.partial(lax.expand_dims, dimensions=range(covariance.ndim - 2))
     pairs = expand(kept[:, None] & kept[None])
     eye = expand(jnp.eye(len(kept), dtype=covariance.dtype))
-    return jnp.where(pairs, lapack.inverse_cholesky(jnp.where(pairs, covariance, eye)), 0)
+    # A fit stores its whiteners, so unrolling gains it less than a density, which fuses them away.
+    forms, padded = (
+        (lapack.inverse_cholesky, tiny.inverse_cholesky),
+        jnp.where(pairs, covariance, eye),
+    )
+    return jnp.where(pairs, general_or_entrywise(*forms, padded, many=4 * tiny.MANY), 0)
 
 
 def solve(whitener: Float[Array, "r d"], b: Float[Array, "d t"]) -> Float[Array, "d t"]:

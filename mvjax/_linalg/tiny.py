@@ -18,20 +18,23 @@ from mvjax._core.transforms import vmap_where
 Result = TypeVar("Result")
 
 MAX_FEATURES = 8
-_MANY = 1024  # fewer problems would not repay the longer compilation
+MANY = 1024  # fewer problems would not repay the longer compilation
 
 
 def unrolled_if_many_problems(
-    general: Callable[..., Result], entrywise: Callable[..., Result], count: int = 1
+    general: Callable[..., Result],
+    entrywise: Callable[..., Result],
+    count: int = 1,
+    many: int = MANY,
 ) -> Callable[..., Result]:
     """``general``, which gives way to ``entrywise`` once ``vmap`` makes ``count`` problems many."""
-    function = jax.custom_batching.custom_vmap(entrywise if count >= _MANY else general)
+    function = jax.custom_batching.custom_vmap(entrywise if count >= many else general)
 
     @function.def_vmap
     def _(size: int, batched: Sequence[PyTree], *args: PyTree) -> tuple[Result, PyTree]:
         one, other = (vmap_where(f, batched, size) for f in (general, entrywise))
         problems = 1 if jax.export.is_symbolic_dim(size) else count * size
-        result = unrolled_if_many_problems(one, other, problems)(*args)
+        result = unrolled_if_many_problems(one, other, problems, many)(*args)
         return result, jax.tree.map(lambda _: True, result)
 
     return function

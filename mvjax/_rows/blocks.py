@@ -129,7 +129,8 @@ def _in_place(
     rows: Rows,
 ) -> tuple[Result, Total]:
     n = count_rows(rows)
-    one, zero = zeros_like_result(function, operands, _slice(rows, 0, size))
+    one, part = jax.eval_shape(function, operands, _slice(rows, 0, size))
+    zero = jax.tree.map(jnp.zeros_like, part)
     out = jax.tree.map(lambda a: jnp.zeros_like(a, shape=(n, *a.shape[1:])), one)
     # Slices clamp, so a map's last block overlaps the one before and rewrites the same values.
     count, start = (n + size - 1) // size, zero

@@ -31,14 +31,17 @@ class LowRankOfFormat2(Struct):
 # Any: a file may hold anything.
 def migrated(fields: dict[str, Any]) -> dict[str, Any]:
     """The fields of a normal or a classifier, or of a stack of them, as this release holds them."""
-    old = fields["structure"]
+    old, given = fields["structure"], fields["fault"]
     means = fields["means"] if "means" in fields else fields["mean"][..., None, :]
     factor = functools.partial(_factor, in_proportion=_are_in_proportion(old))
     for _ in old.rows.shape[:-2]:
         factor = jax.vmap(factor)  # type: ignore[assignment]
     with options.options(refine=True):
-        structure, fault = factor(old, means, jnp.asarray(fields["fault"], jnp.int32))
-    return fields | {"structure": structure, "fault": fault.astype(fields["fault"].dtype)}
+        structure, fault = factor(old, means, given.astype(np.int32))
+    return fields | {
+        "structure": structure,
+        "fault": jnp.where(given[..., :1] == 0, fault.astype(given.dtype), given),
+    }
 
 
 def _are_in_proportion(old: LowRankOfFormat2) -> bool:

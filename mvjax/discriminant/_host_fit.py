@@ -16,7 +16,7 @@ from mvjax._estimation.wide import WideScatter
 from mvjax._linalg.low_rank import LowRank
 from mvjax._rows.staging import HostBatch
 from mvjax.discriminant._kinds import Kind, task_of
-from mvjax.discriminant._model import estimate
+from mvjax.discriminant._model import from_scatters
 from mvjax.discriminant._record import Discriminant
 from mvjax.moments import Moments
 
@@ -79,7 +79,7 @@ def fit_on_host(
         floored = options.replace(smoothing=floor)
         scatters = estimator.scatters_for(task, floored if expects_floor else options, rows)
         if expects_floor and isinstance(scatters, WideScatter):
-            model = estimate(scatters, rows, kind, priors, floored)
+            model = from_scatters(scatters, rows, kind, priors, floored)
             if not _has_status(model, Status.OK):
                 return HostFit(model, scatters.moments, options.shrinkage)
             if jax.device_get(_separates_off_span(model)):
@@ -91,10 +91,10 @@ def fit_on_host(
         scatters, rows = shrink_standardised(scatters, rows), None
     elif isinstance(options.shrinkage, str):
         options = estimator.resolve_shrinkage(task, options, rows, scatters)
-    model = estimate(scatters, rows, kind, priors, options)
+    model = from_scatters(scatters, rows, kind, priors, options)
     floor = floor if _has_status(model, Status.ZERO_VARIANCE) else 0.0
     if floor:
-        model = estimate(scatters, rows, kind, priors, options.replace(smoothing=floor))
+        model = from_scatters(scatters, rows, kind, priors, options.replace(smoothing=floor))
     directions = None
     if rows is None and isinstance(scatters, Moments) and not task.diagonal:
         directions = resolved_directions(scatters, model.whiteners, model.rank)

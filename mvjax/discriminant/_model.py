@@ -120,7 +120,7 @@ def from_moments(
         ridge=ridge,
         smoothing=smoothing,
     )
-    return estimate(moments, None, kind, priors, options)
+    return from_scatters(moments, None, kind, priors, options)
 
 
 @staged("kind")
@@ -201,7 +201,7 @@ def check_classes(moments: Moments) -> None:
     checks.whole_number("The number of classes", len(moments.weight), 2)
 
 
-def estimate(
+def from_scatters(
     scatters: Scatters,
     rows: Rereadable | None,
     kind: Kind,

@@ -93,7 +93,9 @@ def components_of(
     moments: Moments, rows: Rereadable | None, kind: Kind, options: Regularisation
 ) -> Discriminant:
     """A component for each class of ``moments``, which summarise ``rows``: EM's M step."""
-    return discriminant.estimate(moments, rows, kind, None, options.replace(smooths_within=True))
+    return discriminant.from_scatters(
+        moments, rows, kind, None, options.replace(smooths_within=True)
+    )
 
 
 def count_parameters(components: Discriminant, options: Regularisation) -> Int[Array, ""]:

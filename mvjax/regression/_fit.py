@@ -57,7 +57,7 @@ def fit(
     checks.choice("solver", solver, ("normal", "qr"))
     rows = checked_batch(X, y, weights)
     t, refinements = np.size(y) // len(rows.X), 2 if solver == "qr" else 0
-    return estimate(None, rows, t, ridge, intercept, jnp.ndim(y) == 1, refinements)[0]
+    return solve(None, rows, t, ridge, intercept, jnp.ndim(y) == 1, refinements)[0]
 
 
 @compiled()
@@ -101,7 +101,7 @@ def from_moments(
     check_form(moments, classes=False, full=True)
     t = 1 if n_targets is None else n_targets
     checks.whole_number("n_targets", t, 1, len(moments.mean) - 1)
-    return estimate(moments, None, t, ridge, intercept, n_targets is None)[0]
+    return solve(moments, None, t, ridge, intercept, n_targets is None)[0]
 
 
 class HostFit(NamedTuple):
@@ -138,7 +138,7 @@ def fit_on_host(
         ridges: One, or one for each target.
         vector: Whether to drop the axis of a single target.
     """
-    fits = [estimate(moments, rows, n_targets, ridge, intercept, vector) for ridge in ridges]
+    fits = [solve(moments, rows, n_targets, ridge, intercept, vector) for ridge in ridges]
     model, (_, reread) = join_targets([model for model, _ in fits]), fits[-1]
     directions = None
     if rows is None and moments is not None and model.whitener is not None:
@@ -146,7 +146,7 @@ def fit_on_host(
     return HostFit(model, 1 + int(jax.device_get(reread)), directions)
 
 
-def estimate(
+def solve(
     moments: Moments | None,
     rows: Batch | HostBatch | None,
     n_targets: int,

@@ -25,7 +25,7 @@ from mvjax._passes.leave_one_out import RidgeFits, left_out_errors
 from mvjax._rows.batch import Batch
 from mvjax.moments import Moments, about_origin, summarise
 from mvjax.regression._dual import filled_gram, unweighted
-from mvjax.regression._fit import estimate
+from mvjax.regression._fit import solve
 from mvjax.regression._model import Targets, checked_batch
 
 
@@ -123,7 +123,7 @@ def _solve_again(first: _Solutions, problem: _Problem) -> _Solutions:
 
     def one(ridge: Array) -> tuple[Array, Array, Fault]:
         t = first.errors.shape[1]
-        model, _ = estimate(first.moments, problem.rows, t, ridge, problem.intercept)
+        model, _ = solve(first.moments, problem.rows, t, ridge, problem.intercept)
         assert model.whitener is not None
         fits = RidgeFits(
             basis=model.whitener,

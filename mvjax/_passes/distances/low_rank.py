@@ -102,6 +102,7 @@ def _slopes(x: Array, means: Array, stack: LowRank) -> _Slopes:
         v = one.solve(x - mean[None])
         return _Slopes(matmul(v, one.rows.T), matmul(jnp.square(v), one.floors / one.levels))
 
+    # A covariance for each mean, even if they share one, and still with the one basis.
     each = stack.of_class(jnp.arange(len(means))).replace(
         scales=stack.scales, basis=stack.basis, coordinates=stack.coordinates
     )

@@ -45,7 +45,9 @@ def with_derivative(
         # A class that is absent has a score of −∞, which no change moves.
         offsets = jnp.where(classes.offsets == -jnp.inf, 0, classes.offsets)
         scores = _plain_scores(*promote(classes.replace(offsets=offsets), x), config)
-        return linearised(result, scores, classes.output)
+        # A model with a fault has offsets of NaN, which must reach every gradient too.
+        faulty = jnp.where(jnp.isnan(offsets), jnp.nan, 1).astype(scores.dtype)
+        return linearised(result, scores * faulty[None], classes.output)
 
     def closed_form(result: PyTree, classes: Classes, X: Array, *_: PyTree) -> PyTree:
         if classes.output == "labels":
@@ -115,9 +117,16 @@ def _excess_distances(
     whitened, slopes = common.first().whiten(means - origin), common.first().solve(means - origin)
     closeness = config.scoring_product(x - origin, slopes.T) - jnp.square(whitened).sum(1)[None] / 2
     nearest, ones = argmax_and_max(closeness, config)[0], jnp.ones_like(whitened[:1])
-    between = squared_distances(whitened, whitened, Diagonal(values=ones, scales=ones), config)
+    to_means = functools.partial(
+        squared_distances,
+        means=whitened,
+        covariances=Diagonal(values=ones, scales=ones),
+        config=config,
+    )
+    fewer_rows = isinstance(x.shape[0], int) and len(x) < len(means)
+    between = to_means(whitened[nearest]) if fewer_rows else to_means(whitened)[nearest]
     along = config.scoring_product(x - means[nearest], slopes.T)
-    return between[nearest] - 2 * (along - jnp.take_along_axis(along, nearest[:, None], 1))
+    return between - 2 * (along - jnp.take_along_axis(along, nearest[:, None], 1))
 
 
 def _plain_scores(classes: Classes, x: Array, config: XlaConfig) -> Float[Array, "n k"]:

@@ -58,8 +58,8 @@ def _serves_rows(operands: PyTree, X: Array) -> bool:
 
 def _serves_classes(classes: "Classes", X: Array) -> bool:
     each_full = isinstance(classes.covariances, Full) and not classes.share_a_covariance
-    may_branch = len(classes.means) == 1 or options.current().refine
-    return each_full and may_branch and _serves_rows(classes, X)
+    branches = len(classes.means) > 1  # to an exact route, for far classes
+    return each_full and (options.current().refine or not branches) and _serves_rows(classes, X)
 
 
 def _serves_planes(planes: "Affine", X: Array) -> bool:
