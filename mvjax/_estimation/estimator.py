@@ -202,17 +202,13 @@ def _about_the_answer(
     frame = None if products is None else products.frame
     about = SumsAbout(centres=moments.mean, frame=frame, diagonal=task.diagonal, pooled=task.pooled)
     sums = sums_about(about, rows)
-    first, squares = sums.first, sums.second
+    squares = sums.second
     if products is not None:
         products = jax.tree.map(valued_as, products, products.from_sums(sums, None))
-        d, squares = products.scatter.shape[-1], diagonal(products.in_given_units())
+        squares = diagonal(products.in_given_units())
         if task.n_targets:
-            of_targets = least_squares.of_given_targets(products, first)
-            first, squares = (
-                jnp.concatenate(parts, 1)
-                for parts in zip((first[:, :d], squares), of_targets, strict=True)
-            )
-    first = first if task.centred else jnp.zeros_like(first)
+            squares = jnp.hstack([squares, least_squares.squares_of_targets(products)])
+    first = sums.first if task.centred else jnp.zeros_like(sums.first)
     return moving_with(moments, sums._replace(first=first, second=squares)), products
 
 

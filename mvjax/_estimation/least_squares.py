@@ -59,13 +59,12 @@ def closed_form(
     )
 
 
-def of_given_targets(products: Products, first: Float[Array, "1 e"]) -> tuple[Array, Array]:
-    """The first sums and the squares of the targets themselves, from those of their residuals."""
-    targets, d = _targets(products), products.scatter.shape[-1]
+def squares_of_targets(products: Products) -> Float[Array, "1 t"]:
+    """The sums of squares of the targets themselves, from the products of their residuals."""
+    targets = _targets(products)
     if targets.coef is None:
-        return first[:, d:], targets.squares[None]
-    squares = _squares_after(-_in_basis(targets.coef, products), products)
-    return first[:, d:] + matmul(first[:, :d], targets.coef), squares[None]
+        return targets.squares[None]
+    return _squares_after(-_in_basis(targets.coef, products), products)[None]
 
 
 def with_doubts(doubts: Doubts, structure: Full, solution: Solution) -> Doubts:

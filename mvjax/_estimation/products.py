@@ -73,6 +73,9 @@ class Products(NamedTuple):
             shift = jnp.zeros_like(sums.first)
         else:
             assert self.basis is not None
+            if self.targets is not None and self.targets.coef is not None:
+                of_rows, of_targets = shift[:, :d], shift[:, d:]
+                shift = jnp.hstack([of_rows, of_targets - matmul(of_rows, self.targets.coef)])
             turned = (self.basis.forward * shift[:, None, :d]).sum(2)
             steps, pooled = jnp.concatenate([turned, shift[:, d:]], 1), len(second) == 1
             second -= scatter_of_steps(sums.weight, steps, diagonal=False, pooled=pooled)

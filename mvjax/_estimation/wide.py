@@ -91,6 +91,7 @@ def estimate_in_span(
 def in_span(rows: Array, shares: Array, levels: Array, scales: Array, means: Array) -> LowRank:
     """Low-rank covariances, not yet whitened, whose basis also spans the steps between means."""
     spanning = jnp.concatenate([rows, means[1:] - means[:1]])[None] * scales[:, None]
+    spanning = jnp.pad(spanning, ((0, 0), (0, -spanning.shape[1] % 8), (0, 0)))  # for vector lanes
     checks.size_limit("The rows' bases", spanning.shape, rows.dtype, "Use a spherical target")
     basis, triangle = lapack.qr(spanning.mT)
     return LowRank(

@@ -57,10 +57,12 @@ def row_gram(a: Float[Array, "n d"]) -> Float[Array, "n n"]:
     return einsum("npd,mpd->pnm", panels, panels).sum(0) + matmul(a[:, body:], a[:, body:].T)
 
 
+@functools.partial(jax.jit, inline=True)
 def safe_divide(a: Array | float, b: Array) -> Array:
     """``a / b``, and 0 with a finite gradient where ``b`` is 0. ``b`` matches leading axes."""
-    b = b.reshape(b.shape + (1,) * (jnp.ndim(a) - b.ndim))
-    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+    b = lax.expand_dims(b, range(b.ndim, jnp.ndim(a)))
+    ratio = a / lax.select(b == 0, lax.full_like(b, 1), b)
+    return lax.select(jnp.broadcast_to(b == 0, ratio.shape), lax.full_like(ratio, 0), ratio)
 
 
 def safe_log(x: Array) -> Array:

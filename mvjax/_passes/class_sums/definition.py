@@ -39,8 +39,8 @@ class SumsAbout(Struct):
 class Sums(NamedTuple):
     """For each class, Σ [w ≠ 0], Σ w, Σ w·u and Σ w·uuᵀ.
 
-    Here w is a row's weight in the class, and u is the row less the class's centre. A frame's
-    residuals enter both sums, but its bases only the products.
+    Here w is a row's weight in the class, and u is the row less the class's centre. A frame
+    changes only the products.
     """
 
     count: Float[Array, " k"]  # type: ignore[assignment]
@@ -58,7 +58,6 @@ def reference(about: SumsAbout, batch: Batch) -> Sums:
         features, targets = jnp.split(u, [batch.X.shape[1]], 2)
         if frame.coef is not None:
             targets -= einsum("knd,dt->knt", features, frame.coef)
-        u = jnp.concatenate([features, targets], 2)
         z = jnp.concatenate([matmul(features, frame.bases.mT), targets], 2)
     w = batch.class_weights(k, u.dtype)
     second = einsum("nk,knd,kne->kde", w, z, z)

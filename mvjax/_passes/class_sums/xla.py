@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from mvjax._core.transforms import differentiate_as
 from mvjax._linalg.arithmetic import einsum, matmul
-from mvjax._passes.class_sums.definition import Sums, SumsAbout
+from mvjax._passes.class_sums.definition import Frame, Sums, SumsAbout
 from mvjax._rows import groups
 from mvjax._rows.batch import Batch
 from mvjax._rows.blocks import each_class, sum_blocks
@@ -134,19 +134,16 @@ def _sum_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
         parts = [jnp.concatenate(parts, 1)]
     centres = jnp.split(about.centres, np.cumsum([x.shape[1] for x in parts[:-1]], dtype=int), 1)
     parts = [less_own_centre(x, c, labels) for x, c in zip(parts, centres, strict=True)]
-    if frame is not None and frame.coef is not None:
-        parts[1] -= matmul(parts[0], frame.coef)
     parts = config.barrier(parts)
     weighted = parts if w is None else [w[:, None] * u for u in parts]
 
-    bases = None if frame is None else frame.bases
     if about.diagonal:
         squares = jnp.concatenate([wu * u for wu, u in zip(weighted, parts, strict=True)], 1)
         second = squares.sum(0, keepdims=True) if about.pooled else by_class(squares)
     elif _has_one_matrix(about):
-        second = _gram(w, parts, None if bases is None else bases[0], config)[None]
+        second = _gram(w, parts, frame and frame.replace(bases=frame.bases[0]), config)[None]
     elif frame is not None or (_is_worth_sorting(about) and len(labels) > 256):
-        second = _products_by_sorting(parts[0], w, labels, k, bases, config)
+        second = _products_by_sorting(parts[0], w, labels, k, frame, config)
     else:
         second = _products_by_masking(parts[0], weighted[0], labels, k, config)
     count = by_class(jnp.ones(len(labels), dtype) if w is None else (w != 0).astype(dtype))
@@ -184,12 +181,12 @@ def _sum_soft_pooled(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _gram(w: Array | None, parts: list[Array], basis: Array | None, config: XlaConfig) -> Array:
-    """Σ w·zzᵀ, where z is a row's ``parts`` side by side, the first of them turned by ``basis``.
+def _gram(w: Array | None, parts: list[Array], frame: Frame | None, config: XlaConfig) -> Array:
+    """Σ w·zzᵀ, where z is a row's ``parts`` side by side, in ``frame``.
 
     The rows are one matrix, or a stack of tiles. Only the upper part is formed.
     """
-    z = config.barrier(_turned(parts, basis))
+    z = config.barrier(_turned(parts, frame))
     wz = z if w is None else config.barrier([w[..., None] * part for part in z])
     product = groups.outer_sum if z[0].ndim == 2 else groups.panel_products
     each = range(len(parts))
@@ -204,37 +201,47 @@ def _(
 ) -> tuple[Array, Array]:
     # The change is symmetric, so half of it is enough. That half is turned after it is summed,
     # which spares a product with every row, and still never squares the rows as they were given.
-    (w, parts, basis), (dw, dparts, dbasis) = primals, tangents
-    z, halves = jnp.concatenate(_turned(parts, basis), -1), []
-    wz = z if w is None else w[..., None] * z
-    summed = functools.partial(einsum, "...nd,...ne->...de")
-    for i, (part, dpart) in enumerate(zip(parts, dparts, strict=True)):
-        moves = not isinstance(dpart, SymbolicZero)
-        half = summed(wz, dpart) if moves else jnp.zeros_like(summed(wz, part))
-        if i == 0 and basis is not None:
-            half = matmul(half, basis.mT)
-            if not isinstance(dbasis, SymbolicZero):
-                half += matmul(summed(wz, part), dbasis.mT)
-        halves.append(half)
+    (w, parts, frame), (dw, dparts, dframe) = primals, tangents
+    z = jnp.concatenate(_turned(parts, frame), -1)
+    wz, summed = (
+        z if w is None else w[..., None] * z,
+        functools.partial(einsum, "...nd,...ne->...de"),
+    )
+    halves = [
+        jnp.zeros_like(summed(wz, part)) if isinstance(dpart, SymbolicZero) else summed(wz, dpart)
+        for part, dpart in zip(parts, dparts, strict=True)
+    ]
+    halves = _turned(halves, frame)
+    if frame is not None and not isinstance(dframe.bases, SymbolicZero):
+        halves[0] += matmul(summed(wz, parts[0]), dframe.bases.mT)
+    if frame is not None and not isinstance(dframe.coef, SymbolicZero | None):
+        halves[1] -= matmul(summed(wz, parts[0]), dframe.coef)
     half = jnp.concatenate(halves, -1)
     if w is not None and not isinstance(dw, SymbolicZero):
         half += summed(z, dw[..., None] / 2 * z)
     return _gram(*primals, config), half + half.mT
 
 
-def _turned(parts: list[Array], basis: Array | None) -> list[Array]:
-    return parts if basis is None else [matmul(parts[0], basis.mT), *parts[1:]]
+def _turned(parts: list[Array], frame: Frame | None) -> list[Array]:
+    """Centred features, and any targets, in ``frame``."""
+    if frame is None:
+        return parts
+    u, *targets = parts
+    if frame.coef is not None:
+        targets = [v - matmul(u, frame.coef) for v in targets]
+    return [matmul(u, frame.bases.mT), *targets]
 
 
 def _products_by_sorting(
-    u: Block, w: Array | None, labels: Labels, k: int, bases: Array | None, config: XlaConfig
+    u: Block, w: Array | None, labels: Labels, k: int, frame: Frame | None, config: XlaConfig
 ) -> Float[Array, "k d d"]:
     """Σ w·uuᵀ for each class in O(n d²): one product for each tile of a single class."""
     tiles = groups.tile_by_label(labels, k, u.shape[1], config)
     weights = None if w is None else tiles.gather(w)
-    own = bases if bases is None or len(bases) == 1 else bases[tiles.labels]
+    if frame is not None and len(frame.bases) > 1:
+        frame = frame.replace(bases=frame.bases[tiles.labels])
     return groups.sum_by_label(
-        _gram(weights, [tiles.gather(u)], own, config), tiles.labels, k, config
+        _gram(weights, [tiles.gather(u)], frame, config), tiles.labels, k, config
     )
 
 
