@@ -40,6 +40,71 @@ def plain_fit(X, start, tol):
     return parameters[1], history[1:]
 
 
+def with_fill_rows(value, spread=0.0):
+    """Two unit clusters in float32, and five rows of a fill ``value``."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((300, 6)) + 8 * (np.arange(300) % 2)[:, None]
+    X[:5] = value + spread * rng.standard_normal((5, 6))
+    return X.astype(np.float32)
+
+
+@pytest.mark.rounding
+@pytest.mark.parametrize(
+    ("kind", "value", "spread"),
+    [("quadratic", 999_999_999, 0), ("naive_bayes", 999_999_999, 0), ("naive_bayes", 1e9, 1e7)],
+)
+def test_a_far_component_does_not_widen_the_others(kind, value, spread):
+    X, unit = with_fill_rows(value, spread), np.eye(6) if kind == "quadratic" else np.ones(6)
+    means, sizes = np.float32([[0], [8], [value]] * np.ones(6)), np.array([1, 1, 1 + spread**2])
+    start = np.ones(3, np.float32), means, np.multiply.outer(sizes, unit).astype(np.float32)
+    model, _ = mixture.step(mixture.from_parameters(*start, kind=kind), X)
+    mv.check(model)
+    close(model.components.structure.variances[:2], [X[6::2].var(0), X[5::2].var(0)], 1e-3)
+
+
+@pytest.mark.rounding
+@pytest.mark.parametrize("value", [-9999, 999_999_999])
+def test_the_wrapper_gives_fill_rows_a_component(value):
+    X = with_fill_rows(value)
+    start = {
+        "means_init": np.array([[0], [8], X[0, :1]]) * np.ones(6),
+        "weights_init": [0.4, 0.4, 0.2],
+    }
+    start["precisions_init"] = np.tile(np.eye(6), (3, 1, 1))
+    ours = GaussianMixture(3, **start).fit(X)
+    close(ours.covariances_[0], np.cov(X[6::2].T, ddof=0), 1e-4)
+    close(ours.covariances_[2], 1e-6 * np.eye(6), 1e-4)
+
+
+@pytest.mark.rounding
+@pytest.mark.parametrize("pair", [(54, 53, 55), (80, 71, 95)])
+def test_a_fitted_mixtures_own_parameters_are_accepted(pair):
+    X = np.r_[np.random.default_rng(0).standard_normal((100, 3)), [(50, 50, 50), pair]]
+    fitted = mixture.fit(KEY, X := X.astype(np.float32), 2)
+    again = mixture.from_parameters(fitted.weights, fitted.means, fitted.covariances)
+    mv.check(again)
+    close(mixture.predict_proba(again, X), mixture.predict_proba(fitted, X), 1e-6)
+
+
+@pytest.mark.rounding
+def test_a_fitted_wrappers_own_parameters_are_a_start():
+    X = np.r_[np.random.default_rng(0).standard_normal((100, 3)), [(50, 50, 50), (54, 53, 55)]]
+    one = GaussianMixture(2, random_state=0).fit(X := X.astype(np.float32))
+    start = {
+        "weights_init": one.weights_,
+        "means_init": one.means_,
+        "precisions_init": one.precisions_,
+    }
+    close(GaussianMixture(2, **start).fit(X).means_, one.means_, 1e-6)
+
+
+def test_a_small_tol_finds_parallel_clusters():
+    rng, y = np.random.default_rng(0), np.arange(600) % 3
+    X = (rng.standard_normal((600, 2)) * [10, 0.2] + np.c_[0 * y, 2 * y]) @ [[1, 1], [-1, 1]]
+    model = mixture.fit(KEY, X / np.sqrt(2), 3, n_init=10, tol=1e-6, max_iter=1000)
+    assert adjusted_rand_score(y, mixture.predict(model, X / np.sqrt(2))) > 0.99
+
+
 def test_a_weighted_step_is_the_textbook_one():
     rows = np.where(WEIGHTS[:, None] == 0, np.nan, IRIS)
     model, likelihood = mixture.step(

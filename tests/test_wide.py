@@ -124,6 +124,15 @@ def test_a_low_rank_normal_and_fisher():
     close(fisher.fit(X, y, 3, shrinkage=0.2).directions, full.directions)
 
 
+def test_a_singular_wide_normal_takes_a_zero_of_any_type():
+    def density(ridge):
+        return gaussian.logpdf(gaussian.fit(X, ridge=ridge, allow_singular=True), X)
+
+    for found in density(np.float32(0)), density(jax.numpy.zeros(())), jax.jit(density)(0.0):
+        close(found, density(0.0), 1e-8)
+    assert np.isfinite(found).all()
+
+
 def test_a_ridge_that_turns_out_to_be_zero_gets_a_status():
     assert (
         discriminant.fit(X, y, 3, kind="linear", ridge=np.array(0.0)).status

@@ -61,6 +61,13 @@ def points(X: Points, model: Record, d: int) -> Array:
     return X
 
 
+def record(name: str, value: object, wanted: type[Record]) -> None:
+    """Refuse anything but the ``wanted`` kind of record."""
+    if not isinstance(value, wanted):
+        kind, module = wanted.__name__, wanted.__module__.split("._")[0]
+        raise TypeError(f"{name} must be a {kind}, from {module}; got {type(value).__name__}.")
+
+
 def not_a_stack(model: Record) -> None:
     """Refuse a stack of models, as ``vmap`` returns."""
     if batch := model.fault.shape[:-1]:

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax import lax
 
+from mvjax._core import checks
 from mvjax._core.arrays import as_numbers
-from mvjax._core.records import Struct, is_concrete
+from mvjax._core.records import RECORDS, Struct, is_concrete
 from mvjax._core.sharded_batches import call_batching_on_shards
 from mvjax._core.transforms import is_traced, worst_case
 
@@ -105,10 +106,16 @@ def staged(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        names = list(inspect.signature(function).parameters)
+        parameters = inspect.signature(function).parameters
+        names = list(parameters)
+        records = {
+            n: p.annotation for n, p in parameters.items() if p.annotation in RECORDS.values()
+        }
         guarded = borrows_arrays(functools.partial(call_batching_on_shards, function))
 
         def prepare(name: str, value: object) -> object:
+            if name in records and not hasattr(value, "get_params"):
+                checks.record(name, value, records[name])
             if name not in static:
                 return as_jit_argument(value)
             if isinstance(value, jax.core.Tracer):

@@ -98,7 +98,11 @@ def resolve_shrinkage(
 
 
 def _takes_low_rank(task: Task, options: Regularisation, rows: Batch | HostBatch) -> bool:
-    return not (task.diagonal or task.n_targets) and wide.is_wide(rows) and options.suits_low_rank
+    if task.diagonal or task.n_targets or not wide.is_wide(rows):
+        return False
+    # A floor that is traced may turn out to be zero, and only the full form can then be singular.
+    fits = rows.X.shape[1] ** 2 <= settings.current().max_entries
+    return options.suits_low_rank and not (task.may_be_singular and options.may_be_zero and fits)
 
 
 def _find(
@@ -225,7 +229,9 @@ def _in_form(task: Task, moments: Moments) -> Moments:
 def _pose(task: Task, options: Options, moments: Moments) -> tuple[Problem, Checks]:
     """The problem for some diagonal class moments, and the checks of its options."""
     d = moments.mean.shape[1] - task.n_targets
-    layout = locate(moments.weight, moments.mean[:, :d])
+    layout = locate(moments.weight, moments.mean[:, :d], moments.scatter[:, :d])
+    if task.given:  # no rows were rounded to make these variances
+        layout = layout._replace(sizes=jnp.zeros_like(layout.sizes))
     if isinstance(options, Blend):
         return Problem(moments, layout, options), []
     blend, checks = blend_of(moments, options)

@@ -62,7 +62,10 @@ def varying_columns(
     columns = layout.columns(variances)
     checks: list[Checks] = []
     if len(layout.means) > 1:
-        standardised = layout.offsets * lax.rsqrt(rank.rounding_noise(*columns))[None]
+        in_the_means = rank.rounding_noise(
+            columns.variance[None], jnp.abs(layout.means) + jnp.abs(layout.centre)[None]
+        )
+        standardised = layout.offsets * lax.rsqrt(in_the_means)
         separates = ~((layout.shares[:, None] * jnp.square(standardised)).sum(0) <= 1)
         checks.append(status.flag_column(~columns.varies & separates, Status.ZERO_VARIANCE))
     if len(variances) > 1:

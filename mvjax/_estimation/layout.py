@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from mvjax._core.dtypes import epsilon
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import einsum, matmul, safe_divide
 
@@ -14,11 +15,15 @@ class Layout(NamedTuple):
     """The classes' shares of the weight, their means, and the mean of those.
 
     A class with no rows has no share, and sits at the centre.
+
+    Attributes:
+        sizes: The size of the values whose last digit is noise in each class's variances.
     """
 
     shares: Float[Array, " k"]
     means: Float[Array, "k d"]
     centre: Float[Array, " d"]
+    sizes: Float[Array, "k d"]
 
     @property
     def offsets(self) -> Float[Array, "k d"]:
@@ -27,25 +32,38 @@ class Layout(NamedTuple):
 
     def columns(self, variances: Float[Array, "#k d"]) -> rank.Columns:
         """The columns of the pooled covariance, given the variances of all classes or of each."""
-        return rank.Columns(self.pool(variances), jnp.abs(self.means).max(0))
+        return rank.Columns(self.pool(variances), self._pooled_size())
 
     def class_columns(self, variances: Float[Array, "#k d"]) -> rank.Columns:
         """The columns of each covariance."""
-        size = jnp.abs(self.means)
-        return rank.Columns(variances, size.max(0, keepdims=True) if len(variances) == 1 else size)
+        shared = len(variances) == 1
+        return rank.Columns(variances, self._pooled_size()[None] if shared else self.sizes)
+
+    def _pooled_size(self) -> Float[Array, " d"]:
+        """Each class's rounding enters the pooled variance only by its share."""
+        if len(self.sizes) == 1:
+            return self.sizes[0]
+        eps, shares = epsilon(self.sizes), lax.stop_gradient(self.shares)
+        return jnp.sqrt((shares[:, None] * jnp.square(eps * self.sizes)).sum(0)) / eps
 
     def pool(self, each: Array) -> Array:
         """The mean, by weight, of an array for each class; or the one that they share."""
         return each[0] if len(each) == 1 else einsum("k,k...->...", self.shares, each)
 
 
-def locate(weight: Float[Array, " k"], means: Float[Array, "k d"]) -> Layout:
-    """The layout of classes with these weights and means."""
-    shares = safe_divide(weight, weight.sum())
+def locate(
+    weight: Float[Array, " k"],
+    means: Float[Array, "k d"],
+    squares: Float[Array, "#k d"] | None = None,
+) -> Layout:
+    """The layout of classes with these weights and means; and these scatters, if they are known."""
+    shares, sizes = safe_divide(weight, weight.sum()), jnp.abs(lax.stop_gradient(means))
+    if squares is not None:  # values that are all equal have no noise, however large they are
+        variances = lax.stop_gradient(safe_divide(jnp.broadcast_to(squares, means.shape), weight))
+        sizes = jnp.minimum(sizes, 8 / epsilon(sizes) * jnp.sqrt(jnp.abs(variances)))
     if len(means) == 1:
-        return Layout(shares, means, means[0])
-    start = lax.stop_gradient(means)[
-        weight.argmax()
-    ]  # offsets from it are exact in a constant column
+        return Layout(shares, means, means[0], sizes)
+    # Offsets from one of the means are exact in a constant column.
+    start = lax.stop_gradient(means)[weight.argmax()]
     centre = start + matmul(shares, means - start[None])
-    return Layout(shares, jnp.where(weight[:, None] > 0, means, centre[None]), centre)
+    return Layout(shares, jnp.where(weight[:, None] > 0, means, centre[None]), centre, sizes)

@@ -28,6 +28,8 @@ class Task:
         n_targets: How many columns, after the features, are regressed on them. The ridge is then
             a penalty on the slopes, and so is added to the scatter and not to the covariance.
         refinements: How often to read the rows again in any case, and not only if in doubt.
+        given: Whether the classes' covariances were given, so that only their last digit is noise.
+        may_be_singular: Whether the model accepts a singular covariance.
     """
 
     n_classes: int = 1
@@ -37,6 +39,8 @@ class Task:
     orthogonal: bool = False
     n_targets: int = 0
     refinements: int = 0
+    given: bool = False
+    may_be_singular: bool = False
 
     @property
     def diagonal(self) -> bool:

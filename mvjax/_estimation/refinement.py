@@ -184,6 +184,8 @@ def _resolve(
         checks.append(status.flag_class(~jnp.isfinite(diagonal(bases)), Status.INDEFINITE))
     if len(layout.means) > 1:
         checks.append(status.flag(_separates(directions, layout, columns), Status.ZERO_VARIANCE))
+    if task.given and several:
+        noise = rank.last_digit_noise(rough.variances) / 4
     # A shared covariance was resolved on the subspace when that was chosen.
     singular = ~(rank.noise_share(whiteners, noise) < (1 if several else 4))
     checks.append(

@@ -4,6 +4,7 @@ import functools
 import numbers
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,8 +14,10 @@ from jaxtyping import Array, Float
 from mvjax._core import checks, status
 from mvjax._core.checks import PerClass
 from mvjax._core.compiled import as_jit_argument
-from mvjax._core.records import Struct, static
+from mvjax._core.records import Struct, is_concrete
 from mvjax._core.status import Checks, Status
+from mvjax._core.transforms import is_traced
+from mvjax._estimation.layout import locate
 from mvjax._estimation.products import Products
 from mvjax._estimation.targets import (
     SPHERICAL,
@@ -33,8 +36,8 @@ class Regularisation(Struct):
 
     Attributes:
         scale: A factor on each covariance before it is shrunk, for scikit-learn's ``reg_param``.
-        smooths_within: Whether ``smoothing`` is a share of the variance within classes, as a
-            mixture needs: one far cluster would make the overall variance swamp the others.
+        extents: For a mixture, each column's extent without its voids. ``smoothing`` is then a
+            share of the variance within components, or of this extent's square if that is less.
     """
 
     ddof: ArrayLike = 0
@@ -44,7 +47,7 @@ class Regularisation(Struct):
     scale: ArrayLike | None = None
     ridge: PerClass = 0.0
     smoothing: ArrayLike | None = None
-    smooths_within: bool = static(default=False)
+    extents: Float[Array, " d"] | None = None
 
     @classmethod
     def given(cls, **options: object) -> "Regularisation":
@@ -70,14 +73,20 @@ class Regularisation(Struct):
         return not all(map(_is_zero, (self.shrinkage, self.ridge, self.smoothing)))
 
     @property
+    def may_be_zero(self) -> bool:
+        """Whether each of those options is zero, or is traced and so may turn out to be."""
+        padding = self.shrinkage, self.ridge, self.smoothing
+        return all(is_traced(value) or _is_zero(value) for value in padding)
+
+    @property
     def suits_low_rank(self) -> bool:
         """Whether the covariances of wide rows can be definite, and a diagonal plus low rank."""
         return self.may_add_variance and isinstance(self.target, str)
 
 
 def _is_zero(value: object) -> bool:
-    if isinstance(value, np.ndarray):
-        return not value.any() and not value.ndim
+    if is_concrete(value):
+        return np.array_equal(jax.device_get(value), 0)
     return value is None or (isinstance(value, numbers.Real) and value == 0)
 
 
@@ -171,18 +180,38 @@ def blend_of(moments: Moments, options: Regularisation) -> tuple[Blend, Checks]:
         blend = blend.scaled(1 - shrinkage)
     if options.smoothing is not None:
         penalties += checks.scalars(moments.mean, smoothing=options.smoothing)
-        floor = _floor(moments, penalties[-1], options.smooths_within)
-        blend = blend._replace(added=blend.added + floor[None])
+        if options.extents is None:
+            floor = _floor(moments, penalties[-1])[None]
+        else:
+            floor = _floor_of_components(moments, penalties[-1], options.extents.astype(dtype))
+        blend = blend._replace(added=blend.added + floor)
     bad_options = status.of_options(blends=blends, penalties=penalties)
     return blend, [bad_options, target_checks(options.target, squares), *too_few]
 
 
-def _floor(moments: Moments, smoothing: Array, within: bool) -> Float[Array, " d"]:
+def _floor(moments: Moments, smoothing: Array) -> Float[Array, " d"]:
     """A share of each varying column's variance, and at least enough to tell from noise."""
     overall = total(moments)
     variance = safe_divide(overall.scatter, overall.weight)
     least = 4 * rank.rounding_noise(0 * variance, jnp.abs(moments.mean).max(0))
     floor = smoothing * variance
-    if within:  # the second term serves a column that is constant within every class
-        floor = smoothing * (safe_divide(moments.scatter.sum(0), overall.weight) + floor)
     return jnp.where((smoothing > 0) & (variance > least) & (floor < least), least, floor)
+
+
+def _floor_of_components(
+    moments: Moments, smoothing: Array, extents: Array
+) -> Float[Array, "#k d"]:
+    """A share of the variance within components, and for each at least its own noise."""
+    overall = total(moments)
+    variance, within = (
+        safe_divide(a, overall.weight) for a in (overall.scatter, moments.scatter.sum(0))
+    )
+    # The second term serves a column that is constant within every component.
+    floor = smoothing * jnp.fmin(within + smoothing * variance, jnp.square(extents))
+    if moments.pooled:  # one far component's noise must not become the variance of all
+        return floor[None]
+    sizes = locate(moments.weight, moments.mean, moments.scatter).sizes
+    own = safe_divide(moments.scatter, moments.weight)
+    least = 4 * (rank.rounding_noise(0 * own, sizes) + rank.last_digit_noise(own))
+    lifts = (smoothing > 0) & rank.Columns(variance, 2 * overall.mean).varies
+    return jnp.where(lifts[None], jnp.maximum(floor[None], least), floor[None])

@@ -126,7 +126,7 @@ def _small_problems(stack: LowRank) -> tuple[Blend, Batch, Moments]:
 def _change_basis(wide: WideScatter, options: Regularisation) -> tuple[Problem, LowRank, Fault]:
     moments, n = wide.moments, len(wide.labels)
     blend, causes = blend_of(moments, options)
-    layout = locate(moments.weight, moments.mean)
+    layout = locate(moments.weight, moments.mean, moments.scatter)
     members = jax.nn.one_hot(wide.labels, len(moments.weight), dtype=moments.mean.dtype, axis=0)
     shares = blend.mix(jnp.ones_like(members[:1]) if moments.pooled else members)
     floors = blend.added if wide.extra is None else blend.variances(wide.extra)

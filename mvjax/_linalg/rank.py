@@ -65,6 +65,15 @@ def is_definite(whitener: Array, noise: Array) -> Bool[Array, ""]:
     )
 
 
+def is_indefinite(scatters: Array, noise: Float[Array, "#k d"]) -> Bool[Array, "#k"]:
+    """Whether each matrix, or diagonal, has a variance below zero by more than its ``noise``."""
+    if scatters.ndim == 2:
+        return (scatters < -noise).any(1)
+    padded = scatters + from_diagonal(jnp.where(noise > 0, noise, 1))
+    failed = ~jnp.isfinite(lapack.inverse_cholesky(padded)[:, -1, -1])
+    return failed | (diagonal(scatters) < -noise).any(1)
+
+
 class Columns(NamedTuple):
     """What sets each column's noise: its variance, and the size of its mean."""
 

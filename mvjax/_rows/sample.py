@@ -18,27 +18,53 @@ _ROWS = 257
 
 def steps_finer_than(step: Float[Array, " d"], rows: Batch | HostBatch) -> Float[Array, " d"]:
     """How many more of a column's steps between values are under ``step`` than over."""
-    memberships = rows.labels if rows.is_soft else None
-    if isinstance(rows.X, np.ndarray):
-        stride = -(-len(rows.X) // _ROWS)
-        labels, weights = (
-            None if a is None else jnp.asarray(a[::stride]) for a in (memberships, rows.weights)
-        )
-        return _of_device_rows(step, Batch(jnp.asarray(rows.X[::stride], float), labels, weights))
-    return _of_device_rows(step, Batch._make((rows.X, memberships, rows.weights, None)))
+    return _count_steps(step, _on_device(rows))
+
+
+def extents(rows: Batch | HostBatch) -> Float[Array, " d"]:
+    """The range that each column would have if all its gaps were the median one; NaN if constant.
+
+    Neither far rows nor the voids between clusters raise it.
+    """
+    return _extents(_on_device(rows))
+
+
+def _on_device(rows: Batch | HostBatch) -> Batch:
+    """Device rows as they are, or a sample of host rows."""
+    given = Batch._make((rows.X, rows.labels if rows.is_soft else None, rows.weights, None))
+    if isinstance(rows.X, jax.Array):
+        return given
+    return jax.tree.map(lambda a: jnp.asarray(a[:: -(-len(rows.X) // _ROWS)], float), given)
+
+
+def _sampled(batch: Batch) -> Float[Array, "n d"]:
+    """Evenly spaced rows, with NaN for those that have no weight."""
+    stride = -(-len(batch.X) // _ROWS)
+    sample = jax.tree.map(lambda a: lax.slice_in_dim(a, 0, None, stride), batch)
+    return jnp.where(
+        sample.has_weight()[:, None], sample.X.astype(working_dtype(sample.X)), jnp.nan
+    )
 
 
 @jax.jit
-def _of_device_rows(step: Array, batch: Batch) -> Float[Array, " d"]:
-    return on_shards(_of_shard, step, batch, jnp.add)
+def _count_steps(step: Array, batch: Batch) -> Float[Array, " d"]:
+    def of_shard(step: Array, batch: Batch) -> Array:
+        steps = jnp.abs(jnp.diff(_sampled(batch), axis=0)).astype(step.dtype)
+        return jnp.where(steps > 0, jnp.sign(step[None] - steps), 0).sum(0)
+
+    return on_shards(of_shard, step, batch, jnp.add)
 
 
-def _of_shard(step: Array, batch: Batch) -> Float[Array, " d"]:
-    stride = -(-len(batch.X) // _ROWS)
-    sample = jax.tree.map(lambda a: lax.slice_in_dim(a, 0, None, stride), batch)
-    x = jnp.where(sample.has_weight()[:, None], sample.X.astype(step.dtype), jnp.nan)
-    steps = jnp.abs(x[1:] - x[:-1])
-    return jnp.where(steps > 0, jnp.sign(step[None] - steps), 0).sum(0)
+@jax.jit
+def _extents(batch: Batch) -> Float[Array, " d"]:
+    def of_shard(_: None, batch: Batch) -> Array:
+        gaps = jnp.diff(jnp.sort(_sampled(batch), axis=0), axis=0, append=jnp.nan)
+        count = (gaps > 0).sum(0, keepdims=True, dtype=jnp.int32)
+        ordered = jnp.sort(jnp.where(gaps > 0, gaps, jnp.nan), axis=0)  # NaN goes last
+        median = jnp.take_along_axis(ordered, jnp.maximum(count - 1, 0) // 2, axis=0)
+        return (count.astype(gaps.dtype) * median)[0]
+
+    return on_shards(of_shard, None, lax.stop_gradient(batch), jnp.fmax)
 
 
 def draw_rows(key: PRNGKeyArray, rows: Batch | HostBatch, count: int) -> Batch:

@@ -59,7 +59,6 @@ from mvjax.discriminant._kinds import Kind as Kind
 from mvjax.discriminant._kinds import form_of as form_of
 from mvjax.discriminant._kinds import task_of as task_of
 from mvjax.discriminant._model import check_classes as check_classes
-from mvjax.discriminant._model import from_scatters as from_scatters
 from mvjax.discriminant._model import of_estimate as of_estimate
 from mvjax.discriminant._scores import centred_plane as centred_plane
 from mvjax.discriminant._scores import centred_scores as centred_scores

@@ -1,5 +1,6 @@
 """The three ways to make a classifier: from rows, from moments and from parameters."""
 
+import dataclasses
 import functools
 from typing import Literal
 
@@ -149,7 +150,8 @@ def from_parameters(
     """
     kind = _kind_of(jnp.shape(means), None if covariances is None else jnp.shape(covariances), kind)
     moments, blend = _as_given(means, 1.0 if covariances is None else covariances, kind)
-    found = estimator.estimate(task_of(kind, len(moments.weight)), blend, None, moments)
+    task = dataclasses.replace(task_of(kind, len(moments.weight)), given=True)
+    found = estimator.estimate(task, blend, None, moments)
     return of_estimate(found, kind, priors)
 
 
@@ -189,6 +191,7 @@ def n_parameters(model: Discriminant, *, means: bool = True, priors: bool = True
     >>> mv.discriminant.n_parameters(mv.discriminant.fit(X, y, 3, kind="linear"))
     24
     """
+    checks.record("model", model, Discriminant)
     k, d = model.means.shape[-2:]
     matrix = d * (d + 1) // 2
     covariances = dict(zip(KINDS, [k * matrix, matrix, k * d, d, 1, 0, 0], strict=True))[model.kind]

@@ -66,7 +66,8 @@ def fit(
     rows = Batch.checked(X, weights=weights)
     options = Regularisation.given(ddof=ddof, shrinkage=shrinkage, target=target, ridge=ridge)
     options.check_shared()
-    return _of_estimate(estimator.estimate(_NORMAL, options, rows), allow_singular)
+    task = Task(orthogonal=True, may_be_singular=bool(allow_singular))
+    return _of_estimate(estimator.estimate(task, options, rows), allow_singular)
 
 
 @staged("allow_singular")

@@ -25,7 +25,7 @@ from mvjax._passes.distances import Classes
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch, rows_to_stream
 from mvjax.discriminant import Discriminant, Kind, form_of
-from mvjax.mixture._model import Mixture, components_of, count_parameters
+from mvjax.mixture._model import Mixture, components_of, count_parameters, options_for
 from mvjax.mixture._start import split_key, start
 from mvjax.moments import Moments
 
@@ -95,8 +95,12 @@ def fit(
     """
     checks.whole_number("n_init", n_init, 1)
     checks.whole_number("max_iter", max_iter, 1)
+    checks.whole_number("n_components", n_components, 1)
     rows = rows_to_stream(X, weights)
-    options = Regularisation.given(shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
+    d = rows.X.shape[1]
+    shape = n_init, n_components, d, 1 if form_of(kind).diagonal or form_of(kind).pooled else d
+    checks.size_limit("The starts", shape, jnp.float32, "Use a smaller n_init")
+    options = options_for(rows, shrinkage, ridge, smoothing)
 
     def from_key(key: PRNGKeyArray, job: Job) -> Mixture:
         start_from = functools.partial(
@@ -132,8 +136,10 @@ def step(
     >>> bool(mv.mixture.step(model, X)[1] > before)
     True
     """
-    options = Regularisation.given(shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
-    result = call_batching_on_shards(_advance, model, Job(rows_to_stream(X, weights), options))
+    checks.record("model", model, Mixture)
+    rows = rows_to_stream(X, weights)
+    job = Job(rows, options_for(rows, shrinkage, ridge, smoothing))
+    result = call_batching_on_shards(_advance, model, job)
     return result, result.log_likelihood
 
 

@@ -1,5 +1,6 @@
 """The record of a mixture, and the ways to make one without EM."""
 
+import dataclasses
 import functools
 
 import jax
@@ -12,10 +13,14 @@ from mvjax import discriminant
 from mvjax._core import checks, status
 from mvjax._core.compiled import staged
 from mvjax._core.records import Record
+from mvjax._estimation.estimator import estimate
 from mvjax._estimation.expectation import Rereadable
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._linalg.cholesky import is_symmetric
 from mvjax._passes.class_sums import Sums
+from mvjax._rows.batch import Batch
+from mvjax._rows.sample import extents
+from mvjax._rows.staging import HostBatch
 from mvjax.discriminant import Discriminant, Kind, form_of
 from mvjax.moments import Moments, from_sums
 
@@ -93,9 +98,16 @@ def components_of(
     moments: Moments, rows: Rereadable | None, kind: Kind, options: Regularisation
 ) -> Discriminant:
     """A component for each class of ``moments``, which summarise ``rows``: EM's M step."""
-    return discriminant.from_scatters(
-        moments, rows, kind, None, options.replace(smooths_within=True)
-    )
+    task = dataclasses.replace(discriminant.task_of(kind, len(moments.weight)), given=rows is None)
+    return discriminant.of_estimate(estimate(task, options, rows, moments), kind, None)
+
+
+def options_for(
+    rows: Batch | HostBatch, shrinkage: ArrayLike, ridge: ArrayLike, smoothing: ArrayLike
+) -> Regularisation:
+    """A user's options, with what keeps far rows from raising the floor of ``smoothing``."""
+    given = Regularisation.given(shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
+    return given.replace(extents=extents(rows))
 
 
 def count_parameters(components: Discriminant, options: Regularisation) -> Int[Array, ""]:

@@ -85,6 +85,7 @@ def sample(
     checks.not_a_stack(model)
     checks.whole_number("n", n, 0)
     (k, d), (for_labels, for_rows) = model.means.shape, jax.random.split(key)
+    checks.size_limit("The sample", (n, d), model.means.dtype, "Draw a batch at a time")
     labels = jax.random.choice(for_labels, k, (n,), p=model.weights).astype(jnp.int32)
 
     def draw_own(rows: Array, label: Array) -> tuple[Array, None]:

@@ -23,7 +23,7 @@ from mvjax._rows.batch import Batch
 from mvjax._rows.sample import draw_rows
 from mvjax._rows.staging import HostBatch, rows_to_stream
 from mvjax.discriminant import Kind, form_of
-from mvjax.mixture._model import Mixture, check_kind, of_moments
+from mvjax.mixture._model import Mixture, check_kind, of_moments, options_for
 from mvjax.moments import Moments, summarise
 
 _KMEANS_STEPS = 10
@@ -54,8 +54,9 @@ def init(
     >>> mv.mixture.init(jax.random.key(0), X, 3).means.shape
     (3, 4)
     """
-    options = Regularisation.given(shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
     rows = rows_to_stream(X, weights)
+    options = options_for(rows, shrinkage, ridge, smoothing)
+    rows = rows
     return call_batching_on_shards(start, key, rows, n_components, kind, options)
 
 
