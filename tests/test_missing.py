@@ -185,3 +185,35 @@ def test_wrappers_marginalise_only_when_asked():
     close(wrapper.predict_proba(GAPPY), special.softmax(np.asarray(expected), axis=1))
     with pytest.raises(ValueError, match="infinity in row 1"):
         wrapper.predict_proba(np.where(IRIS[1, 0] == GAPPY, np.inf, GAPPY))
+
+
+def observed_log_density(x, mean, root):
+    """The density of a row's observed columns on their subspace, where Σ is rootᵀ root."""
+    seen = ~np.isnan(x)
+    units = np.linalg.norm(root[:, seen], axis=0)
+    left, values, right = np.linalg.svd(root[:, seen] / np.where(units > 0, units, 1), False)
+    kept = values > 1e-9
+    z = right[kept] @ ((x - mean)[seen] / np.where(units > 0, units, 1)) / values[kept]
+    log_det = 2 * np.log(np.linalg.svd(left[:, kept].T @ root[:, seen])[1]).sum()
+    return -(z @ z + log_det + kept.sum() * np.log(2 * np.pi)) / 2
+
+
+@pytest.mark.parametrize(("dtype", "tol"), [(np.float32, 2e-3), (np.float64, 1e-7)])
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda a, b, c: [a + b, 8 * c, np.full(150, 7.0)],
+        lambda a, b, c: [2 * a, 64 * a, a - b],
+        lambda a, b, c: [a + np.cos(np.arange(150)) / 1000, b * c, a * c],
+    ],
+    ids=["sum, copy and constant", "three of a kind", "near twins"],
+)
+def test_densities_with_gaps_in_redundant_columns(last, dtype, tol):
+    base = np.round(10 * IRIS[:, :3])
+    X = np.c_[base, np.transpose(last(*base.T))].astype(dtype)
+    patterns = (np.arange(63)[:, None] >> np.arange(6)) % 2 == 1  # each but all six missing
+    rows = np.where(patterns, np.nan, X[:63])
+    mean = X.mean(0, float)
+    root = np.linalg.qr((X - mean) / np.sqrt(150), "r")
+    found = mv.gaussian.logpdf(mv.gaussian.fit(X, allow_singular=True), rows, missing="marginalize")
+    close(found, [observed_log_density(x, mean, root) for x in rows], tol)
