@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from mvjax._core.arrays import as_numbers, column_names, is_array, reads_by_slice
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
@@ -81,60 +82,81 @@ def reduce(
 
 
 def apply(
-    score: Callable[..., NumpyOrJax],
+    score: Callable[..., PyTree],
     model: Record,
     source: Source,
     *,
-    out: np.ndarray | None = None,
+    out: PyTree = None,
     progress: bool = False,
     **options: object,
-) -> np.ndarray:
+) -> PyTree:
     """``score(model, X, **options)`` for every row of ``source``, written into ``out``.
 
     Args:
-        score: A function with a result for each row, such as ``discriminant.predict``.
+        score: A function with a result for each row, such as ``discriminant.predict``. It may
+            return several arrays in any pytree, as ``discriminant.nearest`` does.
         model: The fitted model that ``score`` takes.
         source: As in :func:`reduce`. Only the first array of each batch is read.
-        out: An array or a writable memory map, with a line for each row.
+        out: An array or a writable memory map, with a line for each row; or one for each array of
+            the result, in the same order.
         progress: Show a progress bar, which needs the ``progress`` extra.
         **options: Passed to ``score``.
 
     Returns:
-        ``out`` or, without one, a new NumPy array with a line for each row.
+        ``out`` or, without one, the result as new NumPy arrays with a line for each row.
 
     >>> mv.stream.apply(mv.gaussian.logpdf, mv.gaussian.fit(X), [X[:100], X[100:]]).shape
     (150,)
     """
     stager, parts, done = Stager(), [], 0
     source, n_rows = _measured(source)
-    if out is not None and n_rows is not None and len(out) != n_rows:
-        raise ValueError(f"out has {len(out)} rows, but the source has {n_rows}.")
+    for array in jax.tree.leaves(out):
+        if n_rows is not None and len(array) != n_rows:
+            raise ValueError(f"out has {len(array)} rows, but the source has {n_rows}.")
 
-    def launch() -> Iterator[tuple[int, NumpyOrJax]]:
+    def launch() -> Iterator[tuple[int, PyTree]]:
         for X, *_ in _batches(source):
             for chunk in stager.chunks((X,), None, mask=False):
-                yield chunk.n_rows, stager.launched(score(model, *chunk.arrays, **options))
+                result = stager.launched(score(model, *chunk.arrays, **options))
+                yield chunk.n_rows, _one_line_a_row(result, len(cast(Any, chunk.arrays[0])))
 
     with _progress_bar(n_rows, progress) as advance:
         for rows, result in _prefetch_one(launch()):
-            values = np.asarray(result)[:rows]
+            values = jax.tree.map(lambda a, rows=rows: np.asarray(a)[:rows], result)
             if out is None and n_rows is not None:
-                out = np.empty((n_rows, *values.shape[1:]), values.dtype)
+                out = jax.tree.map(lambda a: np.empty((n_rows, *a.shape[1:]), a.dtype), values)
             if out is None:
                 parts.append(values)
-            elif done + rows > len(out):
-                raise ValueError(f"out has {len(out)} rows, but the source has more.")
-            elif not _can_hold(out.dtype, values):
-                raise ValueError(f"out has type {out.dtype}, which cannot hold these results.")
             else:
-                out[done : done + rows] = values
+                _write(jax.tree.leaves(out), jax.tree.leaves(values), done)
             done += rows
             advance(rows)
     if not done:
         raise ValueError("The source has no rows.")
-    if out is not None and done < len(out):
-        raise ValueError(f"out has {len(out)} rows, but the source had only {done}.")
-    return np.concatenate(parts) if out is None else out
+    for array in jax.tree.leaves(out):
+        if done < len(array):
+            raise ValueError(f"out has {len(array)} rows, but the source had only {done}.")
+    return jax.tree.map(lambda *each: np.concatenate(each), *parts) if out is None else out
+
+
+def _one_line_a_row(result: PyTree, n: int) -> PyTree:
+    """``result``, once each of its arrays is seen to have ``n`` lines."""
+    if any(np.shape(array)[:1] != (n,) for array in jax.tree.leaves(result)):
+        shapes = [np.shape(array) for array in jax.tree.leaves(result)]
+        raise ValueError(f"score must give a line for each of {n} rows; got shapes {shapes}.")
+    return result
+
+
+def _write(outs: list[np.ndarray], results: list[np.ndarray], start: int) -> None:
+    """Put each of a chunk's ``results`` into its array of ``outs``, from line ``start``."""
+    if len(outs) != len(results):
+        raise ValueError(f"out holds {len(outs)} arrays, but score gives {len(results)}.")
+    for out, values in zip(outs, results, strict=True):
+        if start + len(values) > len(out):
+            raise ValueError(f"out has {len(out)} rows, but the source has more.")
+        if not _can_hold(out.dtype, values):
+            raise ValueError(f"out has type {out.dtype}, which cannot hold these results.")
+        out[start : start + len(values)] = values
 
 
 def _can_hold(dtype: np.dtype, values: np.ndarray) -> bool:

@@ -68,3 +68,17 @@ def test_out_may_be_narrow_only_if_nothing_is_lost():
         stream.apply(mv.discriminant.predict, model, X, out=labels)
     with pytest.raises(ValueError, match="int32, which cannot hold"):
         stream.apply(mv.discriminant.predict_proba, model, X, out=np.empty((150, 3), np.int32))
+
+
+def test_a_result_of_several_arrays_comes_whole():
+    model = mv.discriminant.fit(IRIS, SPECIES, 3)
+    expected, out = mv.discriminant.nearest(model, IRIS), (np.empty(150, int), np.empty(150))
+    for source, given in (IRIS, None), (np.split(IRIS, [2]), None), (IRIS, out):
+        label, distance = result = stream.apply(mv.discriminant.nearest, model, source, out=given)
+        np.testing.assert_array_equal(label, expected.label)
+        close(distance, expected.distance_sq)
+        assert result is out or type(result) is type(expected)
+    with pytest.raises(ValueError, match="out holds 1 arrays"):
+        stream.apply(mv.discriminant.nearest, model, IRIS, out=out[1])
+    with pytest.raises(ValueError, match="a line for each"):
+        stream.apply(lambda model, X: X.sum(0), model, IRIS)
