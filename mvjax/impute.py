@@ -27,6 +27,7 @@ from mvjax._estimation.problem import Task
 from mvjax._estimation.regularisation import Blend
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul, safe_divide, safe_sqrt
+from mvjax._linalg.lapack import finite_or_zero
 from mvjax._passes.gaps.imputation import (
     ExpectedSums,
     Normal,
@@ -265,5 +266,7 @@ def _precision(mean: Array, covariance: Array) -> tuple[Float[Array, "d d"], Boo
 def _rank(mean: Array, covariance: Array) -> Int[Array, ""]:
     columns = rank.Columns(diagonal(covariance), mean)
     scale = jnp.where(columns.varies, 1 / columns.own_units(), 0)
-    values = jnp.linalg.eigvalsh(covariance * scale[..., None] * scale[..., None, :])
+    values = jnp.linalg.eigvalsh(
+        finite_or_zero(covariance * scale[..., None] * scale[..., None, :])
+    )
     return (values > epsilon(values) ** 0.5).sum(-1, dtype=jnp.int32)

@@ -108,6 +108,7 @@ def decision_regions(
     record, names = _unwrap(model, (Discriminant,), classes)
     means, covariances, present = _normals(record)
     checks.whole_number("resolution", resolution, 2)
+    checks.size_limit("The grid", (resolution, resolution, 2), np.float64, "Lower the resolution")
     if (X is None) != (y is None):
         raise ValueError("Give both X and y, or neither.")
     if X is None:

@@ -48,6 +48,11 @@ def shrink(
     >>> mv.shrinkage.shrink([[3.0, 1.0], [1.0, 1.0]], 0.5).tolist()
     [[2.5, 0.5], [0.5, 1.5]]
     """
+    if isinstance(shrinkage, str):
+        raise ValueError(
+            f"shrinkage must be a number; got {str(shrinkage)!r}. An intensity depends on the "
+            "number of rows: use oas, oas_from_moments or ledoit_wolf, from this module."
+        )
     (covariance,) = checks.floats(covariance=covariance)
     if covariance.ndim < 2 or covariance.shape[-1] != covariance.shape[-2]:
         raise ValueError(f"covariance must be square; got shape {covariance.shape}.")

@@ -143,3 +143,31 @@ def test_partial_fit_takes_new_classes(tmp_path):
     close(streamed.covariances_, (1 - share) * S + share * TARGET)
     with pytest.raises(ValueError, match="mixes types"):
         streamed.partial_fit(X, Y)
+
+
+def test_the_derivative_in_a_factor_of_zero():
+    a, b = M.compute(np.array([[9.0], [11]])), M.compute(np.array([[0.0], [2]]))
+
+    def merged(p):
+        both = M.merge(M.scale(a, p), b)
+        return both.mean[0], both.scatter[0, 0]
+
+    close(np.array(jax.jacfwd(merged)(0.0)), [9.0, 2 + 2 * 9**2])
+
+
+def test_statistics_that_no_rows_could_have_get_a_status():
+    indefinite = np.array([[1.0, 2], [2, 1]])
+    assert M.from_statistics(5, np.zeros(2), indefinite).status == mv.Status.INDEFINITE
+    with pytest.raises(ValueError, match="indefinite in class 1"):
+        mv.check(M.from_statistics(5, np.eye(2), np.stack([np.ones((2, 2)), indefinite])))
+
+
+def test_an_array_of_the_means_shape_holds_variances_even_if_it_is_square():
+    square = np.array([[2.0, 1], [1, 3]])
+    close(M.from_statistics(5, np.eye(2), square).variance(), square)
+    close(M.from_statistics(5, np.eye(2), square[None]).covariance(), square[None])
+
+
+def test_shrink_says_which_call_estimates_an_intensity():
+    with pytest.raises(ValueError, match="oas_from_moments"):
+        mv.shrinkage.shrink(np.eye(2), "oas")

@@ -454,3 +454,72 @@ def test_weights_that_sum_to_one_draw_a_warning_from_shrinkage(estimator):
 def test_a_singular_pooled_covariance_is_named_before_a_class_of_one_row():
     X, y = np.random.default_rng(0).random((6, 8)), np.array([0, 1, 1, 2, 2, 2])
     assert mv.discriminant.fit(X, y, 3).status == mv.Status.ZERO_VARIANCE
+
+
+HUGE, KEY = 10**9, jax.random.key(0)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda g, m: mv.moments.resize(m, HUGE),
+        lambda g, m: mv.moments.select(m, np.zeros(60_000, int)),
+        lambda g, m: mv.gaussian.sample(KEY, g, HUGE),
+        lambda g, m: mv.gaussian.ellipse(mv.gaussian.marginal(g, [0, 1]), n_points=HUGE),
+        lambda g, m: mv.gaussian.project(g, np.ones((4, 60_000))),
+        lambda g, m: mv.mixture.fit(KEY, IRIS, 3, n_init=HUGE),
+        lambda g, m: mv.mixture.sample(
+            KEY, mv.mixture.from_parameters([1.0], [[0.0]], [[[1.0]]]), HUGE
+        ),
+        lambda g, m: regression.ridge_path(IRIS, np.ones((150, 1000)), np.ones(10**6)),
+        lambda g, m: discriminant.cross_validate(
+            IRIS, SPECIES, 3, [[0], [1]], pooling=np.zeros((10**5, 1)), ridge=np.zeros(10**5)
+        ),
+    ],
+)
+def test_a_size_that_the_caller_gives_obeys_the_limit(call):
+    with pytest.raises(ValueError, match=r"would need .* GB"):
+        call(mv.gaussian.fit(IRIS), mv.moments.by_class(IRIS, SPECIES, 3))
+
+
+@pytest.mark.parametrize(
+    ("call", "wanted"),
+    [
+        (lambda g: regression.predict(g, IRIS), "Regression, from mvjax.regression"),
+        (lambda g: discriminant.predict(g, IRIS), "Discriminant"),
+        (lambda g: discriminant.n_parameters(g), "Discriminant"),
+        (lambda g: mv.mixture.step(g, IRIS), "Mixture"),
+        (lambda g: mv.moments.compute(IRIS).merge(g), "Moments"),
+        (lambda g: mv.gaussian.logpdf(IRIS, g), "Gaussian"),
+    ],
+)
+def test_one_record_in_place_of_another_is_named(call, wanted):
+    with pytest.raises(TypeError, match=f"must be a {wanted}"):
+        call(mv.gaussian.fit(IRIS))
+
+
+def test_no_solver_is_given_nan(monkeypatch):
+    """On a GPU, that can fail the whole call, and with it every other problem of a batch."""
+    finite = []
+
+    def watched(solver):
+        def call(a, *args, **kwargs):
+            jax.debug.callback(lambda a: finite.append(np.isfinite(a).all()), a)
+            return solver(a, *args, **kwargs)
+
+        return call
+
+    for name in "eigh", "eigvalsh", "qr", "svd", "pinv":
+        monkeypatch.setattr(jnp.linalg, name, watched(getattr(jnp.linalg, name)))
+    jax.clear_caches()
+    wide, twice = np.full((4, 64), np.nan), np.c_[IRIS, IRIS]
+    models = (
+        regression.fit(wide, np.arange(4.0)),
+        fisher.fit(wide, np.arange(4) % 2, 2, ridge=1.0),
+        jax.vmap(mv.gaussian.fit)(np.stack([twice, np.nan * twice])),
+    )
+    assert [np.ravel(model.status)[-1] for model in models] == [mv.Status.NOT_FINITE] * 3
+    jax.effects_barrier()
+    jax.clear_caches()
+    assert len(finite) > 3
+    assert all(finite)

@@ -188,3 +188,21 @@ def test_feature_expansions():
         features, 1 + 2 * np.sin(x) - np.exp(x) + 3 * x, weights=WEIGHTS, intercept=True
     )
     close(model.coef, [2, -1, 0, 3])
+
+
+def test_a_dual_solution_that_misses_the_normal_equations_has_a_status(monkeypatch):
+    """A library's solver may return anything for a problem that it cannot resolve."""
+    rows, target = WIDE[np.arange(12) % 11, 1:], WIDE[:, 0]
+    exact_inverse = jnp.linalg.pinv
+    monkeypatch.setattr(jnp.linalg, "pinv", lambda a, rtol: exact_inverse(a, rtol=0.5))
+    jax.clear_caches()
+    model = regression.fit(rows, target)
+    jax.clear_caches()
+    assert model.status == mv.Status.ILL_CONDITIONED
+    assert np.isnan(model.coef).all()
+
+
+def test_moments_of_a_small_direction_that_the_target_follows_have_a_status():
+    rows = np.c_[X[:, 0], X[:, 0] + 1e-4 * X[:, 1]].astype(np.float32)
+    summary = regression.joint_moments(rows, X[:, 1].astype(np.float32))
+    assert regression.from_moments(summary).status == mv.Status.ILL_CONDITIONED

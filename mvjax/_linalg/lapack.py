@@ -1,4 +1,7 @@
-"""LAPACK's factorisations, as constants to derivatives and safe to batch."""
+"""LAPACK's factorisations, as constants to derivatives and safe to batch.
+
+No solver is given NaN. Where the input holds any, so does an eigenvector or a triangular factor.
+"""
 
 import functools
 from collections.abc import Callable
@@ -13,6 +16,11 @@ from mvjax._linalg.arithmetic import diagonal
 
 Result = TypeVar("Result")
 Matrices = Float[Array, "*batch d d"]
+
+
+def finite_or_zero(a: Array) -> Array:
+    """``a`` as an iterative solver must get it: on a GPU, NaN may fail the whole call."""
+    return jnp.where(jnp.isfinite(a), a, 0)
 
 
 def _of_each_matrix(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -59,28 +67,26 @@ def invert_triangle(lower: Matrices) -> Matrices:
 @_of_each_matrix
 def eigh(symmetric: Matrices) -> tuple[Float[Array, "*batch d"], Matrices]:
     """The eigenvalues, smallest first, and the eigenvectors as columns."""
-    values, vectors = jnp.linalg.eigh(symmetric)
-    return values, vectors
+    values, vectors = jnp.linalg.eigh(finite_or_zero(symmetric))
+    return values + 0 * diagonal(symmetric), vectors + 0 * symmetric
 
 
 @_of_each_matrix
 def qr(a: Matrices) -> tuple[Matrices, Matrices]:
     """An orthogonal and an upper-triangular factor."""
-    q, r = jnp.linalg.qr(a)
-    return q, r
+    q, r = jnp.linalg.qr(finite_or_zero(a))
+    return q, r + 0 * a[..., : r.shape[-2], :]
 
 
-@_of_each_matrix
 def as_lower_triangle(a: Matrices) -> Matrices:
     """The lower-triangular L with LᵀL = aᵀa and no negative diagonal. Leading zero rows stay."""
-    upper = jnp.linalg.qr(a[..., ::-1, ::-1], mode="r")
+    upper = qr(a[..., ::-1, ::-1])[1]
     return jnp.where(diagonal(upper)[..., None] < 0, -upper, upper)[..., ::-1, ::-1]
 
 
-@_of_each_matrix
 def log_abs_det(a: Matrices) -> Float[Array, "*batch"]:
     """log|det a|. It is exact for a lower triangle, since the transpose needs no elimination."""
-    return jnp.log(jnp.abs(diagonal(jnp.linalg.qr(a.mT, mode="r")))).sum(-1)
+    return jnp.log(jnp.abs(diagonal(qr(a.mT)[1]))).sum(-1)
 
 
 @_of_each_matrix
@@ -92,5 +98,5 @@ def inverse(a: Matrices) -> Matrices:
 @_of_each_matrix
 def nearest_orthogonal(a: Matrices) -> Matrices:
     """The orthogonal Q that maximises tr Qᵀa: the polar factor of ``a``."""
-    left, _, right = jnp.linalg.svd(a)
+    left, _, right = jnp.linalg.svd(finite_or_zero(a))
     return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, Real
 
-from mvjax._core import status
+from mvjax._core import checks, status
 from mvjax._core.checks import Labels, PerClass, Rows, Weights
 from mvjax._core.compiled import refine_if, staged
 from mvjax._core.dtypes import working_dtype
@@ -23,6 +23,7 @@ from mvjax._estimation.estimator import estimate
 from mvjax._estimation.regularisation import Regularisation, blend_of
 from mvjax._estimation.targets import Target, target_checks
 from mvjax._linalg import rank
+from mvjax._linalg.lapack import finite_or_zero
 from mvjax._passes.held_out import CandidatesOnAxes, Tally, tally, tally_on_axes
 from mvjax._rows.batch import Batch
 from mvjax.discriminant._kinds import Kind, form_of, task_of
@@ -85,6 +86,11 @@ def cross_validate(
             "folds must hold row numbers, one line for each of two folds or more; "
             f"got {folds.dtype} of shape {folds.shape}."
         )
+    candidates = np.broadcast_shapes(*map(np.shape, (pooling, shrinkage, ridge)))
+    d, dtype = rows.X.shape[1], working_dtype(rows.X)
+    checks.size_limit("The scores", (len(folds), *candidates), dtype, "Use a smaller grid")
+    scatters = 1 if form_of(kind).pooled else n_classes, d, 1 if form_of(kind).diagonal else d
+    checks.size_limit("The folds' scatters", (len(folds), *scatters), dtype, "Use fewer folds")
     grid = Regularisation.given(
         ddof=ddof, pooling=pooling, shrinkage=shrinkage, target=target, ridge=ridge
     )
@@ -263,7 +269,7 @@ def _tally_by_axes(fold: _Fold, family: _Candidate) -> _Scores:
     """
     pooled = Regularisation(ddof=fold.ddof, pooling=family.pooling[0])
     blend, _ = blend_of(diagonal_of(fold.training), pooled)
-    axes = jnp.linalg.eigh(blend.covariances(fold.training.scatter)).eigenvectors
+    axes = jnp.linalg.eigh(finite_or_zero(blend.covariances(fold.training.scatter))).eigenvectors
 
     def on_axes(model: Discriminant) -> _OnAxes:
         noise = rank.rounding_noise(model.structure.variances, model.means)

@@ -36,6 +36,7 @@ def project(g: Gaussian, W: Real[ArrayLike, "d *r"]) -> Gaussian:
     if W.ndim not in (1, 2) or len(W) != len(mean):
         raise ValueError(f"W must have shape ({len(mean)}, r) or ({len(mean)},); got {W.shape}.")
     W = W.reshape(len(mean), -1)
+    checks.size_limit("The covariance", (W.shape[1],) * 2, W.dtype, "Project on fewer directions")
     covariance = cast_floats(g.structure.first(), W.dtype)
     return of_definite(matmul(mean, W), matmul(covariance.times(W.T), W), g.fault)
 
@@ -55,6 +56,8 @@ def marginal(g: Gaussian, features: Sequence[int]) -> Gaussian:
     (2,)
     """
     chosen = _positions(g, features)
+    shape = len(chosen), len(g.mean)
+    checks.size_limit("The covariance's rows", shape, g.mean.dtype, "Choose fewer features")
     picks = jax.nn.one_hot(chosen, len(g.mean), dtype=g.mean.dtype)
     return of_definite(g.mean[chosen], g.structure.first().times(picks)[:, chosen], g.fault)
 

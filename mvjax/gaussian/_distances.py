@@ -61,7 +61,7 @@ def frechet(a: Gaussian, b: Gaussian) -> Float[Array, ""]:
     a, b = _comparable(a, b)
     root_a, root_b = _root(a), _root(b)
     # The trace is the least ‖Rₐ − QRᵦ‖² over orthogonal Q, so Q's own change adds no gradient.
-    turn = lapack.nearest_orthogonal(jnp.nan_to_num(matmul(root_a, root_b.T)))
+    turn = lapack.nearest_orthogonal(matmul(root_a, root_b.T))
     distance = jnp.square(a.mean - b.mean).sum() + jnp.square(root_a - matmul(turn, root_b)).sum()
     return status.nan_if_faulty(status.first(a.fault, b.fault), distance)
 

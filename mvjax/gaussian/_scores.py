@@ -14,6 +14,7 @@ from mvjax._core.compiled import compiled
 from mvjax._estimation.scoring import score_classes
 from mvjax._linalg.arithmetic import from_diagonal, matmul
 from mvjax._linalg.cholesky import invert
+from mvjax._linalg.lapack import finite_or_zero
 from mvjax._linalg.low_rank import LowRank
 from mvjax._passes.affine import Affine, affine
 from mvjax._passes.distances import Classes
@@ -95,6 +96,7 @@ def sample(key: PRNGKeyArray, g: Gaussian, n: int) -> Float[Array, "n d"]:
     """
     checks.not_a_stack(g)
     checks.whole_number("n", n, 0)
+    checks.size_limit("The sample", (n, len(g.mean)), g.mean.dtype, "Draw a batch at a time")
     if isinstance(g.structure, LowRank):
         return status.nan_if_faulty(g.fault, g.mean[None] + g.structure.first().draw(key, n))
     z = jax.random.normal(key, (n, len(g.mean)), g.mean.dtype)
@@ -121,6 +123,8 @@ def ellipse(g: Gaussian, level: ArrayLike = 0.95, *, n_points: int = 128) -> Flo
             f"An ellipse needs two features; got a mean of shape {g.mean.shape}. "
             "Choose them with marginal or project."
         )
+    checks.whole_number("n_points", n_points, 0)
+    checks.size_limit("The outline", (n_points, 2), g.mean.dtype, "Use fewer points")
     (level,) = checks.scalars(g.mean, level=level)
     angle = jnp.linspace(0, 2 * math.pi, n_points, dtype=g.mean.dtype)
     circle = jnp.sqrt(-2 * jnp.log1p(-level)) * jnp.stack([jnp.cos(angle), jnp.sin(angle)], 1)
@@ -135,7 +139,9 @@ def precision(g: Gaussian) -> Float[Array, "d d"]:
         return inverse
     drops_columns = g.rank < len(inverse)  # as singular normals of the first release do
     return lax.cond(
-        drops_columns, lambda: jnp.linalg.pinv(g.covariance, hermitian=True), lambda: inverse
+        drops_columns,
+        lambda: jnp.linalg.pinv(finite_or_zero(g.covariance), hermitian=True),
+        lambda: inverse,
     )
 
 

@@ -86,7 +86,7 @@ def scale(moments: Moments, factor: ArrayLike) -> Moments:
     totals = Totals(
         count=times(kept, old.count),
         weight=times(factors, old.weight),
-        mean=times(kept, old.mean),
+        mean=old.mean,  # even at a factor of zero, since the derivative in the factor needs it
         scatter=times(factors, old.scatter),
     )
     finite = jnp.isfinite(totals.weight.value).all() & jnp.isfinite(totals.scatter.value).all()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
@@ -39,7 +40,9 @@ def renumber(moments: Moments, labels: Int[ArrayLike, " k"], n_classes: int) -> 
     """The moments with class k at ``labels[k]`` among ``n_classes``. The others are empty."""
 
     def place(array: Array) -> Array:
-        return jnp.zeros_like(array, shape=(n_classes, *array.shape[1:])).at[labels].set(array)
+        shape = (n_classes, *array.shape[1:])
+        checks.size_limit("The moments", shape, array.dtype, "Use fewer classes")
+        return jnp.zeros_like(array, shape=shape).at[labels].set(array)
 
     return _map_classes(place, moments)
 
@@ -87,6 +90,12 @@ def select(moments: Moments, columns: Sequence[int] | Int[ArrayLike, " r"]) -> M
     (3, 2, 2)
     """
     check_positions("columns", columns, moments.mean.shape[-1], ndim=1)  # type: ignore[arg-type]
+    axes = 1 if moments.diagonal else 2
+    shape = (*moments.scatter.shape[:-axes], *[np.size(columns)] * axes)
+    checks.size_limit("The scatter", shape, moments.scatter.dtype, "Select fewer columns")
+    checks.size_limit(
+        "The means", (*moments.weight.shape, shape[-1]), moments.mean.dtype, "Select fewer"
+    )
     return _select(moments, columns)  # type: ignore[arg-type]
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Real
 from mvjax._core import checks, status
 from mvjax._core.compiled import compiled
 from mvjax._core.status import Checks, Status
-from mvjax._linalg import arithmetic
+from mvjax._linalg import arithmetic, rank
 from mvjax._linalg.arithmetic import Compensated
 from mvjax._linalg.cholesky import is_symmetric
 from mvjax.moments._record import Moments, Totals, from_totals
@@ -46,7 +46,8 @@ def from_statistics(
     if mean.ndim not in (1, 2) or weight.shape not in ((), classes) or not known_form:
         raise ValueError(
             "Expected a weight, mean and covariance of shapes (), (d,) and (d, d), or (k,), (k, d) "
-            f"and (k, d, d); got {weight.shape}, {mean.shape} and {covariance.shape}."
+            f"and (k, d, d), or (1, d, d) if it is pooled; got {weight.shape}, {mean.shape} and "
+            f"{covariance.shape}."
         )
     weight = jnp.broadcast_to(weight, classes)
     freedom = jnp.where(weight > 0, weight - ddof, 0)
@@ -61,10 +62,13 @@ def from_statistics(
         variances = arithmetic.diagonal(covariance)
         symmetric = jax.vmap(is_symmetric)(covariance.reshape(-1, *full[-2:]))
         covariance = covariance / 2 + covariance.mT / 2
+    stack = covariance.reshape(-1, *mean.shape[-1:] * (1 if diagonal else 2))
+    noise = 32 * rank.rounding_noise(jnp.abs(variances), 0 * variances).reshape(stack.shape[:2])
     fault = status.first(
         status.of_weights(weight),
         status.of_parameters(mean, symmetric),
         status.flag_column(variances < 0, Status.INDEFINITE),
+        status.flag_class(rank.is_indefinite(stack, noise), Status.INDEFINITE),
         status.flag(~(freedom >= 0), Status.TOO_FEW_ROWS),
     )
     totals = Totals(

@@ -10,7 +10,7 @@ from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats, epsilon, working_dtype
 from mvjax._core.status import Status
 from mvjax._linalg import lapack, rank
-from mvjax._linalg.arithmetic import Compensated, diagonal, from_diagonal, safe_divide, safe_sqrt
+from mvjax._linalg.arithmetic import Compensated, from_diagonal, safe_divide, safe_sqrt
 from mvjax.moments._record import (
     Moments,
     Totals,
@@ -89,7 +89,7 @@ def subtract(a: Moments, b: Moments) -> Moments:
         status.flag_class(emptied & moved.any(1), Status.NOT_A_SUBSET),
         status.flag_class(~emptied & (weight.value <= weight_noise), Status.CANCELLED),
         status.flag_class(_per_scatter(emptied, a.pooled) & ~has_no_scatter, Status.NOT_A_SUBSET),
-        status.flag_class(_is_indefinite(rest, noise), Status.NOT_A_SUBSET),
+        status.flag_class(rank.is_indefinite(rest.scatter, noise), Status.NOT_A_SUBSET),
         status.flag_column(lost, Status.CANCELLED, by_class=True),
         status.flag_class(lost_row.any(1) & has_no_scatter, Status.CANCELLED),
         status.flag_class(
@@ -126,15 +126,6 @@ def _hides_a_direction(rest: Moments, noise: Float[Array, "#k d"]) -> Bool[Array
         return jnp.zeros_like(is_unexpected)
     beyond_noise = rest.scatter - from_diagonal(jnp.where(noise > 0, noise, -1))
     return is_unexpected & ~jnp.isfinite(lapack.inverse_cholesky(beyond_noise)).all((1, 2))
-
-
-def _is_indefinite(moments: Moments, noise: Float[Array, "#k d"]) -> Bool[Array, "#k"]:
-    """Whether each scatter has a variance below zero, by more than ``noise``, in some direction."""
-    if moments.diagonal:
-        return (moments.scatter < -noise).any(1)
-    negative = (diagonal(moments.scatter) < -noise).any(1)
-    padded = moments.scatter + from_diagonal(jnp.where(noise > 0, noise, 1))
-    return negative | ~jnp.isfinite(lapack.inverse_cholesky(padded)).all((1, 2))
 
 
 def _per_scatter(holds: Bool[Array, " k"], pooled: bool) -> Bool[Array, "#k"]:

@@ -24,6 +24,7 @@ from mvjax._linalg.arithmetic import (
     safe_sqrt,
 )
 from mvjax._linalg.cholesky import inverse_cholesky, solve
+from mvjax._linalg.lapack import finite_or_zero
 from mvjax._rows.batch import Batch
 from mvjax.moments import Moments, about_origin, summarise, totals_of
 from mvjax.regression._model import Regression
@@ -94,7 +95,7 @@ def solve_dual(rows: Batch, ridge: ArrayLike, intercept: bool) -> Regression:
     def by_svd() -> tuple[Array, Array]:
         padding = from_diagonal(safe_sqrt(ridge + jnp.where(root == 0, size, 0)))
         wide = jnp.concatenate([A, jnp.sqrt(size) * ones[:, None], padding], 1)
-        inverse = jnp.linalg.pinv(wide, rtol=rank.resolution(scale) / 2)
+        inverse = jnp.linalg.pinv(finite_or_zero(wide), rtol=rank.resolution(scale) / 2)
         solution = matmul(inverse, B)
         for _ in range(2):  # an explicit inverse leaves a residual of eps times its own size
             solution += matmul(inverse, B - matmul(wide, solution))

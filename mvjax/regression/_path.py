@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, PyTree, Real
 
-from mvjax._core import options, status
+from mvjax._core import checks, options, status
 from mvjax._core.checks import Rows, Weights
 from mvjax._core.compiled import refine_if, staged
 from mvjax._core.dtypes import epsilon, working_dtype
@@ -21,6 +21,7 @@ from mvjax._core.transforms import differentiate_as
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import diagonal, einsum, matmul, safe_divide
 from mvjax._linalg.cholesky import inverse_cholesky
+from mvjax._linalg.lapack import finite_or_zero
 from mvjax._passes.leave_one_out import RidgeFits, left_out_errors
 from mvjax._rows.batch import Batch
 from mvjax.moments import Moments, about_origin, summarise
@@ -70,6 +71,8 @@ def ridge_path(
     rows = checked_batch(X, y, weights)
     if np.ndim(ridges) != 1 or np.size(ridges) == 0:
         raise ValueError(f"ridges must be a vector of one or more; got shape {np.shape(ridges)}.")
+    shape = np.size(ridges), rows.X.shape[1], np.size(y) // len(rows.X)
+    checks.size_limit("The coefficients", shape, working_dtype(rows.X), "Use fewer ridges")
     problem = _Problem(rows=rows, ridges=jnp.asarray(ridges), intercept=intercept)
     solutions, doubtful = _solve(problem)
     if options.current().refine:
@@ -204,7 +207,7 @@ def _dual(rows: Batch, ridges: Array, intercept: bool) -> tuple[Moments, Array, 
 def _dual_by_svd(rows: Batch, ridges: Array, intercept: bool) -> tuple[Array, Array]:
     """The coefficients and errors of :func:`_dual`, from the singular values of the rows."""
     moments, _, root, A, B, ones = unweighted(rows, intercept)
-    left, values, right = jnp.linalg.svd(A, full_matrices=False)
+    left, values, right = jnp.linalg.svd(finite_or_zero(A), full_matrices=False)
     values = jnp.where(values > rank.resolution(A) / 2 * values[0], values, 0)
     gains, turned = 1 / (values[None] ** 2 + ridges[:, None]), matmul(left.T, B)
     coef = einsum("ed,re,et->rdt", right, values[None] * gains, turned)
