@@ -16,6 +16,7 @@ import importlib
 import os
 import pkgutil
 import re
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -130,7 +131,7 @@ def _processor_seconds() -> float:
     return sum(os.times()[:4])
 
 
-def check(name: str, kernel: Kernel, config: Any, problem: Problem) -> bool:
+def check(name: str, kernel: Kernel, config: Any, problem: Problem, *, alone: bool) -> bool:
     """Compile one config for one problem, print a line about it, and say whether it passed."""
     jax.clear_caches()  # a kernel that is still loaded would not be assembled again
     gc.collect()
@@ -141,6 +142,10 @@ def check(name: str, kernel: Kernel, config: Any, problem: Problem) -> bool:
         seconds = _processor_seconds() - start
         file.seek(0)
         report = file.read()
+    if kernel.needs_cuda and "bytes spill" not in report and not alone:
+        # Some releases keep a kernel loaded whatever is cleared. A new process has none.
+        command = [sys.executable, "-m", __spec__.name, "--alone", name]
+        return not subprocess.run(command + ["--x64"] * jax.config.jax_enable_x64).returncode
     registers = max(map(int, re.findall(r"Used (\d+) registers", report)), default="-")
     found = faults(report, seconds, is_assembled=kernel.needs_cuda)
     verdict = "FAILS: it " + " and ".join(found) if found else "ok"
@@ -152,6 +157,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--x64", action="store_true", help="compile with JAX's 64-bit mode on")
+    parser.add_argument("--alone", help="compile only the one of exactly this name")
     arguments = parser.parse_args()
     os.environ.update(JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1", MOSAIC_GPU_DUMP_PTXAS="1")
     jax.config.update("jax_platforms", "cpu")
@@ -170,8 +176,10 @@ def main() -> None:
                 for config in kernel.configs:
                     tiling = [value for value in cast(tuple, config) if value is not None]
                     name = f"{pass_name} {kernel.name} {tiling} d={d} {job}"
-                    if all(word in name for word in arguments.words):
-                        passed.append(check(name, kernel, config, problem))
+                    if name == arguments.alone:
+                        sys.exit(not check(name, kernel, config, problem, alone=True))
+                    if not arguments.alone and all(word in name for word in arguments.words):
+                        passed.append(check(name, kernel, config, problem, alone=False))
     print(f"{sum(passed)} of {len(passed)} compilations pass, with JAX {jax.__version__}.")
     sys.exit(not (passed and all(passed)))
 

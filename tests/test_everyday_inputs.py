@@ -195,7 +195,8 @@ def test_many_lengths_of_jax_rows_compile_little(monkeypatch):
                 assert isinstance(found, jax.Array)
                 close(found, whole[:n])
     assert 0 < len(seen) < 25
-    by_rows = NamedSharding(jax.make_mesh((4,), ("rows",)), PartitionSpec("rows"))
+    mesh = jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"))
+    by_rows = NamedSharding(mesh, PartitionSpec("rows"))
     assert classifier.predict(jax.device_put(X[:200], by_rows)).sharding == by_rows
     assert staging.stays_on_device(jax.device_put(np.zeros((300_004, 4)), by_rows))
 

@@ -18,6 +18,7 @@ from mvjax._passes import evidence
 from mvjax._passes.affine import Affine
 from mvjax._passes.class_sums import Frame, SumsAbout
 from mvjax._passes.dispatch import Kernel
+from mvjax._rows import staging
 from mvjax._rows.batch import Batch
 from mvjax._rows.config import GPU
 from mvjax.tune import __main__ as command
@@ -92,6 +93,11 @@ class TestTrust:
         record_a_winner()
         assert plan()[1:3] == ("mosaic", Tiles(128))
         assert "4.0 times as fast" in plan().reason
+
+    def test_a_record_covers_a_chunk_of_wide_host_rows(self):
+        n = staging.chunk_rows(np.empty((10**6, 128), np.float32))
+        assert n < evidence.MIN_ROWS
+        assert "rows or more" not in plan(n=n, d=128).reason
 
     def test_a_shipped_record_serves_until_the_user_has_one(self):
         record_a_winner().parent.rename(evidence.SHIPPED)
@@ -233,6 +239,10 @@ class TestSearch:
         assert self.tune(ScriptedWorker(4.0, result)) == clean
         assert plan().form == form
 
+    def test_any_right_form_beats_a_wrong_default(self):
+        assert not self.tune(ScriptedWorker(None, 5.0))
+        assert plan().form == "mosaic"
+
     def test_nothing_wins_without_the_defaults_time(self):
         worker = ScriptedWorker(CallFailedError("timed out"), 1.0)
         self.tune(worker)
@@ -278,6 +288,16 @@ def test_a_trial_catches_a_faulty_form(monkeypatch, fault, verdict):
     outcome = trials.trial(job, choice, seconds_to_beat=60, rehearsal=False)
     assert outcome.note.startswith(verdict)
     assert (outcome.seconds is not None) == (verdict == "right")
+
+
+def test_a_trial_catches_a_faulty_default(monkeypatch):
+    def rough(operands, X, config):
+        return PROBE.reference(operands, jax.lax.reduce_precision(X, 8, 10))
+
+    monkeypatch.setattr("mvjax.discriminant._scores.affine", dataclasses.replace(PROBE, xla=rough))
+    job, choice = in_miniature(JOBS["linear-scores"]), Choice("affine", "xla", GPU)
+    outcome = trials.trial(job, choice, seconds_to_beat=None, rehearsal=False)
+    assert (outcome.note[:5], outcome.seconds) == ("WRONG", None)
 
 
 def run_command(*arguments):

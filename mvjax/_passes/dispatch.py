@@ -151,9 +151,11 @@ class Pass(Generic[Operands, Rows, Result]):
             return self._default("the pass has no other form")
         if is_second_pass(operands):
             return self._default("a fit's rare second pass is not tuned")
-        if jax.export.is_symbolic_dim(n) or n < evidence.MIN_ROWS:
+        entries = jax.tree.leaves(rows)[0].size  # a chunk of host rows has enough, however wide
+        if not isinstance(n, int) or (n < evidence.MIN_ROWS and entries < evidence.MIN_ENTRIES):
             return self._default(
-                f"tuning covers only batches of {evidence.MIN_ROWS:,} rows or more"
+                f"tuning covers only batches of {evidence.MIN_ROWS:,} rows or more, or of "
+                f"{evidence.MIN_ENTRIES:,} entries"
             )
         if not (winners := evidence.winners(chip)):
             setting = f"{chip} with JAX {jax.__version__}"

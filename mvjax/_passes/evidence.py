@@ -17,7 +17,7 @@ from typing import NamedTuple
 import jax
 import platformdirs
 
-MIN_ROWS = 2**15
+MIN_ROWS, MIN_ENTRIES = 2**15, 2**21
 """Forms are timed on large batches, which say nothing about fewer rows a device than this."""
 
 SHIPPED = Path(__file__).with_name("records")

@@ -1,11 +1,12 @@
 """The order in which forms are tried, and the rule by which one becomes the winner."""
 
+import math
 from collections.abc import Callable, Iterator
 
 from mvjax._core.options import Choice
 from mvjax._passes.evidence import TuningRecord, Winner
 from mvjax.tune.jobs import PASSES, Job
-from mvjax.tune.trials import Outcome
+from mvjax.tune.trials import WRONG, Outcome
 
 MARGIN = 0.97
 """A challenger may take at most this share of the winner's time, so that noise decides nothing."""
@@ -48,10 +49,13 @@ def search(
         label = f"{name}, {choice.form} config {own.index(choice)}"
         winner = next((each for each in record.winners.values() if each.job == name), None)
         is_default = choice == choices[0]
-        # Without the default's time, nothing can be shown to be faster.
-        if (winner is not None) if is_default else (winner is None or label in record.tried):
+        # Nothing is shown faster without the default's time, but a wrong default loses to any.
+        open_to_all = record.tried.get(f"{name}, xla config 0", "").startswith(WRONG)
+        has_yardstick = winner is not None or open_to_all
+        if has_yardstick if is_default else (not has_yardstick or label in record.tried):
             continue
-        outcome = run(name, choice, MARGIN * winner.seconds if winner else None)
+        to_beat = MARGIN * winner.seconds if winner else None if is_default else math.inf
+        outcome = run(name, choice, to_beat)
         record.tried[label] = outcome.note
         if outcome.seconds is not None:
             default_seconds = winner.default_seconds if winner else outcome.seconds

@@ -12,6 +12,9 @@ from mvjax.tune.jobs import PASSES, Job
 from mvjax.tune.samples import Hardship, Shape
 from mvjax.tune.timing import time_calls
 
+WRONG = "WRONG"
+"""How the note of a form that disagrees with float64 begins."""
+
 
 class Outcome(NamedTuple):
     """A trial's result. It has ``seconds`` only if it passed every check, and was fast enough."""
@@ -39,7 +42,7 @@ def trial(job: Job, choice: Choice, seconds_to_beat: float | None, rehearsal: bo
     Args:
         job: The call to make.
         choice: The form and config to make it with.
-        seconds_to_beat: None for the default form, which is the yardstick and is only timed.
+        seconds_to_beat: None for the default form, which is the yardstick.
         rehearsal: Whether to run Pallas kernels in the interpreter, and make every check.
     """
     with options.pinned(_interpreted(choice) if rehearsal else choice), jax.enable_x64(False):
@@ -54,17 +57,17 @@ def trial(job: Job, choice: Choice, seconds_to_beat: float | None, rehearsal: bo
         else:
             seconds = time_calls(lambda: run(*arguments)).queued
             speed = f"{seconds * 1e3:.3g} ms"
-        if seconds_to_beat is None:
-            return Outcome(f"the default: {speed}, error {error:.0e}", problem, seconds)
         if error <= job.tolerance:
-            if seconds > seconds_to_beat:
+            if seconds_to_beat is not None and seconds > seconds_to_beat:
                 return Outcome(f"no faster: {speed}, error {error:.0e}")
-            if (hard_error := _error_on_hard_inputs(job, choice, problem)) is None:
+            hard_error = _error_on_hard_inputs(job, choice, problem)
+            if hard_error is None and seconds_to_beat is not None:
                 return Outcome("not checked: it does not serve odd sizes")
-            error = max(error, hard_error)
-    if error > job.tolerance:
-        return Outcome(f"WRONG: error {error:.0e}, where {job.tolerance:.0e} is allowed")
-    return Outcome(f"right: {speed}, error {error:.0e}", problem, seconds)
+            error = max(error, hard_error or 0)
+    if not error <= job.tolerance:
+        return Outcome(f"{WRONG}: error {error:.0e}, where {job.tolerance:.0e} is allowed")
+    verdict = "the default" if seconds_to_beat is None else "right"
+    return Outcome(f"{verdict}: {speed}, error {error:.0e}", problem, seconds)
 
 
 def _error_on_hard_inputs(job: Job, choice: Choice, problem: str) -> float | None:
