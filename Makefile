@@ -10,7 +10,7 @@ H100_VENV := $(if $(filter file,$(origin VENV)),.venv-h100,$(VENV))
 H100_PYTHON ?= python3.12
 installed = $(VENV)/installed-$(1)-$(EXTRAS)
 
-.PHONY: demo test test-quick test-slow test-rounding test-sklearn mutations lint
+.PHONY: demo test test-floors test-quick test-slow test-rounding test-sklearn mutations lint
 .PHONY: bench kernel-check gpu-report reference
 
 demo: $(call installed,progress)
@@ -21,6 +21,18 @@ test: $(call installed,dev)
 
 test-slow: $(call installed,dev)
 	$(BIN)/python -m pytest -q -m slow $(PYTEST)
+
+# What touches NumPy, scikit-learn and narwhals, on the oldest of each that pyproject.toml allows.
+FLOORS = $(shell sed -nE 's/^ *"(numpy|scikit-learn|narwhals)>=([0-9.]+)",/\1==\2/p' pyproject.toml)
+FLOOR_TESTS = $(patsubst %,tests/test_%.py,save released_files migration ecosystem everyday_inputs stream)
+
+test-floors: .venv-floors/installed
+	.venv-floors/bin/python -m pytest -q -m "not slow" $(PYTEST) $(FLOOR_TESTS)
+
+.venv-floors/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[dev]" $(FLOORS)
+	touch $@
 
 # About a minute: the layers, the main passes, and a little of the models.
 test-quick: $(call installed,dev)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import sklearn
@@ -10,6 +11,7 @@ from sklearn.datasets import load_digits
 from sklearn.ensemble import BaggingClassifier
 from sklearn.model_selection import GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
+from sklearn.utils import metadata_routing
 from support import IRIS, SPECIES, WEIGHTS, close
 
 import mvjax as mv
@@ -135,3 +137,32 @@ def test_priors_may_be_a_series():
 def test_the_dual_problem_takes_rows_of_any_type(dtype):
     rows, y = np.random.default_rng(0).integers(0, 2, (5, 9)), np.arange(5.0)
     close(E.Ridge().fit(rows.astype(dtype), y).coef_, linear_model.Ridge().fit(rows, y).coef_)
+
+
+@pytest.mark.skipif(
+    not hasattr(metadata_routing, "AutoRequestMixin"), reason="needs scikit-learn 1.10 or later"
+)
+def test_weights_are_routed_unless_they_are_declined(tmp_path):
+    with sklearn.config_context(enable_metadata_routing=True):
+        ours, theirs = (
+            make_pipeline(ridge).fit(IRIS, SPECIES, sample_weight=WEIGHTS)[-1]
+            for ridge in (E.Ridge(), linear_model.Ridge())
+        )
+        mv.save(tmp_path / "ridge.npz", E.Ridge().set_fit_request(sample_weight=False))
+        assert (
+            not mv.load(tmp_path / "ridge.npz")
+            .get_metadata_routing()
+            .consumes("fit", ["sample_weight"])
+        )
+    close(ours.coef_, theirs.coef_)
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+@pytest.mark.parametrize("wrapper", [E.LinearDiscriminantAnalysis, E.GaussianImputer])
+def test_a_jax_array_is_transformed_into_a_data_frame(wrapper, library):
+    fitted, rows = wrapper().fit(IRIS, SPECIES), jax.numpy.asarray(IRIS)
+    expected = fitted.transform(rows)
+    assert isinstance(expected, jax.Array)
+    with sklearn.config_context(transform_output=library):
+        close(fitted.transform(rows).to_numpy(), expected)
+    close(fitted.set_output(transform=library).transform(rows).to_numpy(), expected)

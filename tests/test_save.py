@@ -146,6 +146,13 @@ def test_a_loaded_wrapper_keeps_its_labels_and_goes_on_fitting(tmp_path):
     close(resumed.coef_, first.fit(FRAME, NAMES).coef_)
 
 
+def test_a_file_in_which_numpy_stored_a_keyword_opens():
+    members = members_of(FORMAT_2 / "Gaussian.npz")
+    model = opened(zipped({"allow_pickle.npy": npy(False)} | members))
+    chex.assert_trees_all_equal(model, mv.load(FORMAT_2 / "Gaussian.npz"))
+    assert "allow_pickle.npy" not in members_of(io.BytesIO(saved(model)))
+
+
 def test_saved_moments_merge_with_new_ones():
     merged = mv.load(FORMAT_1 / "Moments.npz").merge(mv.moments.compute(IRIS))
     close(merged.covariance(), np.cov(np.r_[FRAME, IRIS].T, ddof=0))

@@ -64,6 +64,7 @@ def load(path: File) -> Any:
             arrays = archive.read(file)  # type: ignore[arg-type]
         except archive.DAMAGE as error:
             raise ValueError(f"{name} is cut short, damaged, or not an mvjax file.") from error
+    arrays.pop("allow_pickle", None)  # NumPy before 2.2 took this keyword for an array
     if _HEADER not in arrays:
         raise ValueError(f"{name} is not an mvjax file: it has no format header.")
     try:

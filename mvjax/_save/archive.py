@@ -38,7 +38,7 @@ _ALLOWANCE = 2**24
 def write(file: File, arrays: Arrays) -> None:
     """Write to an open file, or replace the file that a path leads to and keep its mode."""
     if not isinstance(file, str | os.PathLike):
-        np.savez(file, allow_pickle=False, **arrays)
+        np.savez(file, **arrays)  # type: ignore[arg-type]
         return
     path = Path(file).resolve()
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:

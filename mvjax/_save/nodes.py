@@ -24,6 +24,10 @@ def encode(value: object, arrays: Arrays) -> Json:
         arrays[name] = np.asarray(array)
         if arrays[name].dtype.kind == "V" and not arrays[name].dtype.names:
             raise TypeError(f"An .npz cannot hold {arrays[name].dtype}: cast it to float32.")
+        if arrays[name].dtype.hasobject:
+            raise TypeError(
+                "An array that holds objects in its fields cannot be saved without pickle."
+            )
         return name
 
     def fields(values: dict[str, object]) -> dict[str, Json]:

@@ -30,8 +30,9 @@ def restore(name: str, state: dict[str, Any]) -> object:
     if _REQUESTS in state:
         requests = wrapper._get_metadata_request()
         for method, aliases in state[_REQUESTS].items():
-            if aliases:
-                vars(requests)[method].requests.update(aliases)
+            for argument, alias in aliases.items():
+                if alias is not None:
+                    vars(requests)[method].add_request(param=argument, alias=alias)
         state[_REQUESTS] = requests
     if "model_" in state:
         _check_fitted(state)

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
@@ -111,6 +112,7 @@ class Estimator(BaseEstimator):
     model_: Any  # each subclass holds its own type of record
     _double_: bool  # whether the model is float64
     _accepts_nan = False
+    _auto_request_sample_weight = True  # all that AutoRequestMixin holds, which 1.8 and 1.9 lack
 
     def __sklearn_is_fitted__(self) -> bool:
         return "model_" in vars(self)
@@ -214,6 +216,12 @@ class Estimator(BaseEstimator):
                 row = int(np.argwhere(failed(np, np.asarray(result)))[0, 0])
                 self._raise_for_row(X, row, options.get("missing"))
         return result
+
+    def _as_transformed(self, result: NumpyOrJax) -> NumpyOrJax:
+        """``result``, on the host if ``set_output`` will make a data frame of it."""
+        chosen = getattr(self, "_sklearn_output_config", {})
+        is_default = chosen.get("transform", get_config()["transform_output"]) == "default"
+        return result if is_default else jax.device_get(result)
 
     def _raise_for_row(self, X: NumpyOrJax, row: int, missing: Policy | None) -> NoReturn:
         """Raise an error that says why row number ``row`` could not be scored."""

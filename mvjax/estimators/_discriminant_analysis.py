@@ -159,7 +159,9 @@ class LinearDiscriminantAnalysis(
         check_is_fitted(self)
         with self._precision_scope():
             projection = self._projection()
-        return self._score(fisher.transform, X, model=projection, failed=not_finite)
+        return self._as_transformed(
+            self._score(fisher.transform, X, model=projection, failed=not_finite)
+        )
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

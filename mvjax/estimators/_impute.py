@@ -63,7 +63,7 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
 
     def transform(self, X: RowsLike) -> NumpyOrJax:
         """``X`` with its NaNs filled."""
-        return self._score(impute.transform, X, failed=_is_unfilled)
+        return self._as_transformed(self._score(impute.transform, X, failed=_is_unfilled))
 
 
 def _warn_if_floored(model: impute.Imputer, n_rows: int) -> None:
