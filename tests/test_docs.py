@@ -20,7 +20,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     names = {"__name__": "__main__"}
     exec("\n".join(EXAMPLES[page]), names)
     assert all(
-        int(value.status) == 0 for value in names.values() if isinstance(value, records.Record)
+        not value.status.any() for value in names.values() if isinstance(value, records.Record)
     )
 
 
