@@ -66,7 +66,9 @@ def _split(x: Array, means: Array, stack: LowRank) -> tuple[Array, Array, Array]
 
 def _find(x: Array, means: Array, stack: LowRank) -> _Found:
     whitened, common, off = _split(x, means, stack)
-    squared = jnp.square(whitened).sum(2) + jnp.abs(common[None] + off) / stack.levels[:, None]
+    # The abs keeps the sum from fusing with the product before it. XLA would do that in only some
+    # of a softmax's three copies of the scores, and the best would then differ from the maximum.
+    squared = jnp.square(whitened).sum(2) + jnp.abs((common[None] + off) / stack.levels[:, None])
     return _Found(squared.T, (x, means, stack))
 
 
