@@ -62,8 +62,8 @@ FAULTS = [
     Fault(
         "a sum's gradient leaves out the last, partial block",
         "_rows/blocks.py",
-        "    if rest:\n        start =",
-        "    if False:\n        start =",
+        "tail, start = jax.checkpoint(function)(operands, _tail(rows, count * size))",
+        "tail, start = function(*lax.stop_gradient((operands, _tail(rows, count * size))))",
         xla_form("fourth_powers-classes-CPU"),
     ),
     Fault(
@@ -90,16 +90,16 @@ FAULTS = [
     Fault(
         "sorted class products ignore the weights",
         "_passes/class_sums/xla.py",
-        "tiles.gather(w)[..., None] * rows",
-        "rows",
+        "None if w is None else tiles.gather(w)",
+        "None",
         xla_form("class_sums-sorted-GPU"),
     ),
     Fault(
-        "a distance's derivative in the mean has the wrong sign",
-        "_passes/distances/xla.py",
-        "terms.append(-(u *",
-        "terms.append((u *",
-        xla_form("distances-full-CPU"),
+        "a posterior's derivative leaves out its normaliser",
+        "_passes/outputs.py",
+        "scores - (proba * scores).sum(1, keepdims=True)",
+        "scores",
+        xla_form("linear_decisions-near-CPU"),
     ),
     Fault(
         "distances are expanded however far away a class is",
@@ -121,6 +121,69 @@ FAULTS = [
         "w[None, None] * given.covariance",
         "given.covariance",
         xla_form("expected_sums-gaps-GPU"),
+    ),
+    Fault(
+        "the estimator's log-determinant has half its derivative",
+        "_estimation/estimator.py",
+        "diagonal(change).sum(1)",
+        "diagonal(change).sum(1) / 2",
+        "tests/test_rank.py::test_derivatives_with_a_redundant_column",
+    ),
+    Fault(
+        "the estimator reports nothing when it may not refine",
+        "_estimation/estimator.py",
+        "[] if may_refine else",
+        "[] if True else",
+        "tests/test_estimator.py::test_without_refining_a_fit_is_right_or_names_the_option[deficient-normal]",
+    ),
+    Fault(
+        "the estimator accepts any first pass that it can factor",
+        "_estimation/factoring.py",
+        "(noise + margin, noise)",
+        "(0 * margin, noise)",
+        "tests/test_rank.py::test_normals_match_an_svd_in_any_column_order[float32-one huge row]",
+    ),
+    Fault(
+        "the rank rule takes a second pass for no better than the first",
+        "_linalg/rank.py",
+        "resolution(variance) ** passes * variance",
+        "resolution(variance) * variance",
+        "tests/test_rank.py::test_classifiers_match_an_svd_in_any_column_order[linear-float32-decaying]",
+    ),
+    Fault(
+        "the rank rule sees no swamped column",
+        "_linalg/rank.py",
+        "columns.varies & involved & hidden",
+        "columns.varies & involved & False",
+        "tests/test_rank.py::test_a_row_too_huge_to_see_past_is_named[-1000000000.0]",
+    ),
+    Fault(
+        "regression's guard on the dual solution is gone",
+        "regression/_dual.py",
+        "~(unmet <= slack)",
+        "False",
+        "tests/test_regression.py::test_a_dual_solution_that_misses_the_normal_equations_has_a_status",
+    ),
+    Fault(
+        "regression's guard on null directions is gone",
+        "_estimation/least_squares.py",
+        "return (null & (explained",
+        "return (False & (explained",
+        "tests/test_regression.py::test_moments_of_a_small_direction_that_the_target_follows_have_a_status",
+    ),
+    Fault(
+        "the mixture's floor follows the farthest rows",
+        "_estimation/regularisation.py",
+        "jnp.square(extents))",
+        "jnp.inf)",
+        "tests/test_mixture.py::test_a_far_component_does_not_widen_the_others[naive_bayes-999999999-0]",
+    ),
+    Fault(
+        "the loader takes format 2's row scales for shares",
+        "_save/migration.py",
+        "jnp.square(old.row_scales)",
+        "old.row_scales",
+        "tests/test_save.py::test_low_rank_files_hold_the_densities_of_their_rows[normal-format-2-low-rank]",
     ),
 ]
 
@@ -152,7 +215,7 @@ def verdict(fault, tree):
     file.write_text(source, "utf-8")
     if counts["skipped"]:
         return "skipped"
-    if counts["failures"] and "AssertionError" in output:
+    if counts["failures"] and ("AssertionError" in output or "DID NOT RAISE" in output):
         return "caught"
     return "crashed" if counts["failures"] or counts["errors"] or not counts["tests"] else "missed"
 
@@ -163,7 +226,7 @@ def main(word=""):
         sys.exit(f"No fault has {word!r} in its name.")
     with tempfile.TemporaryDirectory() as folder:
         tree = Path(folder)
-        for name in ("mvjax", "tests"):
+        for name in ("mvjax", "tests", "benchmarks"):
             shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns("__pycache__"))
         for name in ("conftest.py", "pyproject.toml"):
             shutil.copy(ROOT / name, tree)
