@@ -85,6 +85,11 @@ class Covariances(Struct):
         """
         return lax.stop_gradient(jnp.clip(0, means.min(0), means.max(0)))
 
+    def central_mean(self, means: Float[Array, "k d"]) -> Float[Array, " d"]:
+        """The mean nearest that origin. Steps from a mean avoid directions of little variance."""
+        steps = lax.stop_gradient(means) - self.origin_among(means)[None]
+        return lax.stop_gradient(means)[jnp.abs(steps).sum(1).argmin()]
+
     def first(self) -> Self:
         """The first covariance of the stack: the shared one, if the classes share."""
         return self.of_class(0)

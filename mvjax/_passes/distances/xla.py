@@ -114,7 +114,12 @@ def _excess_distances(
     cancels digits, as it would in whole distances, nor a class that is far from the others.
     """
     origin = common.origin_among(means)[None]
-    whitened, slopes = common.first().whiten(means - origin), common.first().solve(means - origin)
+    whitened = common.first().whiten(means - origin)
+    if isinstance(common, Full) and options.current().refine:
+        # A refined whitener may be so steep that slopes, which hold its square, would cancel.
+        x, means, slopes, origin = common.first().whiten(x - origin), whitened, whitened, 0 * origin
+    else:
+        slopes = common.first().solve(means - origin)
     closeness = config.scoring_product(x - origin, slopes.T) - jnp.square(whitened).sum(1)[None] / 2
     nearest, ones = argmax_and_max(closeness, config)[0], jnp.ones_like(whitened[:1])
     to_means = functools.partial(
@@ -134,7 +139,7 @@ def _plain_scores(classes: Classes, x: Array, config: XlaConfig) -> Float[Array,
     means, covariances = classes.means, classes.covariances
     if not classes.share_a_covariance:
         return classes.offsets[None] - squared_distances(x, means, covariances, config) / 2
-    origin = covariances.origin_among(means)[None]
+    origin = covariances.central_mean(means)[None]
     slopes = covariances.first().solve(means - origin)
     offsets = classes.offsets - (slopes * (means - origin)).sum(1) / 2
     scores = rows_times(x - origin, slopes.T, config) + offsets[None]
