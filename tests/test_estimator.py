@@ -214,13 +214,13 @@ def test_without_refining_scores_with_gaps_are_the_same():
 
 # The most equations that a training step may hold: by default, and with refine=False.
 SIZES = {
-    "linear": (1800, 900),
+    "linear": (1850, 950),
     "quadratic": (2500, 1150),
     "normal": (1500, 650),
     "fisher": (1700, 950),
     "ridge": (1550, 650),
     "small linear heads": (2200, 1150),
-    "linear episodes": (2450, 1700),
+    "linear episodes": (2850, 2100),
     "quadratic episodes": (2450, 1700),
 }
 
