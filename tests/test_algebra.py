@@ -39,7 +39,10 @@ def test_subtract_and_scale(form):
     assert_describes(M.subtract(whole, of(WEIGHTS / 3 * TAKEN, **form)), WEIGHTS / 3 * (1 - TAKEN))
     assert_describes(M.subtract(whole, whole), 0 * WEIGHTS)
     assert_describes(M.scale(whole, 0.3), WEIGHTS / 10)
-    assert_describes(M.scale(whole, 0.0), 0 * WEIGHTS)
+    forgotten = M.scale(of(WEIGHTS, X + 1e12, **form), 0.0)
+    assert not any(np.any(a) for a in (forgotten.weight, forgotten.count, forgotten.scatter))
+    assert_describes(M.merge(forgotten, whole), WEIGHTS / 3)
+    assert_describes(M.merge(whole, forgotten), WEIGHTS / 3)
     assert_describes(M.subtract(whole, M.scale(whole, 0.25)), WEIGHTS / 4)
     assert M.scale(whole, -1.0).status == mv.Status.BAD_WEIGHT
 
