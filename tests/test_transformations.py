@@ -133,6 +133,15 @@ def test_a_class_with_no_rows_leaves_gradients_finite():
     check_derivatives(function, X)
 
 
+def test_numpy_arrays_can_be_mapped_inside_jit():
+    def log_det(rows, shrinkage):
+        return discriminant.fit(rows, y, 3, shrinkage=shrinkage).structure.log_det
+
+    stacks = np.stack([X, 2 * X]), np.array([0.1, 0.2])
+    found = jax.jit(lambda: jax.vmap(log_det)(*stacks))()
+    close(found, list(map(log_det, *stacks)))
+
+
 def test_a_grid_of_options_is_compiled_once():
     compiled = []
 

@@ -22,7 +22,15 @@ def differentiate_as(
     the result. That result has derivatives itself, so higher ones are right too. Neither function
     may close over a traced value.
     """
-    return lambda *args: (_with_rule(find, plain) if is_traced(args) else find)(*args)
+    return lambda *args: _with_rule(find, plain)(*_in_jax(args)) if is_traced(args) else find(*args)
+
+
+_identity = jax.jit(lambda array: array, inline=True)
+
+
+def _in_jax(args: PyTree) -> PyTree:
+    """``args``, with no NumPy array inside a tracer of ``vmap``: JAX 0.10's rules fail on one."""
+    return jax.tree.map(lambda a: _identity(a) if type(a).__name__ == "BatchTracer" else a, args)
 
 
 def _with_rule(find: Callable[..., Result], plain: Callable[..., Result]) -> Callable[..., Result]:
