@@ -96,7 +96,7 @@ def inverse(a: Matrices) -> Matrices:
 
 
 @_of_each_matrix
-def nearest_orthogonal(a: Matrices) -> Matrices:
-    """The orthogonal Q that maximises tr Qᵀa: the polar factor of ``a``."""
-    left, _, right = jnp.linalg.svd(finite_or_zero(a))
-    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
+def svd(a: Matrices) -> tuple[Matrices, Float[Array, "*batch d"], Matrices]:
+    """U, s and Vᵀ, with a = U diag(s) Vᵀ and the largest singular value first."""
+    left, values, right = jnp.linalg.svd(finite_or_zero(a))
+    return left, values, right

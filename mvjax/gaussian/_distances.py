@@ -4,11 +4,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mvjax._core import checks, status
+from mvjax._core import checks, options, status
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats, epsilon, working_dtype
+from mvjax._core.transforms import worst_case
 from mvjax._linalg import lapack, rank
-from mvjax._linalg.arithmetic import matmul
+from mvjax._linalg.arithmetic import from_diagonal, matmul
 from mvjax.gaussian._record import Gaussian
 from mvjax.gaussian._scores import root_of
 
@@ -61,9 +62,31 @@ def frechet(a: Gaussian, b: Gaussian) -> Float[Array, ""]:
     a, b = _comparable(a, b)
     root_a, root_b = _root(a), _root(b)
     # The trace is the least ‖Rₐ − QRᵦ‖² over orthogonal Q, so Q's own change adds no gradient.
-    turn = lapack.nearest_orthogonal(matmul(root_a, root_b.T))
+    turn = _best_turn(*lax.stop_gradient((root_a, root_b)))
     distance = jnp.square(a.mean - b.mean).sum() + jnp.square(root_a - matmul(turn, root_b)).sum()
     return status.nan_if_faulty(status.first(a.fault, b.fault), distance)
+
+
+def _best_turn(a: Float[Array, "d d"], b: Float[Array, "d d"]) -> Float[Array, "d d"]:
+    """The orthogonal Q that minimises ‖a − Qb‖: the polar factor of abᵀ.
+
+    That product squares the rows, so its small directions are lost beside a large one. Where that
+    could show in the distance, they are turned again among themselves.
+    """
+    left, values, right = lapack.svd(matmul(a, b.T))
+    a, b, eps = matmul(left.T, a), matmul(right, b), epsilon(a)
+
+    def turn_the_small() -> Array:
+        limit = eps**0.5 * values[0]
+        small = values < limit
+        settled = from_diagonal(jnp.full_like(values, limit))
+        inner = lapack.svd(jnp.where(small[:, None] & small[None], matmul(a, b.T), settled))
+        return matmul(matmul(left, inner[0]), matmul(inner[2], right))
+
+    if not options.current().refine:
+        return turn_the_small()
+    close = jnp.square(a - b).sum() < 1000 * len(a) * eps * values[0]
+    return lax.cond(worst_case(close), turn_the_small, lambda: matmul(left, right))
 
 
 def _comparable(a: Gaussian, b: Gaussian) -> tuple[Gaussian, Gaussian]:
