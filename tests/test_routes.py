@@ -17,7 +17,8 @@ import mvjax as mv
 from mvjax import discriminant, gaussian, moments
 from mvjax.estimators import GaussianDiscriminant
 
-SEEDS = range(int(os.environ.get("MVJAX_SEEDS", "40")))
+HARD_SEEDS = [86, 92, 114, 117, 145, 337, 380]  # each combines three or more of the features
+SEEDS = sorted({*range(int(os.environ.get("MVJAX_SEEDS", "40"))), *HARD_SEEDS})
 SHAPES = {"tall": (120, 6), "wide": (18, 64)}
 EPS = float(np.finfo(np.float32).eps)
 
@@ -236,3 +237,17 @@ def test_a_route_is_right_or_says_that_it_is_not(shape, model, route):
             failures[seed] = wrong
     assert failures == {}
     assert answered >= len(SEEDS) / 10
+
+
+@pytest.mark.rounding
+@pytest.mark.parametrize("copies", [1, 10_000])
+@pytest.mark.parametrize("far", [40, 4000])
+def test_a_steep_shared_whitener_keeps_the_distances_near_a_far_class(far, copies):
+    rng, y = np.random.default_rng(0), np.arange(600) % 6
+    base = (rng.standard_normal((600, 5)) + far * (y == 0)[:, None]).astype(np.float32)
+    X, ridge = np.c_[base, base[:, 0]], (far * 4 * EPS) ** 2
+    model = discriminant.fit(X, y, 6, kind="linear", ridge=ridge)
+    steps = X[:12, None].astype(float) - np.asarray(model.means, float)
+    expected = np.square(steps @ np.asarray(model.structure.whiteners[0], float).T).sum(2)
+    found = discriminant.mahalanobis_sq(model, np.tile(X[:12], (copies, 1)))[:12]
+    np.testing.assert_allclose(found, expected, rtol=3e-3)

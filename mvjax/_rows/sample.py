@@ -17,7 +17,10 @@ _ROWS = 257
 
 
 def steps_finer_than(step: Float[Array, " d"], rows: Batch | HostBatch) -> Float[Array, " d"]:
-    """How many more of a column's steps between values are under ``step`` than over."""
+    """Positive where over a quarter of a column's steps between rows of a class are under ``step``.
+
+    The other steps may be those between clusters that have no labels.
+    """
     return _count_steps(step, _on_device(rows))
 
 
@@ -31,26 +34,27 @@ def extents(rows: Batch | HostBatch) -> Float[Array, " d"]:
 
 def _on_device(rows: Batch | HostBatch) -> Batch:
     """Device rows as they are, or a sample of host rows."""
-    given = Batch._make((rows.X, rows.labels if rows.is_soft else None, rows.weights, None))
+    given = Batch._make((rows.X, rows.labels, rows.weights, None))
     if isinstance(rows.X, jax.Array):
         return given
     return jax.tree.map(lambda a: jnp.asarray(a[:: -(-len(rows.X) // _ROWS)], float), given)
 
 
 def _sampled(batch: Batch) -> Float[Array, "n d"]:
-    """Evenly spaced rows, with NaN for those that have no weight."""
+    """Evenly spaced rows, class by class, with NaN for those that have no weight."""
     stride = -(-len(batch.X) // _ROWS)
     sample = jax.tree.map(lambda a: lax.slice_in_dim(a, 0, None, stride), batch)
-    return jnp.where(
-        sample.has_weight()[:, None], sample.X.astype(working_dtype(sample.X)), jnp.nan
-    )
+    x = jnp.where(sample.has_weight()[:, None], sample.X.astype(working_dtype(sample.X)), jnp.nan)
+    if sample.labels is None:
+        return x
+    return x[jnp.argsort(sample.labels.argmax(1) if sample.is_soft else sample.labels)]
 
 
 @jax.jit
 def _count_steps(step: Array, batch: Batch) -> Float[Array, " d"]:
     def of_shard(step: Array, batch: Batch) -> Array:
         steps = jnp.abs(jnp.diff(_sampled(batch), axis=0)).astype(step.dtype)
-        return jnp.where(steps > 0, jnp.sign(step[None] - steps), 0).sum(0)
+        return jnp.where(steps > 0, 4 * (steps < step[None]).astype(step.dtype) - 1, 0).sum(0)
 
     return on_shards(of_shard, step, batch, jnp.add)
 

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 
 from mvjax._core.dtypes import promote
 from mvjax._core.transforms import worst_case
+from mvjax._linalg.arithmetic import matmul
 from mvjax._linalg.structures import Covariances, Diagonal, Full
 from mvjax._passes.distances.definition import Classes
 from mvjax._passes.outputs import argmax_and_max, from_best, from_scores
@@ -30,23 +31,34 @@ _MOST_REDONE = 8
 _FAR = 500.0
 """Whitening about the centre spoils a distance that is this many times shorter than the row."""
 
+_STEEP = 100.0
+"""Terms that cancel in whitening a step spoil a distance as a step this many times shorter does."""
+
 
 class Whitened(NamedTuple):
-    """Classes, with their means whitened about a centre that no few far classes can move."""
+    """Classes, with their means whitened about a centre that no few far classes can move.
+
+    Attributes:
+        sizes: Each whitened mean's squared norm; or more, if whitening it cancelled many digits.
+    """
 
     classes: Classes
     centre: Float[Array, " d"]
     means: Float[Array, "k e"]
+    sizes: Float[Array, " k"]
 
 
 def whiten_means(classes: Classes, config: XlaConfig) -> Whitened:
     """Prepare ``classes`` for :func:`expand` and :func:`expand_and_check`."""
     sample = classes.means[:: -(-len(classes.means) // 9)]
     centre = jnp.sort(sample, axis=0)[len(sample) // 2]
-    exact = config._replace(products="float32")
-    return Whitened(
-        classes, centre, _whiten(classes.means - centre[None], classes.covariances, exact)
-    )
+    steps, covariance = classes.means - centre[None], classes.covariances.first()
+    means = _whiten(steps, classes.covariances, config._replace(products="float32"))
+    sizes = jnp.square(means).sum(1)
+    if isinstance(covariance, Full):
+        terms = matmul(jnp.square(steps), jnp.square(covariance.whiteners).sum(0))
+        sizes = jnp.maximum(sizes, terms / _STEEP**2)
+    return Whitened(classes, centre, means, sizes)
 
 
 def expand(whitened: Whitened, x: Array, config: XlaConfig) -> Array:
@@ -71,8 +83,9 @@ def expand_and_check(
     """Score one block, taking again every distance that is in doubt."""
     whitened, x = promote(whitened, x)
     classes, z = whitened.classes, _whiten_rows(whitened, x, config)
-    squared, norms = _expand(whitened, z, config), jnp.square(z).sum(1)
-    in_doubt = _CANCELLATION * squared < norms[:, None] + jnp.square(whitened.means).sum(1)[None]
+    squared = _expand(whitened, z, config)
+    in_doubt = _CANCELLATION * squared < jnp.square(z).sum(1)[:, None] + whitened.sizes[None]
+    norms = jnp.where(in_doubt, whitened.sizes[None], 0).max(1)
     count = in_doubt.sum(1, dtype=jnp.int32)
     # One distance in doubt is the least, which has been taken again already.
     most = worst_case(jnp.where((count > 1) | (norms > _FAR**2), count, 0).max(initial=0))

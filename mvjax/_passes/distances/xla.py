@@ -16,6 +16,7 @@ from mvjax._core import options
 from mvjax._core.dtypes import cast_floats, epsilon, promote, working_dtype
 from mvjax._core.transforms import differentiate_as
 from mvjax._linalg import tiny
+from mvjax._linalg.arithmetic import matmul, safe_divide
 from mvjax._linalg.low_rank import LowRank
 from mvjax._linalg.structures import Covariances, Diagonal, Full
 from mvjax._passes.distances import low_rank, shared
@@ -76,7 +77,7 @@ def _score(classes: Classes, X: Array, config: XlaConfig) -> Array:
         return map_blocks(subtracting, classes, X, size)
     if classes.share_a_covariance and len(classes.means) > _FEW_CLASSES:
         whitened = shared.whiten_means(cast_floats(classes, working_dtype(classes, X)), config)
-        too_far = too_far_to_expand(jnp.square(whitened.means).sum(1), X.shape[1])
+        too_far = too_far_to_expand(whitened.sizes, X.shape[1])
         checked, quick = (
             functools.partial(f, config=config) for f in (score_far_classes, shared.expand)
         )
@@ -230,21 +231,26 @@ def squared_distances(
     if k == 1:
         return _to_one_mean(x, covariances.first(), means[0], config)[:, None]
     if len(covariances) < k:
-        x, means, covariances = config.barrier(_share_whitening(x, means, covariances))
+        x, means, covariances = config.barrier(_share_whitening(x, means, covariances, config))
     at_once = k if config.steps == "at once" else config.block_entries // _entries(x, config)
     to_each = functools.partial(_to_one_mean, x, config=config)
     return covariances.map_classes(to_each, means, at_once).T
 
 
 def _share_whitening(
-    x: Block, means: Float[Array, "k d"], common: Covariances
+    x: Block, means: Float[Array, "k d"], common: Covariances, config: XlaConfig
 ) -> tuple[Array, Array, Diagonal]:
     """The same distances under a diagonal covariance a class, with the rows whitened only once."""
     if isinstance(common, Diagonal):
         return x, means, jax.tree.map(lambda a: jnp.broadcast_to(a, means.shape), common)
     centre = common.origin_among(means)[None]
-    x, means = (common.first().whiten(a - centre) for a in (x, means))
-    return x, means, Diagonal(values=jnp.ones_like(means), scales=jnp.ones_like(means))
+    whitened = common.first().whiten(means - centre)
+    # A steep whitener cancels digits of a long step, so each row steps from a mean that is near it.
+    scaled = safe_divide((means - centre).T, common.variances[0])
+    closeness = matmul(x - centre, scaled) - ((means - centre).T * scaled).sum(0, keepdims=True) / 2
+    near = argmax_and_max(closeness, config)[0]
+    x, ones = common.first().whiten(x - means[near]) + whitened[near], jnp.ones_like(whitened)
+    return x, whitened, Diagonal(values=ones, scales=ones)
 
 
 def _to_one_mean(
