@@ -33,12 +33,11 @@ from mvjax._passes.gaps.marginals import Marginals, marginals
 from mvjax._passes.held_out import CandidatesOnAxes, tally_on_axes
 from mvjax._passes.leave_one_out import (
     FittedClasses,
-    RidgeFits,
-    left_out_errors,
     left_out_posteriors,
 )
 from mvjax._passes.linear import LinearClasses, linear_decisions
 from mvjax._passes.mixture_sums import Components, mixture_sums
+from mvjax._passes.ridge_errors import RidgeFits, ridge_errors
 from mvjax._passes.tables import Lookup, TableLayout, count_categories, look_up
 from mvjax._rows import config as xla_configs
 from mvjax._rows.batch import Batch
@@ -249,15 +248,14 @@ def leaving_out(rng, shared, k=3, d=10):
     return fit, batch_of(rng, rng.normal(size=(ROWS, d)), k)
 
 
-def ridge_fits(rng, r=3, d=4, t=2):
+def ridge_fits(rng, r=3, d=4, t=2, left_out=True):
     fits = RidgeFits(
         basis=near_identity(rng, 1, d)[0],
         gains=rng.uniform(0.5, 1, (r, d)),
-        coef=rng.normal(size=(r, d, t)),
+        coef=rng.normal(size=(d, t)),
         centre=rng.normal(size=d),
         level=rng.normal(size=t),
-        intercept_leverage=np.array(1.0),
-        weight=np.array(200.0),
+        weight=np.array(200.0) if left_out else None,
     )
     return fits, batch_of(rng, rng.normal(size=(ROWS, d)), targets=t)
 
@@ -313,6 +311,8 @@ CASES = [
     case(class_sums, "pooled", summing, k=3, d=4, pooled=True, weighted=False),
     case(class_sums, "targets", summing, k=1, d=2, targets=1, frames=1, n=2349, block_entries=400),
     case(class_sums, "frames", summing, k=3, d=4, frames=3),
+    case(class_sums, "lean", summing, k=1, d=3, targets=70, n_targets=70, n=2349, gradients=True),
+    case(class_sums, "lean_frame", summing, k=1, d=3, targets=70, n_targets=70, frames=1),
     soft_case(class_sums, "full", summing, d=4, gradients=True),
     soft_case(class_sums, "pooled", summing, d=4, pooled=True, gradients=True),
     soft_case(class_sums, "diagonal", summing, d=4, diagonal=True, weighted=False),
@@ -339,7 +339,8 @@ CASES = [
     soft_case(tally_on_axes, "candidates", holding_out),
     case(left_out_posteriors, "own", leaving_out, shared=False),
     case(left_out_posteriors, "shared", leaving_out, shared=True, gradients=True),
-    case(left_out_errors, "ridges", ridge_fits, gradients=True),
+    case(ridge_errors, "left_out", ridge_fits, gradients=True),
+    case(ridge_errors, "held_out", ridge_fits, t=70, left_out=False),
 ]
 
 

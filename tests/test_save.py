@@ -14,6 +14,7 @@ import pandas as pd
 import pytest
 import sklearn
 from sklearn.covariance import OAS
+from sklearn.linear_model import Ridge
 from support import IRIS, SPECIES, blobs, close
 
 import mvjax as mv
@@ -26,12 +27,15 @@ FORMAT_2 = FORMAT_1.with_name("format-2")
 """Likewise for what format 2 changed or added, with the answers to ``QUESTIONS``."""
 LOW_RANK = [FORMAT_1.with_name(name) for name in ("format-2-low-rank", "format-3")]
 """Likewise for low-rank models, whose fields format 3 changed. ``WIDE_FITS`` made them."""
+FORMAT_4 = FORMAT_1.with_name("format-4")
+"""Likewise for 20 targets, with a ridge for each. ``TARGETS`` were fitted to ``FRAME``."""
 RELEASED = {path.stem for path in FORMAT_1.iterdir()}
 
 FRAME = pd.DataFrame(np.round(10 * IRIS), columns=list("abcd"))
 NAMES = np.array(["x", "y", "z"], object)[SPECIES]
 SINGULAR = np.c_[FRAME, FRAME.a + FRAME.b][::30]
 NEW = SINGULAR[:, :4] + np.eye(5, 4)
+TARGETS, ALPHAS = np.cos(np.outer(SPECIES + IRIS[:, 0], np.arange(1, 21))), np.arange(1.0, 21)
 WIDE = np.sin(np.arange(6 * 64).reshape(6, 64) ** 2.0)
 QUESTIONS = {
     "Discriminant": lambda m: mv.discriminant.mahalanobis_sq(m, WIDE[:, ::-1]),
@@ -134,6 +138,18 @@ def test_wrappers_of_format_1_open_and_respond_as_they_did(name):
     assert wrapper.feature_names_in_.tolist() == list("abcd")
     with np.load(FORMAT_1 / "responses.npz") as responses:
         close(response(wrapper), responses[name], 1e-12)
+
+
+def test_files_of_format_4_hold_a_ridge_for_each_target():
+    moments, model, wrapper = (
+        mv.load(FORMAT_4 / f"{name}.npz") for name in ("Moments", "Regression", "Ridge")
+    )
+    expected = Ridge(ALPHAS).fit(FRAME, TARGETS).coef_
+    close(mv.regression.from_moments(moments, ridge=model.ridge).coef.T, expected)
+    close(model.coef.T, expected)
+    close(wrapper.coef_, expected)
+    twice = Ridge(ALPHAS / 2).fit(FRAME, TARGETS).coef_
+    close(wrapper.partial_fit(FRAME, TARGETS).coef_, twice)
 
 
 def test_a_loaded_wrapper_keeps_its_labels_and_goes_on_fitting(tmp_path):

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from sklearn.linear_model import Ridge
 from support import blobs, class_parameters, close, log_posterior
 
 import mvjax as mv
@@ -89,3 +90,9 @@ def test_two_processes(tmp_path):
     rows, labels = blobs(4000)
     expected = log_posterior(rows, *class_parameters(rows, labels))
     close(np.concatenate([np.load(tmp_path / f"{i}.npy") for i in range(2)]), expected)
+
+
+def test_regression_with_many_targets(shard):
+    rows, targets, ridges = X[:, :8], X[:, 8:] + X[:, :1], np.geomspace(1, 1e5, 24)
+    model = run(lambda *a: mv.regression.fit(*a, ridge=ridges), shard(rows), shard(targets))
+    close(model.coef.T, Ridge(ridges).fit(rows, targets).coef_)

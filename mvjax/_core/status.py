@@ -117,7 +117,8 @@ _MESSAGES = {
     ),
     Status.BAD_BLEND: "pooling and shrinkage must lie in [0, 1].",
     Status.BAD_PENALTY: (
-        "ridge, smoothing and alpha must be finite and non-negative, and a path's ridges positive."
+        "ridge, smoothing and alpha must be finite and non-negative, as must penalty_factor, and a "
+        "path's ridges positive."
     ),
     Status.TOO_FEW_ROWS: (
         "There are too few rows{label}: the weights are all zero, or sum to no more than ddof "

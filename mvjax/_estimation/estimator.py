@@ -26,10 +26,10 @@ from mvjax._estimation.problem import Estimate, Factors, Problem, Task
 from mvjax._estimation.products import Products
 from mvjax._estimation.refinement import factor_carefully
 from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
-from mvjax._linalg.arithmetic import diagonal, safe_divide
+from mvjax._linalg.arithmetic import diagonal
 from mvjax._linalg.cholesky import whitener_change
 from mvjax._linalg.structures import Diagonal, Full
-from mvjax._passes.class_sums import SumsAbout
+from mvjax._passes.class_sums import SumsAbout, lean_targets
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.moments import (
@@ -40,6 +40,7 @@ from mvjax.moments import (
     moving_with,
     pool,
     summarise,
+    with_class_axis,
 )
 
 Options = Regularisation | Blend
@@ -86,7 +87,14 @@ def scatters_for(task: Task, options: Regularisation, rows: Batch | HostBatch) -
     """The moments that ``task`` needs or, for regularised wide rows, their low-rank form."""
     if _takes_low_rank(task, options, rows):
         return wide.wide_scatter(Batch._make(rows), task.n_classes, task.pooled)
-    return summarise(rows, task.n_classes, diagonal=task.diagonal, pooled=task.pooled)
+    return _summarise(task, rows)
+
+
+def _summarise(task: Task, rows: Batch | HostBatch) -> Moments:
+    lean = lean_targets(rows)
+    return summarise(
+        rows, task.n_classes, diagonal=task.diagonal, pooled=task.pooled, n_targets=lean
+    )
 
 
 def resolve_shrinkage(
@@ -131,7 +139,7 @@ def _first_attempt(
     """The answer from one pass and one factorisation; and whether it needs care, if it may."""
     if moments is None:
         assert rows is not None
-        moments = summarise(rows, task.n_classes, diagonal=task.diagonal, pooled=task.pooled)
+        moments = _summarise(task, rows)
     moments = _in_form(task, moments)
     problem, causes = _pose(task, options, diagonal_of(moments))
     if task.diagonal:
@@ -204,7 +212,14 @@ def _about_the_answer(
     """The diagonal moments and the products that were found, as functions of the rows."""
     moments, products = found.problem.moments, found.factors.products
     frame = None if products is None else products.frame
-    about = SumsAbout(centres=moments.mean, frame=frame, diagonal=task.diagonal, pooled=task.pooled)
+    lean = 0 if isinstance(rows, RowsByPosterior) else lean_targets(rows)
+    about = SumsAbout(
+        centres=moments.mean,
+        frame=frame,
+        diagonal=task.diagonal,
+        pooled=task.pooled,
+        n_targets=lean,
+    )
     sums = sums_about(about, rows)
     squares = sums.second
     if products is not None:
@@ -218,7 +233,9 @@ def _about_the_answer(
 
 def _in_form(task: Task, moments: Moments) -> Moments:
     """Class moments, with no more in them than ``task`` uses."""
-    check_form(moments, classes=True, full=not task.diagonal)
+    if task.n_targets and not moments.weight.ndim:  # here, the new axis costs no copy
+        moments = with_class_axis(moments)
+    check_form(moments, classes=True, full=not task.diagonal, regression=task.n_targets > 0)
     if moments.pooled and not task.pooled:
         raise ValueError("This kind needs each class's scatter: use pooled=False.")
     moments = diagonal_of(moments) if task.diagonal else moments
@@ -235,9 +252,8 @@ def _pose(task: Task, options: Options, moments: Moments) -> tuple[Problem, Chec
     if isinstance(options, Blend):
         return Problem(moments, layout, options), []
     blend, checks = blend_of(moments, options)
-    if task.n_targets:
-        blend = blend._replace(added=safe_divide(blend.added, moments.weight))
-    return Problem(moments, layout, blend), checks
+    problem = Problem(moments, layout, blend, options.penalty)
+    return least_squares.per_unit_weight(problem) if task.n_targets else problem, checks
 
 
 def _diagonal(task: Task, problem: Problem) -> tuple[Diagonal, Checks]:

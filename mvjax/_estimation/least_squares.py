@@ -13,9 +13,21 @@ from mvjax._core.dtypes import epsilon
 from mvjax._estimation.factoring import Doubts
 from mvjax._estimation.problem import Problem, Solution
 from mvjax._estimation.products import Products, Targets
+from mvjax._estimation.regularisation import Penalty
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import matmul, safe_divide
+from mvjax._linalg.damping import damp
 from mvjax._linalg.structures import Full
+
+
+def per_unit_weight(problem: Problem) -> Problem:
+    """``problem``, with its ridges on the slopes turned into what they add to the covariance."""
+    (factors, extra), weight = problem.penalty or Penalty(), problem.moments.weight
+    added = problem.blend.added if factors is None else problem.blend.added * factors[None]
+    return problem._replace(
+        blend=problem.blend._replace(added=safe_divide(added, weight)),
+        penalty=Penalty(factors, None if extra is None else safe_divide(extra, weight[0])),
+    )
 
 
 def solve(problem: Problem, products: Products, whitener: Float[Array, "d d"]) -> Solution:
@@ -23,8 +35,10 @@ def solve(problem: Problem, products: Products, whitener: Float[Array, "d d"]) -
     targets, d, weight = _targets(products), len(whitener), problem.moments.weight[0]
     slope = safe_divide(targets.cross, weight)
     if targets.coef is not None and products.basis is not None:
-        slope -= matmul(products.basis.forward[0], penalty(problem) * targets.coef)
-    in_basis = step = matmul(whitener.T, matmul(whitener, slope))
+        slope -= matmul(products.basis.forward[0], _ridges(problem) * targets.coef)
+    as_given = whitener if products.basis is None else matmul(whitener, products.basis.forward[0])
+    whitened, blurred = _with_own_ridges(problem, as_given, matmul(whitener, slope))
+    in_basis = step = matmul(whitener.T, whitened)
     if products.basis is not None:
         step = matmul(products.basis.forward[0].T, in_basis)
     level = problem.moments.mean[0, d:] + (targets.shift - matmul(targets.row_shift, step))
@@ -33,6 +47,7 @@ def solve(problem: Problem, products: Products, whitener: Float[Array, "d d"]) -
         level=level,
         residual_ss=jnp.maximum(_squares_after(in_basis, products), 0),
         total_ss=problem.moments.scatter[0, d:],
+        blurred=blurred,
     )
 
 
@@ -47,15 +62,17 @@ def closed_form(
     targets, d, weight = _targets(products), len(whitener), at.moments.weight[0]
     step = _in_basis(found.coef if targets.coef is None else found.coef - targets.coef, products)
     cross = targets.cross - matmul(products.scatter[0], step)
-    ridge = penalty(problem) * problem.moments.weight[0]
+    pull = _ridges(problem) * problem.moments.weight[0] * found.coef
     whitened = matmul(products.coordinates(whitener[None])[0], cross)
-    coef = matmul(whitener.T, whitened - ridge * matmul(whitener, found.coef)) / weight
-    by_slopes = -2 * penalty(at) * weight * (found.coef * coef).sum(0)
+    whitened, _ = _with_own_ridges(at, whitener, whitened - matmul(whitener, pull))
+    coef = matmul(whitener.T, whitened) / weight
+    by_slopes = -2 * weight * (_ridges(at) * found.coef * coef).sum(0)
     return Solution(
         coef=coef,
         level=problem.moments.mean[0, d:],
         residual_ss=_squares_after(step, products) + by_slopes,
         total_ss=problem.moments.scatter[0, d:],
+        blurred=found.blurred,
     )
 
 
@@ -90,7 +107,7 @@ def negligible_penalty(problem: Problem, products: Products) -> Float[Array, "1 
 
     Rounding, and not such a penalty, would decide how redundant columns share their slope.
     """
-    d, ridge = products.scatter.shape[-1], penalty(problem)
+    d, ridge = products.scatter.shape[-1], problem.blend.added
     variances = problem.blend.mix(problem.moments.scatter[:, :d])
     return jnp.where(ridge > epsilon(variances) ** 0.5 * variances, 0, ridge)
 
@@ -111,9 +128,20 @@ def _targets(products: Products) -> Targets:
     return products.targets
 
 
-def penalty(problem: Problem) -> Float[Array, ""]:
-    """The ridge, on the scale of the covariance."""
-    return problem.blend.added[0, 0]
+def _ridges(problem: Problem) -> Float[Array, "#d #t"]:
+    """The ridge on each slope, on the scale of the covariance."""
+    (factors, extra), shared = problem.penalty or Penalty(), problem.blend.added.T
+    if extra is None:
+        return shared
+    return shared + (extra[None] if factors is None else jnp.outer(factors, extra))
+
+
+def _with_own_ridges(
+    problem: Problem, whitener: Float[Array, "d d"], whitened: Float[Array, "d t"]
+) -> tuple[Float[Array, "d t"], Bool[Array, " t"] | None]:
+    """Whitened slopes under the ridge that was factored, as they are under each target's own."""
+    factors, extra = problem.penalty or Penalty()
+    return (whitened, None) if extra is None else damp(whitener, factors, extra, whitened)
 
 
 def _in_basis(coef: Float[Array, "d t"], products: Products) -> Float[Array, "d t"]:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from mvjax._core.status import Fault
 from mvjax._estimation.layout import Layout
 from mvjax._estimation.products import Products
-from mvjax._estimation.regularisation import Blend
+from mvjax._estimation.regularisation import Blend, Penalty
 from mvjax._linalg.structures import Covariances
 from mvjax.moments import Moments
 
@@ -49,12 +49,17 @@ class Task:
 
 
 class Solution(NamedTuple):
-    """The least-squares slopes, the prediction at the mean row, and the sums of squares."""
+    """The least-squares slopes, the prediction at the mean row, and the sums of squares.
+
+    Attributes:
+        blurred: Whether each target's own ridge is too far above the one that was factored.
+    """
 
     coef: Float[Array, "d t"]
     level: Float[Array, " t"]
     residual_ss: Float[Array, " t"]
     total_ss: Float[Array, " t"]
+    blurred: Bool[Array, " t"] | None = None
 
 
 class Problem(NamedTuple):
@@ -62,11 +67,13 @@ class Problem(NamedTuple):
 
     Attributes:
         moments: The diagonal moments of the classes, targets included.
+        penalty: A regression's, with its extra ridges on the scale of the covariance.
     """
 
     moments: Moments
     layout: Layout
     blend: Blend
+    penalty: Penalty | None = None
 
 
 class Factors(NamedTuple):

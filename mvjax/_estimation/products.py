@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mvjax._core.transforms import varying_like
-from mvjax._linalg.arithmetic import along, diagonal, matmul
-from mvjax._passes.class_sums import Frame, Sums
+from mvjax._linalg.arithmetic import along, matmul
+from mvjax._passes.class_sums import Frame, Sums, squares_in
 from mvjax.moments import Moments, scatter_of_steps, totals_of
 
 
@@ -56,7 +56,7 @@ class Products(NamedTuple):
         if not n_targets:
             return cls(scatter)
         d = scatter.shape[-1] - n_targets
-        squares = diagonal(scatter[0])[d:]
+        squares = squares_in(scatter[0])[d:]
         targets = Targets(coef, scatter[0, :d, d:], squares, shift[0, :d], shift[0, d:])
         return cls(scatter[:, :d, :d], targets)
 
@@ -78,7 +78,10 @@ class Products(NamedTuple):
                 shift = jnp.hstack([of_rows, of_targets - matmul(of_rows, self.targets.coef)])
             turned = (self.basis.forward * shift[:, None, :d]).sum(2)
             steps, pooled = jnp.concatenate([turned, shift[:, d:]], 1), len(second) == 1
-            second -= scatter_of_steps(sums.weight, steps, diagonal=False, pooled=pooled)
+            lean = (second.shape[-1] - d) * (second.shape[-2] < second.shape[-1])
+            second -= scatter_of_steps(
+                sums.weight, steps, diagonal=False, pooled=pooled, n_targets=lean
+            )
         new = self._split(second, shift, second.shape[-1] - d, self.targets and self.targets.coef)
         return self._replace(scatter=new.scatter, targets=new.targets)
 

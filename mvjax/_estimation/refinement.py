@@ -30,7 +30,7 @@ from mvjax._linalg.arithmetic import (
     safe_divide,
 )
 from mvjax._linalg.structures import Full
-from mvjax._passes.class_sums import Sums, SumsAbout
+from mvjax._passes.class_sums import Sums, SumsAbout, lean_targets
 from mvjax._rows.sample import steps_finer_than
 from mvjax.moments import Moments, diagonal_of
 
@@ -69,7 +69,12 @@ def factor_carefully(
     for done in range(max(task.refinements, 1)):
         rough = _whiten_roughly(first, problem, rereads=True, refined=done > 0)
         frame = rough.products.frame
-        about = SumsAbout(centres=problem.moments.mean, frame=frame, pooled=task.pooled)
+        about = SumsAbout(
+            centres=problem.moments.mean,
+            frame=frame,
+            pooled=task.pooled,
+            n_targets=lean_targets(unlabelled),
+        )
         second = _SecondPass(sums_about(about, rows), steps_finer_than(rough.step, unlabelled))
         first = _resolve(first, problem, rough, second, task)
     return first
@@ -98,7 +103,7 @@ def _whiten_roughly(
 ) -> _Rough:
     assert isinstance(first.structure, Full)
     assert first.products is not None
-    (_, layout, blend), products, matrices = problem, first.products, first.structure.matrices
+    (_, layout, blend, _), products, matrices = problem, first.products, first.structure.matrices
     if first.solution is not None and products.targets is not None:
         negligible = least_squares.negligible_penalty(problem, products)
         blend, matrices = (
@@ -215,7 +220,8 @@ def _subspace(
 ) -> _Subspace:
     is_null, own = directions.is_null, columns.own_units()
     may_project = task.orthogonal or task.n_targets > 0
-    units = jnp.stack([own, columns.common_units()] if may_project else [own])
+    factors = problem.penalty and problem.penalty.factors
+    units = jnp.stack([own, columns.common_units(factors)] if may_project else [own])
     nulls = rank.orthonormalise(directions.rows, is_null, units)
     kept = jnp.where(is_null[:, None], 0, directions.rows)
     null, (basis, *others) = (
@@ -225,8 +231,8 @@ def _subspace(
     if may_project:
         (projected,) = others
         wanted: Bool[Array, ""]
-        if task.n_targets:  # a ridge gives the slopes least norm in the columns' given units
-            wanted = least_squares.penalty(problem) > 0
+        if task.n_targets:  # a ridge gives the slopes the least penalty
+            wanted = (problem.blend.added > 0).any()
         else:  # null directions may hold variance up to their noise, which projecting mixes in
             noise = jnp.where(columns.varies, columns.noise(passes), 0)
             wanted = rank.noise_share(projected - basis, noise).sum() < 0.25

@@ -31,6 +31,16 @@ from mvjax._linalg.arithmetic import along, diagonal, diagonal_along, from_diago
 from mvjax.moments import Moments, degrees_of_freedom, total
 
 
+class Penalty(NamedTuple):
+    """How a regression's ridge varies: slope i of target j has factors[i]·(ridge + extra[j]).
+
+    None stands for factors of one, or for no extra.
+    """
+
+    factors: Float[Array, " d"] | None = None
+    extra: Float[Array, " t"] | None = None
+
+
 class Regularisation(Struct):
     """The options of :func:`mvjax.discriminant.fit` that shape covariances, in their order.
 
@@ -48,6 +58,7 @@ class Regularisation(Struct):
     ridge: PerClass = 0.0
     smoothing: ArrayLike | None = None
     extents: Float[Array, " d"] | None = None
+    penalty: Penalty | None = None
 
     @classmethod
     def given(cls, **options: object) -> "Regularisation":

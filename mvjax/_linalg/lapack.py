@@ -98,5 +98,5 @@ def inverse(a: Matrices) -> Matrices:
 @_of_each_matrix
 def svd(a: Matrices) -> tuple[Matrices, Float[Array, "*batch d"], Matrices]:
     """U, s and Vᵀ, with a = U diag(s) Vᵀ and the largest singular value first."""
-    left, values, right = jnp.linalg.svd(finite_or_zero(a))
+    left, values, right = jnp.linalg.svd(finite_or_zero(a), full_matrices=False)
     return left, values, right

@@ -22,7 +22,7 @@ from jaxtyping import Array, Bool, Float
 from mvjax._core.dtypes import epsilon
 from mvjax._core.status import anywhere
 from mvjax._linalg import lapack, tiny
-from mvjax._linalg.arithmetic import diagonal, diagonal_along, from_diagonal, matmul
+from mvjax._linalg.arithmetic import diagonal, diagonal_along, from_diagonal, matmul, safe_divide
 from mvjax._linalg.cholesky import general_or_entrywise
 
 Matrix = Float[Array, "d d"]
@@ -93,14 +93,17 @@ class Columns(NamedTuple):
         """A scale for each column in which projections do not depend on units."""
         return lax.stop_gradient(jnp.sqrt(jnp.where(self.varies, self.variance, 1)))
 
-    def common_units(self) -> Float[Array, " d"]:
-        """One scale for all varying columns, in which projections are orthogonal.
+    def common_units(self, weights: Float[Array, " d"] | None = None) -> Float[Array, " d"]:
+        """One scale for all varying columns, in which projections are orthogonal; or weighted.
 
-        A column too small beside the others to survive such a projection keeps a smaller scale.
+        No scale strays so far from its column's own that it would not survive such a projection.
         """
         deviation = jnp.where(self.varies, self.own_units(), 0)
-        capped = jnp.minimum(deviation.max(), deviation / (8 * epsilon(deviation) ** 0.5))
-        return jnp.where(self.varies, capped, 1)
+        wanted, least = deviation.max(), 8 * epsilon(deviation) ** 0.5
+        if weights is not None:
+            roots = jnp.sqrt(weights)
+            wanted = jnp.maximum(roots * safe_divide(deviation, roots).max(), least * deviation)
+        return jnp.where(self.varies, jnp.minimum(wanted, deviation / least), 1)
 
 
 def rough_whitener(covariance: Array, columns: Columns) -> tuple[Array, Columns]:

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mvjax._core.records import Struct
-from mvjax._linalg.arithmetic import einsum, matmul, safe_divide
+from mvjax._linalg.arithmetic import safe_divide
 from mvjax._passes.dispatch import Pass
 from mvjax._passes.distances import Classes, distances, xla
 from mvjax._rows.batch import Batch, is_safe_to_square
-from mvjax._rows.blocks import map_blocks, sum_blocks
+from mvjax._rows.blocks import map_blocks
 from mvjax._rows.config import XlaConfig
 
 
@@ -103,41 +103,4 @@ def _without_each_row(
     return jnp.where(usable, jax.nn.log_softmax(scores, axis=1), jnp.nan)
 
 
-class RidgeFits(Struct):
-    """Ridge solutions, whose penalised covariances have the inverses basisᵀ diag(gains) basis.
-
-    Attributes:
-        centre, level: The mean row and the mean targets, or zeros without an intercept.
-        intercept_leverage: 1 with an intercept, and 0 without.
-        weight: The sum of the weights.
-    """
-
-    basis: Float[Array, "d d"]
-    gains: Float[Array, "r d"]
-    coef: Float[Array, "r d t"]
-    centre: Float[Array, " d"]
-    level: Float[Array, " t"]
-    intercept_leverage: Float[Array, ""]
-    weight: Float[Array, ""]
-
-
-def _errors_reference(fits: RidgeFits, batch: Batch) -> Float[Array, "r t"]:
-    """The weighted mean squared error of each fit and target: a residual over 1 − leverage."""
-    batch, dtype = batch.zero_unweighted_extremes(), fits.coef.dtype
-    assert batch.targets is not None
-    u, w = batch.X.astype(dtype) - fits.centre[None], batch.weights_or_ones(dtype)
-    squared = matmul(jnp.square(matmul(u, fits.basis.T)), fits.gains.T)
-    leverage = jnp.where(w < 1, w, 1)[:, None] * (squared + fits.intercept_leverage) / fits.weight
-    centred_targets = batch.targets.astype(dtype) - fits.level[None]
-    residuals = centred_targets[:, None] - einsum("nd,rdt->nrt", u, fits.coef)
-    left_out = residuals / (1 - leverage)[..., None]
-    return (w[:, None, None] * left_out * left_out).sum(0) / fits.weight
-
-
-def _errors_xla(fits: RidgeFits, batch: Batch, config: XlaConfig) -> Float[Array, "r t"]:
-    r, d, t = fits.coef.shape
-    return sum_blocks(_errors_reference, fits, batch, config.block_rows(max(d, r * t)))
-
-
 left_out_posteriors = Pass("left_out_posteriors", _posteriors_reference, _posteriors_xla)
-left_out_errors = Pass("left_out_errors", _errors_reference, _errors_xla, sums=True)

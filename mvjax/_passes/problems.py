@@ -28,7 +28,9 @@ def kind_of_problem(pass_name: str, operands: Any, rows: Any) -> str | None:
             words += ["pooled"] * (operands.pooled and len(operands.centres) > 1)
             words += [_count(len(operands.centres), "class")]
             words += ["soft labels"] * rows.is_soft
-            words += ["targets"] * (rows.targets is not None)
+            words += ["many targets" if operands.n_targets else "targets"] * (
+                rows.targets is not None
+            )
             words += ["second pass"] * is_second_pass(operands)
         case _:
             return None

@@ -62,6 +62,31 @@ def map_blocks_either(
     return lax.cond(worst_case(needs_care), *each, operands, rows)
 
 
+def map_columns(
+    function: BlockFunction[Operands, Rows, Result], operands: Operands, columns: Rows, size: int
+) -> Result:
+    """``function`` of every strip of ``size`` columns, joined along the last axis."""
+    t = jax.tree.leaves(columns)[0].shape[-1]
+    if t <= size:
+        return function(operands, columns)
+    function = jax.jit(function)
+
+    def in_place(operands: Operands, columns: Rows) -> Result:
+        def of_strip(start: int | Array) -> Result:
+            strip = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size, -1), columns)
+            return function(operands, strip)
+
+        def step(i: Array, out: Result) -> Result:  # the last strip overlaps the one before
+            put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=i * size, axis=-1)
+            return jax.tree.map(put, out, of_strip(i * size))
+
+        one = jax.eval_shape(lambda: of_strip(0))
+        out = jax.tree.map(lambda a: jnp.zeros_like(a, shape=(*a.shape[:-1], t)), one)
+        return lax.fori_loop(0, -(-t // size), step, out)
+
+    return differentiate_as(in_place, lambda _, *args: function(*args))(operands, columns)
+
+
 def each_class(
     function: Callable[[Operands], tuple[Result, Total]], classes: Operands
 ) -> tuple[Result, Total]:

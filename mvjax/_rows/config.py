@@ -54,6 +54,10 @@ class XlaConfig(NamedTuple):
         rows = max(rows, min(2048, 8 * rows), 8)
         return 1 << rows.bit_length() - 1
 
+    def strip_columns(self, height: int) -> int:
+        """Columns a strip, given the entries a column in its largest temporary."""
+        return max(self.block_entries // height, 64)
+
     def barrier(self, arrays: Tree) -> Tree:
         """``arrays``, stored before they are read if this config has barriers."""
         return lax.optimization_barrier(arrays) if self.barriers else arrays

@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Int, Shaped
 
 from mvjax._core.transforms import differentiate_as
-from mvjax._linalg.arithmetic import einsum
+from mvjax._linalg.arithmetic import einsum, matmul
 from mvjax._rows.config import XlaConfig
 
 PANEL = 256
@@ -102,6 +102,18 @@ def _(
         if not isinstance(left, SymbolicZero) and not isinstance(right, SymbolicZero)
     ]
     return outer_sum(a, b, config), functools.reduce(jnp.add, terms)
+
+
+def outer_sum_of_transposed(
+    transposed: Shaped[Array, "d n"], b: Shaped[Array, "n e"], config: XlaConfig
+) -> Shaped[Array, "d e"]:
+    """:func:`outer_sum`, where ``a`` serves many products and so was transposed once for all."""
+    size = panel_rows(min(len(transposed), b.shape[1]), config)
+    if config.steps == "at once" or len(b) > 8 * size:
+        return outer_sum(transposed.T, b, config)
+    # On a CPU, JAX 0.10 runs a few plain products twice as fast as a batch of them.
+    panels = [slice(start, start + size) for start in range(0, len(b), size)]
+    return functools.reduce(jnp.add, (matmul(transposed[:, rows], b[rows]) for rows in panels))
 
 
 def moving_product(

@@ -76,10 +76,15 @@ def padded_length(n: int) -> int:
     return 1 << (bits + bits % 2 if bits <= 10 else bits)
 
 
-def chunk_rows(X: NumpyOrJax) -> int:
-    """How many rows make a chunk: if they fit, 4·d or more, to outweigh a d × d summary."""
-    d = max(1, math.prod(X.shape[1:]))
-    return padded_length(max(CHUNK_BYTES // (4 * d), min(4 * d, 16 * CHUNK_BYTES // (4 * d)), 1))
+def chunk_rows(widest: NumpyOrJax, X: NumpyOrJax | None = None) -> int:
+    """How many rows make a chunk: if they fit, 4·d or more, to outweigh a summary of d rows.
+
+    Its width is that of the ``widest`` array, which may hold the targets or labels of rows ``X``.
+    """
+    width, d = (max(1, math.prod(a.shape[1:])) for a in (widest, widest if X is None else X))
+    return padded_length(
+        max(CHUNK_BYTES // (4 * width), min(4 * d, 16 * CHUNK_BYTES // (4 * d)), 1)
+    )
 
 
 def stays_on_device(X: jax.Array) -> bool:
@@ -144,7 +149,7 @@ class Stager:
         X = arrays[0]
         assert X is not None
         widest = max((a for a in arrays if a is not None), key=lambda a: math.prod(a.shape[1:]))
-        n, size = len(X), chunk_rows(widest)
+        n, size = len(X), chunk_rows(widest, X)
         given = [*arrays, weights]
         if any(len(a) != n for a in given if a is not None):
             lengths = [len(a) for a in given if a is not None]

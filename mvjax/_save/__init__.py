@@ -12,7 +12,7 @@ from mvjax._core.records import Record
 from mvjax._save import archive, nodes, wrappers
 from mvjax._save.archive import Arrays, File
 
-FORMAT = 3
+FORMAT = 4
 _HEADER = "mvjax"
 
 

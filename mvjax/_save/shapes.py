@@ -92,6 +92,9 @@ def _narrowed(struct: Struct, batch: Shape) -> dict[str, Any]:
     match struct:
         case Moments():
             classes, features = "1" if struct.pooled else "*k", "d" if struct.diagonal else "d d"
+            if struct.n_targets:
+                _bind(rows=np.shape(struct.mean)[-1] - struct.n_targets + 1)
+                features = "rows d"
             scatter = Float[Array, f"{classes} {features}"]
             each, mean = Float[Array, "*k"], Float[Array, "*k d"]
             return {"scatter": scatter, "_lost": tuple[each, each, mean, scatter]}  # type: ignore[valid-type]

@@ -1,6 +1,7 @@
 """scikit-learn's least squares and ridge regression."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, Self, get_args
 
 import jax
@@ -8,15 +9,16 @@ import numpy as np
 from sklearn import get_config
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import get_scorer
-from sklearn.model_selection import GridSearchCV
-from sklearn.utils import check_array, check_consistent_length
-from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
+from sklearn.model_selection import GridSearchCV, check_cv
+from sklearn.utils import assert_all_finite, check_array, check_consistent_length
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 from sklearn.utils.validation import check_is_fitted
 
 from mvjax import moments, regression
 from mvjax._core import checks
 from mvjax._core.arrays import as_numbers, in_standard_types
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._passes.class_sums import lean_targets
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch, pad_rows, put_beside, stays_on_device
 from mvjax.estimators._base import (
@@ -77,9 +79,12 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
     ) -> Self:
         """Add ``rows``, and set ``model_``. If ``final``, no more will come."""
         batch, y = _with_target_matrix(rows), _targets(rows)
-        with self._precision_scope():
+        with self._precision_scope(), _naming_bad_targets(y):
             if not (final and regression.solves_dual(rows)):
-                self._merge_into("moments_", self._moments_of(batch))
+                lean = self.moments_.n_targets if "moments_" in vars(self) else lean_targets(batch)
+                summary = moments.summarise(batch, n_targets=lean and _targets(batch).shape[1])
+                self._raise_if_faulty(summary)
+                self._merge_into("moments_", summary)
             ridges, t = np.ravel(choose_ridges(rows)).astype(float), _targets(batch).shape[1]
             if len(ridges) not in (1, t):
                 raise ValueError(
@@ -90,7 +95,7 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
                 batch if final else None,
                 vars(self).get("moments_"),
                 t,
-                ridges,
+                ridges if len(ridges) > 1 else ridges[0],
                 intercept=self.fit_intercept,
                 vector=self._has_vector_output(y),
             )
@@ -121,7 +126,7 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         if isinstance(y, jax.Array):
             targets = y
         else:
-            targets = check_array(y, dtype=dtype, ensure_2d=False, input_name="y")
+            targets = check_array(y, dtype=dtype, ensure_2d=False, ensure_all_finite=False)
         check_consistent_length(rows.X, targets)
         with self._precision_scope():
             return rows._replace(targets=targets.astype(dtype, copy=False))
@@ -287,11 +292,12 @@ class RidgeCV(_Penalised):
         cv: Folds, as in scikit-learn; by default each row is left out in turn.
         gcv_mode: Has no effect.
         store_cv_results: Only False is supported; see ``loo_error_``.
-        alpha_per_target: Whether each target gets its own penalty. It needs ``cv=None``.
+        alpha_per_target: Whether each target gets its own penalty. With ``cv``, it is the one that
+            a fit to that target alone would choose, and ``scoring`` must be R² or squared error.
 
     Attributes:
-        best_score_: Minus the mean squared error at ``alpha_``.
-        loo_error_: That error for each of ``alphas`` and each target.
+        best_score_: The mean score of ``alpha_``; without ``cv``, minus its mean squared error.
+        loo_error_: Without ``cv``, that error for each of ``alphas`` and each target.
     """
 
     def __init__(
@@ -359,27 +365,53 @@ class RidgeCV(_Penalised):
             raise_unsupported(
                 "store_cv_results", True, "errors are summed a block at a time; see loo_error_"
             )
-        if self.cv is not None:
+        each = self.alpha_per_target and _target_matrix(rows).shape[1] > 1
+        if self.cv is not None and not each:
             return self._grid_search(rows, params)
+        alphas = np.ravel(self.alphas).astype(float)
+        if alphas.size == 0:
+            raise ValueError("alphas must hold one penalty or more.")
+        batch = Batch._make(jax.device_put(tuple(_with_target_matrix(rows))))
+        score = self._left_out_scores if self.cv is None else self._fold_scores
+        scores = score(batch, alphas, params)
+        scores = scores if each else scores.mean(1)
+        self.alpha_, self.best_score_ = alphas[np.argmax(scores, 0)], np.max(scores, 0)
+        return self.alpha_
+
+    def _left_out_scores(
+        self, rows: Batch, alphas: np.ndarray, params: dict[str, object]
+    ) -> np.ndarray:
+        """Minus the mean squared error of each alpha and target."""
         if params:
             raise_unsupported("cv", None, f"leaving one row out cannot use {sorted(params)}")
         checks.choice("Without cv, scoring", self.scoring, (None, "neg_mean_squared_error"))
         if len(rows.X) < 2:
             raise ValueError("Leaving one row out needs two or more; got 1 sample.")
-        alphas, Y = np.ravel(self.alphas).astype(float), _target_matrix(rows)
-        path = regression.ridge_path(
-            rows.X, Y, alphas, weights=rows.weights, intercept=self.fit_intercept
-        )
+        known = vars(self).get("moments_")
+        path = regression.path_errors(rows, alphas, self.fit_intercept, moments=known)
         self._raise_if_faulty(path)
         self.loo_error_ = np.array(path.loo_error)
-        each = self.alpha_per_target and Y.shape[1] > 1
-        errors = self.loo_error_ if each else self.loo_error_.mean(1)
-        self.alpha_, self.best_score_ = alphas[np.argmin(errors, 0)], -np.min(errors, 0)
-        return self.alpha_
+        return -self.loo_error_
+
+    def _fold_scores(
+        self, rows: Batch, alphas: np.ndarray, params: dict[str, object]
+    ) -> np.ndarray:
+        """The mean score over the folds, of each alpha and target."""
+        allowed = None, "r2", "neg_mean_squared_error"
+        checks.choice("With cv and alpha_per_target, scoring", self.scoring, allowed)
+        routed = process_routing(self, "fit", **params).splitter.split if params else {}
+        folds, scores = list(check_cv(self.cv).split(rows.X, rows.targets, **routed)), []
+        if not folds or not all(len(test) for _, test in folds):
+            raise ValueError("cv must give one fold or more, each with rows to test.")
+        for path, of_targets in regression.fold_errors(rows, alphas, self.fit_intercept, folds):
+            self._raise_if_faulty(path)
+            errors, variances = np.array(path.loo_error, float), np.array(of_targets, float)
+            # As in scikit-learn, a constant target has an R² of 1 if it is met, and otherwise 0.
+            unexplained = np.divide(errors, variances, np.sign(errors), where=variances > 0)
+            scores.append(-errors if self.scoring == allowed[-1] else 1 - unexplained)
+        return np.mean(scores, 0)
 
     def _grid_search(self, rows: HostBatch, params: dict[str, object]) -> float:
-        if self.alpha_per_target:
-            raise_unsupported("alpha_per_target", True, "it needs cv=None")
         ridge, grid = Ridge(fit_intercept=self.fit_intercept), {"alpha": np.ravel(self.alphas)}
         if _routes_metadata():
             ridge.set_fit_request(sample_weight=True)
@@ -390,6 +422,16 @@ class RidgeCV(_Penalised):
         search.fit(rows.X, _targets(rows), **weighting, **params)
         self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
         return self.alpha_
+
+
+@contextlib.contextmanager
+def _naming_bad_targets(y: NumpyOrJax) -> Iterator[None]:
+    """The fit finds values that are not finite, so ``y`` is searched for them only if it fails."""
+    try:
+        yield
+    except ValueError:
+        assert_all_finite(np.asarray(y), input_name="y")
+        raise
 
 
 def _routes_metadata() -> bool:

@@ -17,6 +17,7 @@ from mvjax.moments._record import (
     Totals,
     check_alike,
     check_form,
+    form_of,
     from_totals,
     scatter_of_steps,
     totals_of,
@@ -37,7 +38,7 @@ def merge(a: Moments, b: Moments) -> Moments:
     300.0
     """
     check_alike(a, b, "merge")
-    form = {"diagonal": a.diagonal, "pooled": a.pooled}
+    form = form_of(a)
     left, right = cast_floats((totals_of(a), totals_of(b)), working_dtype(a.mean, b.mean))
     weight = left.weight.plus(right.weight)
     step = (right.mean.value - left.mean.value) + (right.mean.error - left.mean.error)
@@ -92,7 +93,7 @@ def scale(moments: Moments, factor: ArrayLike) -> Moments:
     finite = jnp.isfinite(totals.weight.value).all() & jnp.isfinite(totals.scatter.value).all()
     overflow = status.flag(~finite, status.Status.OVERFLOW)
     fault = status.first(moments.fault, status.of_weights(factors), overflow)
-    return from_totals(totals, fault, diagonal=moments.diagonal, pooled=moments.pooled)
+    return from_totals(totals, fault, **form_of(moments))
 
 
 @compiled()
@@ -127,7 +128,7 @@ def total(moments: Moments) -> Moments:
 @jax.jit
 def about_origin(moments: Moments) -> Moments:
     """The moments that the rows would have if their mean were known to be zero."""
-    form = {"diagonal": moments.diagonal, "pooled": moments.pooled}
+    form = form_of(moments)
     scatter = moments.scatter + scatter_of_steps(moments.weight, moments.mean, **form)
     totals = totals_of(moments)._replace(
         mean=Compensated.exactly(jnp.zeros_like(moments.mean)), scatter=Compensated.exactly(scatter)

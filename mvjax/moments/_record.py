@@ -1,6 +1,6 @@
 """The record of moments, and what can be read from it."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from mvjax._linalg.arithmetic import (
     safe_divide,
     safe_sqrt,
 )
+from mvjax._passes.class_sums import squares_in
 
 
 class Moments(Record):
@@ -30,6 +31,9 @@ class Moments(Record):
         scatter: Σ w (x − mean)(x − mean)ᵀ.
         diagonal: Whether ``scatter`` holds its diagonal alone.
         pooled: Whether ``scatter`` is summed over the classes, leaving a class axis of 1.
+        n_targets: How many of the last columns are targets whose products with each other are left
+            out, as :func:`mvjax.regression.joint_moments` can leave them. ``scatter`` then has a
+            row for each other column, and a last row that holds its diagonal.
     """
 
     count: Float[Array, "*k"]
@@ -40,9 +44,11 @@ class Moments(Record):
     _lost: tuple[Array, ...]
     diagonal: bool = static()
     pooled: bool = static()
+    n_targets: int = static(default=0)
 
     def covariance(self, ddof: ArrayLike = 0) -> Float[Array, "..."]:
         """The scatter over ``weight − ddof``, or NaN where that is not positive."""
+        check_all_pairs(self)
         freedom = degrees_of_freedom(self, ddof)
         freedom = freedom.sum(-1, keepdims=True) if self.pooled else freedom
         freedom = freedom.reshape(freedom.shape + (1,) * (self.scatter.ndim - freedom.ndim))
@@ -53,6 +59,7 @@ class Moments(Record):
         """Pearson's correlations; NaN for a constant column."""
         if self.diagonal:
             raise ValueError("Diagonal moments hold no correlations: use diagonal=False.")
+        check_all_pairs(self)
         scale = safe_divide(1.0, safe_sqrt(diagonal(self.scatter)))
         across, down = scale[..., None, :], scale[..., None]
         values = jnp.clip(self.scatter * across * down, -1, 1)
@@ -86,13 +93,29 @@ def totals_of(moments: Moments) -> Totals:
     return Totals(*map(Compensated, values, moments._lost))
 
 
-def from_totals(totals: Totals, fault: Fault, *, diagonal: bool, pooled: bool) -> Moments:
+class Form(TypedDict):
+    """The settings that say which products a scatter holds."""
+
+    diagonal: bool
+    pooled: bool
+    n_targets: int
+
+
+def form_of(moments: Moments) -> Form:
+    """The moments' settings, as keywords."""
+    return Form(diagonal=moments.diagonal, pooled=moments.pooled, n_targets=moments.n_targets)
+
+
+def from_totals(
+    totals: Totals, fault: Fault, *, diagonal: bool, pooled: bool, n_targets: int = 0
+) -> Moments:
     """The inverse of :func:`totals_of`."""
     return Moments(
         **{name: total.value for name, total in totals._asdict().items()},
         _lost=tuple(total.error for total in totals),
         diagonal=diagonal,
         pooled=pooled,
+        n_targets=n_targets,
         fault=fault,
     )
 
@@ -119,11 +142,20 @@ def diagonal_of(moments: Moments) -> Moments:
     if moments.diagonal:
         return moments
     totals = totals_of(moments)
-    totals = totals._replace(scatter=jax.tree.map(diagonal, totals.scatter))
+    totals = totals._replace(scatter=jax.tree.map(squares_in, totals.scatter))
     return from_totals(totals, moments.fault, diagonal=True, pooled=moments.pooled)
 
 
-def check_form(moments: Moments, *, classes: bool, full: bool) -> None:
+def check_all_pairs(moments: Moments) -> None:
+    """Refuse moments that leave out the products of their targets."""
+    if moments.n_targets:
+        raise ValueError(
+            "These moments hold no products between targets, and so serve regression alone: "
+            "compute them with between_targets=True."
+        )
+
+
+def check_form(moments: Moments, *, classes: bool, full: bool, regression: bool = False) -> None:
     """Refuse moments that lack a class axis or cross products, or have a class axis, in error."""
     checks.not_a_stack(moments)
     if moments.weight.ndim != classes:
@@ -131,21 +163,26 @@ def check_form(moments: Moments, *, classes: bool, full: bool) -> None:
         raise ValueError(f"Expected the result of {source}; got {moments}.")
     if full and moments.diagonal:
         raise ValueError("This model needs full moments: compute them with diagonal=False.")
+    if full and not regression:
+        check_all_pairs(moments)
 
 
 def check_alike(a: Moments, b: Moments, verb: str) -> None:
     """Refuse two sets of moments that differ in shape or form."""
-    if (a.scatter.shape, a.mean.shape, a.diagonal, a.pooled) != (
-        (b.scatter.shape, b.mean.shape, b.diagonal, b.pooled)
-    ):
+    if (a.scatter.shape, a.mean.shape, form_of(a)) != (b.scatter.shape, b.mean.shape, form_of(b)):
         raise ValueError(f"Only moments of one shape and form {verb}; got {a} and {b}.")
 
 
-def scatter_of_steps(weight: Array, step: Array, *, diagonal: bool, pooled: bool) -> Array:
+def scatter_of_steps(
+    weight: Array, step: Array, *, diagonal: bool, pooled: bool, n_targets: int = 0
+) -> Array:
     """``weight · step stepᵀ`` for each class, in the form of a scatter."""
     weighted = weight[..., None] * step
     if diagonal:
         return (weighted * step).sum(-2, keepdims=True) if pooled else weighted * step
+    if n_targets:  # of one class
+        cross = weighted[..., :-n_targets, None] * step[..., None, :]
+        return jnp.concatenate([cross, (weighted * step)[..., None, :]], -2)
     if pooled:
         product = einsum("...kd,...ke->...de", weighted, step)[..., None, :, :]
     else:

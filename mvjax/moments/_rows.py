@@ -13,16 +13,22 @@ from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import working_dtype
 from mvjax._core.status import Checks
 from mvjax._core.transforms import differentiate_as, valued_as
-from mvjax._linalg import arithmetic
 from mvjax._linalg.arithmetic import Compensated, safe_divide, two_sum
-from mvjax._passes.class_sums import Sums, SumsAbout, class_sums
+from mvjax._passes.class_sums import Sums, SumsAbout, class_sums, squares_in
 from mvjax._passes.class_sums.centring import sums_about_means
 from mvjax._rows.batch import Batch
 from mvjax._rows.shards import on_shards
 from mvjax._rows.staging import HostBatch, reduce_rows
 from mvjax.moments import _range
 from mvjax.moments._algebra import merge
-from mvjax.moments._record import Moments, Totals, from_totals, scatter_of_steps, without_class_axis
+from mvjax.moments._record import (
+    Form,
+    Moments,
+    Totals,
+    from_totals,
+    scatter_of_steps,
+    without_class_axis,
+)
 
 
 @compiled("diagonal")
@@ -129,30 +135,31 @@ def summarise(
     *,
     diagonal: bool = False,
     pooled: bool = False,
+    n_targets: int = 0,
 ) -> Moments:
-    """The moments of rows and any targets; by class if ``n_classes`` is given."""
-    return reduce_rows(_of_batch, rows, n_classes, diagonal, pooled)
+    """The moments of rows and any targets, by class if ``n_classes`` is given, in this form."""
+    return reduce_rows(_of_batch, rows, n_classes, diagonal, pooled, n_targets)
 
 
-@functools.partial(jax.jit, static_argnames=("n_classes", "diagonal", "pooled"))
-def _of_batch(batch: Batch, n_classes: int | None, diagonal: bool, pooled: bool) -> Moments:
+@functools.partial(jax.jit, static_argnames=("n_classes", "diagonal", "pooled", "n_targets"))
+def _of_batch(
+    batch: Batch, n_classes: int | None, diagonal: bool, pooled: bool, n_targets: int
+) -> Moments:
     k, dtype = n_classes or 1, working_dtype(batch.X, batch.targets)
-    d = batch.X.shape[1] + (0 if batch.targets is None else batch.targets.shape[1])
-    shape = (k, d) if diagonal else (1 if pooled else k, d, d)
-    checks.size_limit(
-        "The scatter",
-        shape,
-        dtype,
-        "Use fewer features, a diagonal form, or with few rows a ridge or shrinkage",
-    )
+    t = 0 if batch.targets is None else batch.targets.shape[1]
+    d, form = batch.X.shape[1] + t, Form(diagonal=diagonal, pooled=pooled, n_targets=n_targets)
+    shape = (k, d) if diagonal else (1 if pooled else k, d - max(n_targets - 1, 0), d)
+    remedy = "Use fewer features, a diagonal form, or with few rows a ridge or shrinkage"
+    if 2 * t > d:
+        remedy = "Fit fewer targets at a time" if n_targets else "Use between_targets=False"
+    checks.size_limit("The scatter", shape, dtype, remedy)
     checks.size_limit("The class means", (k, d), dtype, "Use fewer classes")
 
     def of_shard(_: None, batch: Batch) -> Moments:
-        return _of_shard(batch, k, diagonal, pooled)
+        return _of_shard(batch, k, form)
 
     def about_its_means(found: Moments, batch: Batch) -> Moments:
-        about = SumsAbout(centres=found.mean, diagonal=diagonal, pooled=pooled)
-        return moving_with(found, class_sums(about, batch))
+        return moving_with(found, class_sums(SumsAbout(centres=found.mean, **form), batch))
 
     moments = differentiate_as(
         lambda batch: on_shards(of_shard, None, batch, merge), about_its_means
@@ -160,8 +167,7 @@ def _of_batch(batch: Batch, n_classes: int | None, diagonal: bool, pooled: bool)
     return moments if n_classes else without_class_axis(moments)
 
 
-def _of_shard(batch: Batch, k: int, diagonal: bool, pooled: bool) -> Moments:
-    form = {"diagonal": diagonal, "pooled": pooled}
+def _of_shard(batch: Batch, k: int, form: Form) -> Moments:
     centres, sums = sums_about_means(batch, k, **form)
     causes: list[Checks] = [batch.value_checks(k)]
     if batch.weights is not None:
@@ -177,13 +183,13 @@ def _of_shard(batch: Batch, k: int, diagonal: bool, pooled: bool) -> Moments:
 
 
 def from_sums(
-    centres: Array, sums: Sums, causes: Checks, *, diagonal: bool, pooled: bool
+    centres: Array, sums: Sums, causes: Checks, *, diagonal: bool, pooled: bool, n_targets: int = 0
 ) -> Moments:
     """Class moments, from the sums of their rows about ``centres``."""
-    form = {"diagonal": diagonal, "pooled": pooled}
+    form = Form(diagonal=diagonal, pooled=pooled, n_targets=n_targets)
     shift = safe_divide(sums.first, sums.weight)
-    second = sums.second if diagonal else sums.second / 2 + sums.second.mT / 2
-    squares = sums.second if diagonal else arithmetic.diagonal(sums.second)
+    second = sums.second if diagonal or n_targets else sums.second / 2 + sums.second.mT / 2
+    squares = sums.second if diagonal else squares_in(sums.second)
     totals = Totals(
         count=Compensated.exactly(sums.count),
         weight=Compensated.exactly(sums.weight),

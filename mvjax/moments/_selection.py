@@ -13,7 +13,14 @@ from mvjax._core import checks, status
 from mvjax._core.compiled import compiled, staged
 from mvjax._core.positions import check_positions, from_start
 from mvjax._linalg.arithmetic import Compensated
-from mvjax.moments._record import Moments, check_form, from_totals, totals_of
+from mvjax.moments._record import (
+    Moments,
+    check_all_pairs,
+    check_form,
+    form_of,
+    from_totals,
+    totals_of,
+)
 
 
 @compiled("n_classes")
@@ -89,6 +96,7 @@ def select(moments: Moments, columns: Sequence[int] | Int[ArrayLike, " r"]) -> M
     >>> mv.moments.select(mv.moments.by_class(X, y, 3), [2, 0]).scatter.shape
     (3, 2, 2)
     """
+    check_all_pairs(moments)
     check_positions("columns", columns, moments.mean.shape[-1], ndim=1)  # type: ignore[arg-type]
     axes = 1 if moments.diagonal else 2
     shape = (*moments.scatter.shape[:-axes], *[np.size(columns)] * axes)
@@ -123,7 +131,7 @@ def pool(moments: Moments) -> Moments:
         return moments
     scatter = Compensated.exactly(moments.scatter.sum(0, keepdims=True))
     totals = totals_of(moments)._replace(scatter=scatter)
-    return from_totals(totals, moments.fault, diagonal=moments.diagonal, pooled=True)
+    return from_totals(totals, moments.fault, **form_of(moments)).replace(pooled=True)
 
 
 def _map_classes(function: Callable[[Array], Array], moments: Moments) -> Moments:

@@ -16,6 +16,7 @@ from mvjax.moments._record import (
     Totals,
     check_alike,
     diagonal_of,
+    form_of,
     from_totals,
     scatter_of_steps,
     totals_of,
@@ -52,7 +53,7 @@ def subtract(a: Moments, b: Moments) -> Moments:
         return without_class_axis(subtract(with_class_axis(a), with_class_axis(b)))
 
     a, b = cast_floats((a, b), working_dtype(a.mean, b.mean))
-    form = {"diagonal": a.diagonal, "pooled": a.pooled}
+    form = form_of(a)
     whole, part = totals_of(a), totals_of(b)
     count, weight = whole.count.minus(part.count), whole.weight.minus(part.weight)
     weight_noise = _MARGIN * epsilon(a.weight) * a.weight
@@ -89,7 +90,7 @@ def subtract(a: Moments, b: Moments) -> Moments:
         status.flag_class(emptied & moved.any(1), Status.NOT_A_SUBSET),
         status.flag_class(~emptied & (weight.value <= weight_noise), Status.CANCELLED),
         status.flag_class(_per_scatter(emptied, a.pooled) & ~has_no_scatter, Status.NOT_A_SUBSET),
-        status.flag_class(rank.is_indefinite(rest.scatter, noise), Status.NOT_A_SUBSET),
+        status.flag_class(rank.is_indefinite(*_square_part(rest, noise)), Status.NOT_A_SUBSET),
         status.flag_column(lost, Status.CANCELLED, by_class=True),
         status.flag_class(lost_row.any(1) & has_no_scatter, Status.CANCELLED),
         status.flag_class(
@@ -124,8 +125,15 @@ def _hides_a_direction(rest: Moments, noise: Float[Array, "#k d"]) -> Bool[Array
     is_unexpected = (noise > 16 * rank.resolution(squares) * squares).any(1)
     if rest.diagonal:
         return jnp.zeros_like(is_unexpected)
-    beyond_noise = rest.scatter - from_diagonal(jnp.where(noise > 0, noise, -1))
+    scatter, noise = _square_part(rest, noise)
+    beyond_noise = scatter - from_diagonal(jnp.where(noise > 0, noise, -1))
     return is_unexpected & ~jnp.isfinite(lapack.inverse_cholesky(beyond_noise)).all((1, 2))
+
+
+def _square_part(rest: Moments, noise: Float[Array, "#k d"]) -> tuple[Array, Array]:
+    """The scatter and the noise of the columns whose products are all held."""
+    d = noise.shape[1] - rest.n_targets
+    return rest.scatter[:, :d, :d] if rest.n_targets else rest.scatter, noise[:, :d]
 
 
 def _per_scatter(holds: Bool[Array, " k"], pooled: bool) -> Bool[Array, "#k"]:

@@ -5,6 +5,7 @@
 (150,)
 """
 
+from mvjax.regression._errors import mean_squared_error
 from mvjax.regression._features import basis_features, polynomial_features
 from mvjax.regression._fit import fit, from_moments, joint_moments
 from mvjax.regression._inference import Interval, Summary, interval, leverage, summary
@@ -22,6 +23,7 @@ __all__ = [
     "interval",
     "joint_moments",
     "leverage",
+    "mean_squared_error",
     "polynomial_features",
     "predict",
     "ridge_path",
@@ -32,6 +34,8 @@ __all__ = [
 # For the rest of mvjax, and not for users.
 from mvjax.regression._dual import singular_values as singular_values
 from mvjax.regression._dual import singular_values_of_moments as singular_values_of_moments
+from mvjax.regression._errors import fold_errors as fold_errors
 from mvjax.regression._fit import fit_on_host as fit_on_host
 from mvjax.regression._fit import solves_dual as solves_dual
 from mvjax.regression._inference import Weighting as Weighting
+from mvjax.regression._path import path_errors as path_errors

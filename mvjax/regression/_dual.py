@@ -1,6 +1,7 @@
 """Fewer rows than features: solve an n × n system, and express the slopes through the rows."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,9 +12,10 @@ from jaxtyping import Array, Float
 
 from mvjax._core import checks, options, status
 from mvjax._core.compiled import compiled
-from mvjax._core.dtypes import working_dtype
+from mvjax._core.dtypes import epsilon, working_dtype
 from mvjax._core.status import Status
 from mvjax._core.transforms import worst_case
+from mvjax._estimation.regularisation import Penalty
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import (
     diagonal,
@@ -24,10 +26,12 @@ from mvjax._linalg.arithmetic import (
     safe_sqrt,
 )
 from mvjax._linalg.cholesky import inverse_cholesky, solve
+from mvjax._linalg.damping import damp
 from mvjax._linalg.lapack import finite_or_zero
 from mvjax._rows.batch import Batch
 from mvjax.moments import Moments, about_origin, summarise, totals_of
-from mvjax.regression._model import Regression
+from mvjax.regression._model import Regression, finished
+from mvjax.regression._ridges import Fit
 
 
 class Unweighted(NamedTuple):
@@ -38,7 +42,24 @@ class Unweighted(NamedTuple):
     root: Float[Array, " n"]
     A: Float[Array, "n d"]
     B: Float[Array, "n t"]
-    ones: Float[Array, " n"]  # the unit vector that centring took out of both, if any
+    taken: Float[Array, "n m"]  # times its transpose, the projector on what was taken out of both
+
+    def equilibrating(self) -> Float[Array, " d"]:
+        """What gives each column a variance of 1; or 0 if it is constant."""
+        variance = safe_divide(jnp.square(self.A).sum(0), self.moments.weight)
+        varies = variance > rank.rounding_noise(variance, self.mean[: len(variance)])
+        return jnp.where(varies, safe_divide(1.0, safe_sqrt(variance)), 0)
+
+    def filled_gram(self) -> tuple[Float[Array, "n n"], Float[Array, ""]]:
+        """AAᵀ made definite, and the size of what was added.
+
+        Centring, free columns and zero weights each leave directions that neither rows nor targets
+        have any part in. Filling those in changes no solution.
+        """
+        size = lax.stop_gradient(jnp.square(self.A).sum() / len(self.A))
+        size = jnp.where(size > 0, size, 1)
+        empty = from_diagonal((self.root == 0).astype(self.A.dtype))
+        return row_gram(self.A) + size * (matmul(self.taken, self.taken.T) + empty), size
 
 
 def unweighted(rows: Batch, intercept: bool) -> Unweighted:
@@ -53,68 +74,97 @@ def unweighted(rows: Batch, intercept: bool) -> Unweighted:
     mean, mean_error = (a * float(intercept) for a in totals_of(moments).mean)
     data = root[:, None] * (data - mean[None] - mean_error[None])
     ones = safe_divide(root, safe_sqrt(moments.weight)) * float(intercept)
-    return Unweighted(moments, mean, root, data[:, :d], data[:, d:], ones)
+    return Unweighted(moments, mean, root, data[:, :d], data[:, d:], ones[:, None])
 
 
-def filled_gram(A: Array, root: Array, ones: Array) -> tuple[Float[Array, "n n"], Array]:
-    """AAᵀ made definite, and the size of what was added.
+def evenly_penalised(
+    given: Unweighted, factors: Float[Array, " d"] | None
+) -> tuple[Unweighted, Callable[[Array], Array]]:
+    """The problem whose factors are all 1, and what turns its slopes into those of ``given``.
 
-    Centring and zero weights each leave a direction that neither rows nor targets have any part
-    in. Filling those in changes no solution.
+    Columns are divided by the roots of their factors. Those with a factor of 0 are regressed out
+    of the others and of the targets, as centring does for the intercept.
     """
-    size = lax.stop_gradient(jnp.square(A).sum() / len(A))
-    size = jnp.where(size > 0, size, 1)
-    empty = from_diagonal((root == 0).astype(A.dtype))
-    return row_gram(A) + size * (jnp.outer(ones, ones) + empty), size
+    if factors is None:
+        return given, lambda coef: coef
+    scale = safe_divide(1.0, safe_sqrt(factors))
+    free_scale = jnp.where(factors == 0, given.equilibrating(), 0)
+    free = given.A * free_scale[None]
+    inverse = jnp.linalg.pinv(finite_or_zero(free), rtol=rank.resolution(free.T) / 2)
+    on_free = matmul(free, inverse)
+
+    def rest(a: Array) -> Array:  # twice, since the free columns may explain nearly all of it
+        a -= matmul(on_free, a)
+        return a - matmul(on_free, a)
+
+    def slopes(coef: Array) -> Array:
+        coef = scale[:, None] * coef
+        for _ in range(2):
+            coef += free_scale[:, None] * matmul(inverse, given.B - matmul(given.A, coef))
+        return coef
+
+    taken = jnp.concatenate([given.taken, on_free], 1)
+    return given._replace(A=rest(given.A * scale[None]), B=rest(given.B), taken=taken), slopes
 
 
-@functools.partial(jax.jit, static_argnames="intercept")
-def solve_dual(rows: Batch, ridge: ArrayLike, intercept: bool) -> Regression:
+@functools.partial(jax.jit, static_argnames=("intercept", "vector"))
+def solve_dual(
+    rows: Batch, ridge: ArrayLike, penalty: Penalty, intercept: bool, vector: bool
+) -> Fit:
     """The ridge solution; with no ridge, the one of least norm in equilibrated columns."""
-    moments, mean, root, A, B, ones = unweighted(rows, intercept)
-    (n, d), eps = A.shape, float(jnp.finfo(A.dtype).eps)
-    (ridge,) = checks.scalars(A, ridge=ridge)
-    variance = safe_divide(jnp.square(A).sum(0), moments.weight)
-    scale = jnp.where(
-        variance > rank.rounding_noise(variance, mean[:d]), safe_divide(1.0, safe_sqrt(variance)), 0
+    given, (factors, extra) = unweighted(rows, intercept), penalty
+    (ridge,) = checks.scalars(given.A, ridge=ridge)
+    problem, slopes = evenly_penalised(
+        given, None if factors is None else jnp.where(ridge > 0, factors, 1)
     )
-    scale = jnp.where(ridge > 0, 1, scale)
-    A *= scale[None]
-    gram, size = filled_gram(A, root, ones)
+    scale = jnp.where(ridge > 0, 1, given.equilibrating())
+    moments, mean, root, A, B, taken = problem = problem._replace(A=problem.A * scale[None])
+    (n, d), eps = A.shape, epsilon(A)
+    gram, size = problem.filled_gram()
     gram += ridge * jnp.eye(n, dtype=A.dtype)
     trial = inverse_cholesky(lax.stop_gradient(gram))
     condition = lax.stop_gradient(rank.noise_share(trial, diagonal(gram)).max())
 
-    def by_cholesky() -> tuple[Array, Array]:
-        whitener = inverse_cholesky(gram)
-        dual = solve(whitener, B)
-        coef = matmul(A.T, dual)
-        correction = solve(whitener, B - matmul(A, coef) - ridge * dual)
-        return coef + matmul(A.T, correction), jnp.int32(n)
+    def damped(whitener: Array) -> tuple[Array, Array | None]:
+        """Targets that have, under ``ridge``, the slopes that ``B`` has under each one's own."""
+        return (B, None) if extra is None else damp(whitener.T, None, extra, B)
 
-    def by_svd() -> tuple[Array, Array]:
+    def by_cholesky() -> tuple[Array, Array, Array | None]:
+        whitener = inverse_cholesky(gram)
+        targets, blurred = damped(whitener)
+        dual = solve(whitener, targets)
+        coef = matmul(A.T, dual)
+        correction = solve(whitener, targets - matmul(A, coef) - ridge * dual)
+        return coef + matmul(A.T, correction), jnp.int32(n), blurred
+
+    def by_svd() -> tuple[Array, Array, Array | None]:
         padding = from_diagonal(safe_sqrt(ridge + jnp.where(root == 0, size, 0)))
-        wide = jnp.concatenate([A, jnp.sqrt(size) * ones[:, None], padding], 1)
+        wide = jnp.concatenate([A, jnp.sqrt(size) * taken, padding], 1)
         inverse = jnp.linalg.pinv(finite_or_zero(wide), rtol=rank.resolution(scale) / 2)
-        solution = matmul(inverse, B)
+        targets, blurred = damped(inverse)
+        solution = matmul(inverse, targets)
         for _ in range(2):  # an explicit inverse leaves a residual of eps times its own size
-            solution += matmul(inverse, B - matmul(wide, solution))
-        return solution[:d], jnp.round((wide * inverse.T).sum()).astype(jnp.int32)
+            solution += matmul(inverse, targets - matmul(wide, solution))
+        return solution[:d], jnp.round((wide * inverse.T).sum()).astype(jnp.int32), blurred
 
     doubtful, unresolved = ~(condition < eps**-0.5), []
     if options.current().refine:
-        coef, gram_rank = lax.cond(worst_case(doubtful), by_svd, by_cholesky)
+        coef, gram_rank, blurred = lax.cond(worst_case(doubtful), by_svd, by_cholesky)
     else:
-        (coef, gram_rank), unresolved = by_cholesky(), [status.flag(doubtful, Status.UNRESOLVED)]
-    residuals, total_ss = B - matmul(A, coef), jnp.square(B).sum(0)
+        coef, gram_rank, blurred = by_cholesky()
+        unresolved = [status.flag(doubtful, Status.UNRESOLVED)]
+    residuals, total_ss = B - matmul(A, coef), jnp.square(given.B).sum(0)
     # Whichever way it came, the solution must satisfy the normal equations.
-    unmet = jnp.abs(matmul(A.T, residuals) - ridge * coef)
+    ridges = ridge if extra is None else ridge + extra[None]
+    unmet = jnp.abs(matmul(A.T, residuals) - ridges * coef)
     cancelled = jnp.linalg.norm(matmul(jnp.abs(A), jnp.abs(coef)), axis=0)
-    slack = jnp.outer(
-        jnp.linalg.norm(A, axis=0), eps ** (1 / 3) * jnp.sqrt(total_ss) + 4 * eps * cancelled
-    )
-    coef *= scale[:, None]
-    return Regression(
+    lengths = safe_sqrt(jnp.square(A).sum(0) + ridge)  # of the columns, with the penalty's rows
+    slack = jnp.outer(lengths, eps ** (1 / 3) * jnp.sqrt(total_ss) + 4 * eps * cancelled)
+    missed = ~(unmet <= slack)
+    if extra is not None and blurred is not None:  # another fit, at its own ridge, may serve it
+        blurred, missed = blurred | (missed.any(0) & (extra > 0)), missed & (extra == 0)[None]
+    coef = slopes(coef * scale[:, None])
+    model = Regression(
         coef=coef,
         intercept=mean[d:] - matmul(mean[:d], coef),
         centre=mean[:d],
@@ -133,9 +183,10 @@ def solve_dual(rows: Batch, ridge: ArrayLike, intercept: bool) -> Regression:
             status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS),
             status.of_options(penalties=[ridge]),
             unresolved,
-            status.flag(~(unmet <= slack), Status.ILL_CONDITIONED),
+            status.flag(missed, Status.ILL_CONDITIONED),
         ),
     )
+    return Fit(finished(model, factors, vector=vector), False, blurred)
 
 
 @compiled("intercept")

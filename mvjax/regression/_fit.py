@@ -1,7 +1,6 @@
 """Fitting, from rows or from moments."""
 
 import functools
-from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 import jax
@@ -9,22 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
 from mvjax._core import checks
 from mvjax._core.checks import Rows, Weights
 from mvjax._core.compiled import as_jit_argument, compiled, staged
+from mvjax._core.dtypes import working_dtype
 from mvjax._estimation import estimator, least_squares
 from mvjax._estimation.problem import Estimate, Task
 from mvjax._estimation.refinement import resolved_directions
-from mvjax._estimation.regularisation import Regularisation
+from mvjax._estimation.regularisation import Penalty, Regularisation
 from mvjax._linalg.arithmetic import matmul
 from mvjax._linalg.structures import Full
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
-from mvjax.moments import Moments, check_form, summarise, with_class_axis
+from mvjax.moments import Moments, check_form, summarise
 from mvjax.regression._dual import solve_dual
-from mvjax.regression._model import Regression, Targets, checked_batch, finished, join_targets
+from mvjax.regression._model import Regression, Targets, checked_batch, finished
+from mvjax.regression._ridges import Fit, checked_factors, checked_ridge, fit_own_ridges
 
 
 @staged("intercept", "solver")
@@ -34,16 +35,19 @@ def fit(
     *,
     weights: Weights = None,
     ridge: ArrayLike = 0.0,
+    penalty_factor: ArrayLike | None = None,
     intercept: bool = True,
     solver: Literal["normal", "qr"] = "normal",
 ) -> Regression:
-    """Minimise Σ w (y − b − xᵀβ)² + ridge·‖β‖².
+    """Minimise Σ w (y − b − xᵀβ)² + ridge·Σᵢ penalty_factorᵢ·βᵢ², for each target.
 
     Args:
         X: n × d rows. With fewer rows than features, the dual problem is solved.
         y: n targets, or n × t for several.
         weights: Each row's w; by default 1.
-        ridge: The penalty on the slopes.
+        ridge: The penalty on the slopes: one number, or one for each target.
+        penalty_factor: What multiplies the ridge for each feature; by default 1. A feature with 0
+            is not penalised.
         intercept: Whether to fit b, or hold it at 0.
         solver: ``"normal"`` takes one pass over the rows, and a second if the conditioning calls
             for it. ``"qr"`` always takes three.
@@ -57,15 +61,20 @@ def fit(
     checks.choice("solver", solver, ("normal", "qr"))
     rows = checked_batch(X, y, weights)
     t, refinements = np.size(y) // len(rows.X), 2 if solver == "qr" else 0
-    return solve(None, rows, t, ridge, intercept, jnp.ndim(y) == 1, refinements)[0]
+    task = Task(centred=intercept, n_targets=t, refinements=refinements)
+    return solve(task, None, rows, ridge, penalty_factor, vector=jnp.ndim(y) == 1).model
 
 
-@compiled()
-def joint_moments(X: Rows, y: Targets, *, weights: Weights = None) -> Moments:
+@compiled("between_targets")
+def joint_moments(
+    X: Rows, y: Targets, *, weights: Weights = None, between_targets: bool = True
+) -> Moments:
     """The moments of rows with their targets as the last columns, without joining the arrays.
 
     Args:
         X, y, weights: As in :func:`fit`.
+        between_targets: Whether to keep the targets' products with each other. No regression
+            needs them, and without them time and memory are linear in the targets.
 
     Returns:
         Moments of d + t columns, for :func:`from_moments`.
@@ -73,7 +82,9 @@ def joint_moments(X: Rows, y: Targets, *, weights: Weights = None) -> Moments:
     >>> mv.regression.joint_moments(X[:, :3], X[:, 3]).mean.shape
     (4,)
     """
-    return summarise(checked_batch(X, y, weights))
+    rows = checked_batch(X, y, weights)
+    t = np.size(y) // len(rows.X)
+    return summarise(rows, n_targets=0 if between_targets or t == 1 else t)
 
 
 @staged("n_targets", "intercept")
@@ -82,14 +93,16 @@ def from_moments(
     *,
     n_targets: int | None = None,
     ridge: ArrayLike = 0.0,
+    penalty_factor: ArrayLike | None = None,
     intercept: bool = True,
 ) -> Regression:
     """Regress the last columns of some moments on the others.
 
     Args:
         moments: The result of :func:`joint_moments` or :func:`mvjax.moments.compute`.
-        n_targets: How many columns are targets. By default one is, and results have no target axis.
-        ridge, intercept: As in :func:`fit`.
+        n_targets: How many columns are targets. By default it is the moments' own ``n_targets``;
+            or else one, and results then have no target axis.
+        ridge, penalty_factor, intercept: As in :func:`fit`.
 
     Returns:
         The regression. With no rows to refine against, nearly dependent columns give it
@@ -98,10 +111,13 @@ def from_moments(
     >>> mv.regression.from_moments(mv.moments.compute(X)).coef.shape
     (3,)
     """
-    check_form(moments, classes=False, full=True)
-    t = 1 if n_targets is None else n_targets
+    check_form(moments, classes=False, full=True, regression=True)
+    t = (moments.n_targets or 1) if n_targets is None else n_targets
     checks.whole_number("n_targets", t, 1, len(moments.mean) - 1)
-    return solve(moments, None, t, ridge, intercept, n_targets is None)[0]
+    if moments.n_targets not in (0, t):
+        raise ValueError(f"n_targets is {t}, but the moments are of {moments.n_targets} targets.")
+    task, vector = Task(centred=intercept, n_targets=t), n_targets is None and t == 1
+    return solve(task, moments, None, ridge, penalty_factor, vector=vector).model
 
 
 class HostFit(NamedTuple):
@@ -127,7 +143,7 @@ def fit_on_host(
     rows: HostBatch | None,
     moments: Moments | None,
     n_targets: int,
-    ridges: Iterable[float],
+    ridge: ArrayLike,
     *,
     intercept: bool,
     vector: bool,
@@ -135,11 +151,11 @@ def fit_on_host(
     """The regression for ``rows``, which have n × t targets, for their joint moments, or for both.
 
     Args:
-        ridges: One, or one for each target.
+        ridge: One, or one for each target.
         vector: Whether to drop the axis of a single target.
     """
-    fits = [solve(moments, rows, n_targets, ridge, intercept, vector) for ridge in ridges]
-    model, (_, reread) = join_targets([model for model, _ in fits]), fits[-1]
+    task = Task(centred=intercept, n_targets=n_targets)
+    model, reread, _ = solve(task, moments, rows, ridge, None, vector=vector)
     directions = None
     if rows is None and moments is not None and model.whitener is not None:
         directions = resolved_directions(moments, model.whitener, model.rank)
@@ -147,42 +163,59 @@ def fit_on_host(
 
 
 def solve(
+    task: Task,
     moments: Moments | None,
     rows: Batch | HostBatch | None,
-    n_targets: int,
     ridge: ArrayLike,
-    intercept: bool,
+    penalty_factor: ArrayLike | None,
+    *,
     vector: bool = False,
-    refinements: int = 0,
-) -> tuple[Regression, Bool[Array, ""] | bool]:
-    """The regression for ``rows``, their joint moments, or both; and whether it read them again."""
-    if moments is None and rows is not None and solves_dual(rows):
-        batch = Batch._make(map(as_jit_argument, rows))  # host rows are read in one piece
-        return finished(solve_dual(batch, ridge, intercept), vector=vector), False
-    task = Task(centred=intercept, n_targets=n_targets, refinements=refinements)
-    options = Regularisation(ridge=ridge)
-    options.check_shared()
-    scatters = None if moments is None else with_class_axis(moments)
-    found = estimator.estimate(task, options, rows, scatters)
-    return _of_estimate(found, ridge, intercept, vector), rows is not None and found.doubtful
+) -> Fit:
+    """The regression for ``rows``, for their joint moments, or for both."""
+    if moments is not None:
+        d, dtype = len(moments.mean) - task.n_targets, moments.mean.dtype
+    else:
+        assert rows is not None
+        d, dtype = rows.X.shape[1], working_dtype(rows.X, rows.targets)
+    checks.size_limit("The slopes", (d, task.n_targets), dtype, "Fit fewer targets at a time")
+    ridge, factors = checked_ridge(ridge, task.n_targets), checked_factors(penalty_factor, d, dtype)
+
+    def with_ridge(ridge: ArrayLike, extra: Array | None = None) -> Fit:
+        penalty = Penalty(factors, extra)
+        if moments is None and rows is not None and solves_dual(rows):
+            batch = Batch._make(map(as_jit_argument, rows))  # host rows are read in one piece
+            return solve_dual(batch, ridge, penalty, task.centred, vector)
+        options = Regularisation(ridge=ridge, penalty=penalty)
+        found = estimator.estimate(task, options, rows, moments)
+        return _of_estimate(found, ridge, task.centred, rows is not None, vector)
+
+    if np.ndim(ridge):
+        return fit_own_ridges(with_ridge, checks.real("ridge", ridge).astype(dtype))
+    return with_ridge(ridge)
 
 
-@functools.partial(jax.jit, static_argnames=("intercept", "vector"))
-def _of_estimate(found: Estimate, ridge: ArrayLike, intercept: bool, vector: bool) -> Regression:
-    (moments, layout, _), (structure, fault, _, _, solution) = found.problem, found.factors
+@functools.partial(jax.jit, static_argnames=("intercept", "had_rows", "vector"))
+def _of_estimate(
+    found: Estimate, ridge: ArrayLike, intercept: bool, had_rows: bool, vector: bool
+) -> Fit:
+    (moments, layout, *_), (structure, fault, _, _, solution) = found.problem, found.factors
     assert isinstance(structure, Full)
     assert solution is not None
     model = Regression(
-        **solution._asdict(),
+        coef=solution.coef,
         intercept=solution.level - matmul(layout.centre, solution.coef),
         centre=layout.centre,
+        level=solution.level,
         whitener=structure.whiteners[0],
         rank=structure.ranks[0],
         condition=jnp.fmax(lax.stop_gradient(least_squares.inflation(structure).max()), 1),
         count=moments.count[0],
         weight=moments.weight[0],
+        residual_ss=solution.residual_ss,
+        total_ss=solution.total_ss,
         ridge=jnp.asarray(ridge, layout.centre.dtype),
         has_intercept=intercept,
         fault=fault,
     )
-    return finished(model, vector=vector)
+    model = finished(model, (found.problem.penalty or Penalty()).factors, vector=vector)
+    return Fit(model, found.doubtful & had_rows, solution.blurred)

@@ -1,9 +1,5 @@
 """The record, and prediction."""
 
-import functools
-from collections.abc import Sequence
-
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Real
@@ -26,7 +22,8 @@ class Regression(Record):
         intercept: The prediction at the origin.
         centre: The mean row, about which predictions are made so that offsets cost no digits.
         level: The prediction at ``centre``.
-        whitener: W, with WᵀW the inverse covariance of the rows; None after a dual fit.
+        whitener: W, with WᵀW the inverse covariance of the rows; None after a dual fit,
+            or with a ridge for each target.
         rank: How many directions have variance: the columns, less constant and redundant ones.
         condition: An estimate of the equilibrated normal equations' condition number.
         count: How many rows had a weight other than zero.
@@ -46,7 +43,7 @@ class Regression(Record):
     weight: Float[Array, ""]
     residual_ss: Float[Array, "*t"]
     total_ss: Float[Array, "*t"]
-    ridge: Float[Array, ""]
+    ridge: Float[Array, ""] | Float[Array, "*t"]
     has_intercept: bool = static()
 
 
@@ -79,23 +76,14 @@ def checked_batch(X: Rows, y: Targets, weights: Weights) -> Batch:
     return Batch(X, weights=checks.weights(weights, X), targets=y.reshape(len(X), -1))
 
 
-@functools.partial(jax.jit, static_argnames="vector")
-def finished(model: Regression, *, vector: bool) -> Regression:
+def finished(model: Regression, factors: Array | None, *, vector: bool) -> Regression:
     """Make a faulty model's coefficients NaN, and drop the target axis if ``y`` was a vector."""
+    if factors is not None:
+        model = model.replace(
+            fault=status.first(status.of_options(penalties=[factors]), model.fault)
+        )
     names = "coef", "intercept", "level", "residual_ss", "total_ss"
     fields = {name: status.nan_if_faulty(model.fault, getattr(model, name)) for name in names}
     return model.replace(
         **{name: jnp.squeeze(a, -1) if vector else a for name, a in fields.items()}
     )
-
-
-def join_targets(models: Sequence[Regression]) -> Regression:
-    """One regression that takes target i from ``models[i]``, for targets with their own ridges."""
-    if len(models) == 1:
-        return models[0]
-    own = {
-        name: jnp.stack([getattr(model, name)[..., i] for i, model in enumerate(models)], -1)
-        for name in ("coef", "intercept", "level", "residual_ss")
-    }
-    fault = status.first(*(model.fault for model in models))
-    return finished(models[0].replace(**own, whitener=None, fault=fault), vector=False)

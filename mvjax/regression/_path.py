@@ -18,16 +18,21 @@ from mvjax._core.dtypes import epsilon, working_dtype
 from mvjax._core.records import Record, Struct, static
 from mvjax._core.status import Fault, Status
 from mvjax._core.transforms import differentiate_as
+from mvjax._estimation.problem import Task
 from mvjax._linalg import rank
-from mvjax._linalg.arithmetic import diagonal, einsum, matmul, safe_divide
+from mvjax._linalg.arithmetic import diagonal, einsum, from_diagonal, matmul, safe_divide
 from mvjax._linalg.cholesky import inverse_cholesky
 from mvjax._linalg.lapack import finite_or_zero
-from mvjax._passes.leave_one_out import RidgeFits, left_out_errors
+from mvjax._passes.class_sums import lean_targets
+from mvjax._passes.ridge_errors import RidgeFits, ridge_errors
 from mvjax._rows.batch import Batch
+from mvjax._rows.blocks import map_columns
+from mvjax._rows.config import SMALL
 from mvjax.moments import Moments, about_origin, summarise
-from mvjax.regression._dual import filled_gram, unweighted
-from mvjax.regression._fit import solve
+from mvjax.regression._dual import Unweighted, evenly_penalised, unweighted
+from mvjax.regression._fit import solve, solves_dual
 from mvjax.regression._model import Targets, checked_batch
+from mvjax.regression._ridges import checked_factors
 
 
 class RidgePath(Record):
@@ -51,6 +56,7 @@ def ridge_path(
     ridges: Real[ArrayLike, " r"],
     *,
     weights: Weights = None,
+    penalty_factor: ArrayLike | None = None,
     intercept: bool = True,
 ) -> RidgePath:
     """Fit every one of the positive ``ridges``, from one factorisation and two passes.
@@ -58,7 +64,7 @@ def ridge_path(
     Ridges too small for that, beside nearly dependent columns, take more of each.
 
     Args:
-        X, y, weights, intercept: As in :func:`fit`.
+        X, y, weights, penalty_factor, intercept: As in :func:`fit`.
         ridges: A vector of positive penalties.
 
     Returns:
@@ -71,28 +77,60 @@ def ridge_path(
     rows = checked_batch(X, y, weights)
     if np.ndim(ridges) != 1 or np.size(ridges) == 0:
         raise ValueError(f"ridges must be a vector of one or more; got shape {np.shape(ridges)}.")
-    shape = np.size(ridges), rows.X.shape[1], np.size(y) // len(rows.X)
-    checks.size_limit("The coefficients", shape, working_dtype(rows.X), "Use fewer ridges")
-    problem = _Problem(rows=rows, ridges=jnp.asarray(ridges), intercept=intercept)
-    solutions, doubtful = _solve(problem)
-    if options.current().refine:
-        solutions = refine_if(doubtful, _solve_again, solutions, problem)
-    return _finish(solutions, problem, np.ndim(y) == 1)
+    (n, d), dtype = rows.X.shape, working_dtype(rows.X, rows.targets)
+    shape = np.size(ridges), d, np.size(y) // n
+    checks.size_limit("The coefficients", shape, dtype, "Use fewer ridges, or RidgeCV")
+    factors = checked_factors(penalty_factor, d, dtype)
+    problem = _Problem(rows=rows, ridges=jnp.asarray(ridges), factors=factors, intercept=intercept)
+    return _finish(_solutions(problem), problem, np.ndim(y) == 1)
+
+
+def path_errors(
+    rows: Batch,
+    ridges: ArrayLike,
+    intercept: bool,
+    *,
+    moments: Moments | None = None,
+    held_out: Batch | None = None,
+) -> RidgePath:
+    """A path with its errors alone: on the ``held_out`` rows, or leaving out each of ``rows``.
+
+    Its coefficients are of no features. ``moments`` are those of ``rows``, if they are known.
+    """
+    problem = _Problem(
+        rows=rows,
+        ridges=jnp.asarray(ridges),
+        moments=moments,
+        held_out=held_out,
+        intercept=intercept,
+        keeps_slopes=False,
+    )
+    return _finish(_solutions(problem), problem, False)
 
 
 class _Problem(Struct):
     rows: Batch
     ridges: Float[Array, " r"]
+    factors: Float[Array, " d"] | None = None
+    moments: Moments | None = None
+    held_out: Batch | None = None
     intercept: bool = static()
-
-    @property
-    def is_dual(self) -> bool:
-        n, d = self.rows.X.shape
-        return n < d
+    keeps_slopes: bool = static(default=True)
 
     @property
     def float_ridges(self) -> Float[Array, " r"]:
         return self.ridges.astype(working_dtype(self.rows.X, self.rows.targets))
+
+    def evaluate(self, fits: RidgeFits, left_out: Array | None = None) -> tuple[Array, Array]:
+        """The slopes that are kept, and the mean squared errors, unless ``left_out`` has them."""
+        slopes = fits.slopes()[:, : None if self.keeps_slopes else 0]
+        if self.held_out is not None:
+            errors = ridge_errors(fits.replace(weight=None), self.held_out)
+            return slopes, errors / self.held_out.total_weight(1, errors.dtype)
+        if left_out is not None:
+            return slopes, left_out
+        assert fits.weight is not None
+        return slopes, ridge_errors(fits, self.rows) / fits.weight
 
 
 class _Solutions(NamedTuple):
@@ -102,17 +140,23 @@ class _Solutions(NamedTuple):
     fault: Fault
 
 
+def _solutions(problem: _Problem) -> _Solutions:
+    solutions, doubtful = _solve(problem)
+    if options.current().refine:
+        return refine_if(doubtful, _solve_again, solutions, problem)
+    return solutions
+
+
 @jax.jit
 def _solve(problem: _Problem) -> tuple[_Solutions, Bool[Array, ""]]:
     """All solutions from one eigendecomposition, and whether any ridge is too small for it."""
     ridges = problem.float_ridges
-    moments, coef, errors = (_dual if problem.is_dual else _primal)(
-        problem.rows, ridges, problem.intercept
-    )
+    moments, coef, errors = (_dual if solves_dual(problem.rows) else _primal)(problem)
     fault = status.first(
         moments.fault,
-        status.flag(moments.count < 2, Status.TOO_FEW_ROWS),
+        status.flag(moments.count < (2 if problem.held_out is None else 1), Status.TOO_FEW_ROWS),
         status.flag(~((ridges > 0) & (ridges < jnp.inf)), Status.BAD_PENALTY),
+        status.of_options(penalties=[] if problem.factors is None else [problem.factors]),
     )
     return _Solutions(moments, coef, errors, fault), jnp.isnan(errors).any() & (fault[0] == 0)
 
@@ -120,24 +164,26 @@ def _solve(problem: _Problem) -> tuple[_Solutions, Bool[Array, ""]]:
 @jax.jit
 def _solve_again(first: _Solutions, problem: _Problem) -> _Solutions:
     """Each solution as :func:`fit` would find it, with no digit lost to squaring the rows."""
-    if problem.is_dual:
-        coef, errors = _dual_by_svd(problem.rows, problem.float_ridges, problem.intercept)
+    if solves_dual(problem.rows):
+        coef, errors = _dual_by_svd(problem)
         return first._replace(coef=coef, errors=errors)
 
     def one(ridge: Array) -> tuple[Array, Array, Fault]:
-        t = first.errors.shape[1]
-        model, _ = solve(first.moments, problem.rows, t, ridge, problem.intercept)
+        task = Task(centred=problem.intercept, n_targets=first.errors.shape[1])
+        model = solve(task, first.moments, problem.rows, ridge, problem.factors).model
         assert model.whitener is not None
         fits = RidgeFits(
             basis=model.whitener,
             gains=jnp.ones_like(model.centre)[None],
-            coef=model.coef[None],
+            coef=model.coef,
             centre=model.centre,
             level=model.level,
-            intercept_leverage=jnp.full_like(model.weight, problem.intercept),
             weight=model.weight,
+            has_intercept=problem.intercept,
+            in_basis=False,
         )
-        return model.coef, left_out_errors(fits, problem.rows)[0], model.fault
+        coef, errors = problem.evaluate(fits)
+        return coef[0], errors[0], model.fault
 
     coef, errors, faults = lax.map(jax.checkpoint(one), problem.float_ridges)
     return _Solutions(
@@ -147,11 +193,11 @@ def _solve_again(first: _Solutions, problem: _Problem) -> _Solutions:
 
 @functools.partial(jax.jit, static_argnames="vector")
 def _finish(solutions: _Solutions, problem: _Problem, vector: bool) -> RidgePath:
-    d, mean = solutions.coef.shape[1], solutions.moments.mean * float(problem.intercept)
+    (_, d, t), mean = solutions.coef.shape, solutions.moments.mean * float(problem.intercept)
     cause = Status.ILL_CONDITIONED if options.current().refine else Status.UNRESOLVED
     lost = status.flag(jnp.isnan(solutions.errors), cause)
     fault = status.first(solutions.fault, lost)
-    intercept = mean[None, d:] - einsum("d,rdt->rt", mean[:d], solutions.coef)
+    intercept = mean[None, -t:] - einsum("d,rdt->rt", mean[:d], solutions.coef)
     coef, intercept, errors = (
         status.nan_if_faulty(fault, a[..., 0] if vector else a)
         for a in (solutions.coef, intercept, solutions.errors)
@@ -161,98 +207,127 @@ def _finish(solutions: _Solutions, problem: _Problem, vector: bool) -> RidgePath
     )
 
 
-def _primal(rows: Batch, ridges: Array, intercept: bool) -> tuple[Moments, Array, Array]:
-    d, moments = rows.X.shape[1], summarise(rows)
-    about = moments if intercept else about_origin(moments)
-    second, mean = safe_divide(about.scatter, about.weight), about.mean
+def _primal(problem: _Problem) -> tuple[Moments, Array, Array]:
+    d, rows = problem.rows.X.shape[1], problem.rows
+    moments = problem.moments or summarise(rows, n_targets=lean_targets(rows))
+    about = moments if problem.intercept else about_origin(moments)
+    second = safe_divide(about.scatter[:d], about.weight)
 
-    def evaluate(basis: Array, gains: Array, _: Array, problem: PyTree) -> tuple[Array, Array]:
-        cross, mean, weight, rows = problem
-        coef = einsum("ed,re,et->rdt", basis, gains, matmul(basis, cross))
+    def evaluate(basis: Array, gains: Array, _: Array, given: PyTree) -> tuple[Array, Array]:
+        cross, mean, weight, problem = given
         fits = RidgeFits(
             basis=basis,
             gains=gains,
-            coef=coef,
+            coef=matmul(basis, cross),
             centre=mean[:d],
             level=mean[d:],
-            intercept_leverage=jnp.full_like(weight, intercept),
             weight=weight,
+            has_intercept=problem.intercept,
         )
-        return coef, left_out_errors(fits, rows)
+        return problem.evaluate(fits)
 
-    problem = second[:d, d:], mean, moments.weight, rows
-    coef, errors = _along(evaluate, second[:d, :d], safe_divide(ridges, moments.weight), problem)
+    given = second[:, d:], about.mean, moments.weight, problem
+    penalties = safe_divide(problem.float_ridges, moments.weight)
+    coef, errors = _along(evaluate, second[:, :d], penalties, problem.factors, given)
     return moments, coef, errors
 
 
-def _dual(rows: Batch, ridges: Array, intercept: bool) -> tuple[Moments, Array, Array]:
-    moments, _, root, A, B, ones = unweighted(rows, intercept)
-    gram, size = filled_gram(A, root, ones)
+def _dual(problem: _Problem) -> tuple[Moments, Array, Array]:
+    even, slopes = evenly_penalised(unweighted(problem.rows, problem.intercept), problem.factors)
+    gram, size = even.filled_gram()
 
-    def evaluate(basis: Array, gains: Array, ridges: Array, problem: PyTree) -> tuple[Array, Array]:
+    def evaluate(basis: Array, gains: Array, ridges: Array, given: PyTree) -> tuple[Array, Array]:
         # With G the inverse, residuals are ridge·GB, and 1 − leverage is ridge·diag G: no
         # difference is taken, though the fit all but interpolates.
-        A, B, ones, size, copies, weight = problem
-        dual = einsum("en,re,et->rnt", basis, gains, matmul(basis, B))
-        inverse = matmul(gains, jnp.square(basis)) - jnp.outer(1 / (size + ridges), ones**2)
-        kept = (copies - 1)[None] + ridges[:, None] * inverse
-        left_out = dual * safe_divide(jnp.outer(ridges, copies), kept)[..., None]
-        return einsum("nd,rnt->rdt", A, dual), jnp.square(left_out).sum(1) / weight
+        even, size, problem = given
+        filled = jnp.outer(1 / (size + ridges), jnp.square(even.taken).sum(1))
+        kept = ridges[:, None] * (matmul(gains, jnp.square(basis)) - filled)
+        coef = matmul(basis, even.B)
+        errors = _left_out(even, basis, ridges[:, None] * gains, coef, kept)
+        return problem.evaluate(_dual_fits(even, matmul(basis, even.A), gains, coef), errors)
 
-    problem = A, B, ones, size, jnp.where(root > 1, root**2, 1), moments.weight
-    coef, errors = _along(evaluate, gram, ridges, problem)
-    return moments, coef, errors
+    coef, errors = _along(evaluate, gram, problem.float_ridges, None, (even, size, problem))
+    return even.moments, jax.vmap(slopes)(coef), errors
 
 
-def _dual_by_svd(rows: Batch, ridges: Array, intercept: bool) -> tuple[Array, Array]:
+def _dual_by_svd(problem: _Problem) -> tuple[Array, Array]:
     """The coefficients and errors of :func:`_dual`, from the singular values of the rows."""
-    moments, _, root, A, B, ones = unweighted(rows, intercept)
-    left, values, right = jnp.linalg.svd(finite_or_zero(A), full_matrices=False)
-    values = jnp.where(values > rank.resolution(A) / 2 * values[0], values, 0)
-    gains, turned = 1 / (values[None] ** 2 + ridges[:, None]), matmul(left.T, B)
-    coef = einsum("ed,re,et->rdt", right, values[None] * gains, turned)
-    # Centring took a direction out of the rows, which is no part of their residuals.
-    left -= jnp.outer(ones, matmul(ones, left))
-    unfitted, copies = ridges[:, None] * gains, jnp.where(root > 1, root**2, 1)
-    residuals = einsum("ne,re,et->rnt", left, unfitted, matmul(left.T, B))
-    kept = (copies - 1)[None] + matmul(unfitted, jnp.square(left).T)
-    left_out = residuals * safe_divide(jnp.broadcast_to(copies[None], kept.shape), kept)[..., None]
-    return coef, jnp.square(jnp.where(root[None, :, None] > 0, left_out, 0)).sum(1) / moments.weight
+    even, slopes = evenly_penalised(unweighted(problem.rows, problem.intercept), problem.factors)
+    left, values, right = jnp.linalg.svd(finite_or_zero(even.A), full_matrices=False)
+    values = jnp.where(values > rank.resolution(even.A) / 2 * values[0], values, 0)
+    ridges = problem.float_ridges[:, None]
+    gains = 1 / (values[None] ** 2 + ridges)
+    fits = _dual_fits(even, right, values[None] * gains, matmul(left.T, even.B))
+    # What was taken out of the rows is no part of their residuals.
+    left -= matmul(even.taken, matmul(even.taken.T, left))
+    kept = matmul(ridges * gains, jnp.square(left).T)
+    errors = _left_out(even, left.T, ridges * gains, matmul(left.T, even.B), kept)
+    coef, errors = problem.evaluate(fits, errors)
+    return jax.vmap(slopes)(coef), errors
+
+
+def _dual_fits(even: Unweighted, basis: Array, gains: Array, coef: Array) -> RidgeFits:
+    centre, level = jnp.split(even.mean, [basis.shape[1]])
+    return RidgeFits(basis=basis, gains=gains, coef=coef, centre=centre, level=level)
+
+
+def _left_out(
+    even: Unweighted, basis: Array, gains: Array, coef: Array, kept: Float[Array, "r n"]
+) -> Float[Array, "r t"]:
+    """The mean errors, given the residuals basisᵀ diag(gains) coef, and each 1 − leverage."""
+    copies = jnp.where(even.root > 1, even.root**2, 1)[None]
+    growth = safe_divide(jnp.broadcast_to(copies, kept.shape), copies - 1 + kept)
+    growth = jnp.where(even.root[None] > 0, growth, 0)
+
+    def of_strip(shared: tuple[Array, Array, Array], coef: Array) -> Array:
+        basis, gains, growth = shared
+        residuals = einsum("en,ret->rnt", basis, gains[..., None] * coef[None])
+        return jnp.square(growth[..., None] * residuals).sum(1)
+
+    size = SMALL.strip_columns(kept.size)
+    return map_columns(of_strip, (basis, gains, growth), coef, size) / even.moments.weight
 
 
 def _along(
-    evaluate: Callable[..., PyTree], matrix: Array, penalties: Array, problem: PyTree
+    evaluate: Callable[..., PyTree],
+    matrix: Array,
+    penalties: Array,
+    factors: Array | None,
+    problem: PyTree,
 ) -> PyTree:
-    """``evaluate(basis, gains, ...)``, where (matrix + penalty·I)⁻¹ = basisᵀ diag(gains) basis."""
+    """``evaluate(basis, gains, ...)``: basisᵀ diag(gains) basis inverts each penalised matrix."""
 
-    def whitener(matrix: Array, penalty: Array) -> Array:
-        result = inverse_cholesky(matrix + penalty * jnp.eye(len(matrix), dtype=matrix.dtype))
+    def whitener(matrix: Array, added: Array) -> Array:
+        result = inverse_cholesky(matrix + from_diagonal(added))
         return jnp.where(jnp.isfinite(result).all(), result, 0)
 
-    def together(matrix: Array, penalties: Array, problem: PyTree) -> PyTree:
+    def together(matrix: Array, penalties: Array, factors: Array, problem: PyTree) -> PyTree:
         # Whitening at a middle penalty first keeps the eigenvalues accurate whatever the units.
         middle = jnp.sqrt(penalties.min()) * jnp.sqrt(penalties.max())
-        rough = whitener(matrix, middle)
-        values, axes = jnp.linalg.eigh(matmul(rough, rough.T))
+        rough = whitener(matrix, middle * factors)
+        values, axes = jnp.linalg.eigh(matmul(rough * factors[None], rough.T))
         basis = matmul(axes.T, rough)
         gains = 1 / (1 + (penalties - middle)[:, None] * values[None])
-        variance = diagonal(matrix) + middle
+        variance = diagonal(matrix) + middle * factors
         blur = gains * rank.noise_share(basis, rank.rounding_noise(variance, 0 * variance))[None]
         # The eigenvalues are good to eps of the largest, which tells most far from the middle.
         blur += gains * (epsilon(values) * (1 + jnp.abs(penalties - middle) * values[-1]))[:, None]
-        usable = ((gains > 0) & (values[-1] > 0) & (blur < rank.tolerable_share(blur))).all(
+        usable = ((gains > 0) & (rough[0, 0] > 0) & (blur < rank.tolerable_share(blur))).all(
             1, keepdims=True
         )
         coef, errors = evaluate(basis, jnp.where(usable, gains, 0), penalties, problem)
         return coef, jnp.where(usable, errors, jnp.nan)
 
-    def one_by_one(_: PyTree, matrix: Array, penalties: Array, problem: PyTree) -> PyTree:
+    def one_by_one(
+        _: PyTree, matrix: Array, penalties: Array, factors: Array, problem: PyTree
+    ) -> PyTree:
         # Eigenvectors have no derivative where eigenvalues tie, but each solution does.
         def one(penalty: Array) -> PyTree:
             gains = jnp.ones_like(matrix[:1])
-            result = evaluate(whitener(matrix, penalty), gains, penalty[None], problem)
+            result = evaluate(whitener(matrix, penalty * factors), gains, penalty[None], problem)
             return jax.tree.map(lambda a: a[0], result)
 
         return lax.map(jax.checkpoint(one), penalties)
 
-    return differentiate_as(together, one_by_one)(matrix, penalties, problem)
+    factors = jnp.ones_like(matrix[0]) if factors is None else factors
+    return differentiate_as(together, one_by_one)(matrix, penalties, factors, problem)

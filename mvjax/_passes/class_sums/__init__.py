@@ -1,10 +1,17 @@
 """Weighted sums and products of rows by class: the pass behind every normal model's fit."""
 
 from mvjax._passes.class_sums import xla
-from mvjax._passes.class_sums.definition import Frame, Sums, SumsAbout, reference
+from mvjax._passes.class_sums.definition import (
+    Frame,
+    Sums,
+    SumsAbout,
+    lean_targets,
+    reference,
+    squares_in,
+)
 from mvjax._passes.dispatch import Pass
 from mvjax._passes.mosaic import fitting
 
-__all__ = ["Frame", "Sums", "SumsAbout", "class_sums"]
+__all__ = ["Frame", "Sums", "SumsAbout", "class_sums", "lean_targets", "squares_in"]
 
 class_sums = Pass("class_sums", reference, xla.run, kernels=(fitting.KERNEL,), sums=True)

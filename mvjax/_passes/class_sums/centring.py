@@ -15,11 +15,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mvjax._core import options
 from mvjax._core.dtypes import working_dtype
-from mvjax._linalg.arithmetic import diagonal, safe_divide
+from mvjax._linalg.arithmetic import safe_divide
 from mvjax._passes.class_sums import class_sums, xla
-from mvjax._passes.class_sums.definition import Sums, SumsAbout
+from mvjax._passes.class_sums.definition import Sums, SumsAbout, squares_in
 from mvjax._rows.batch import Batch
-from mvjax._rows.blocks import zeros_like_result
+from mvjax._rows.blocks import map_columns, zeros_like_result
 from mvjax._rows.config import SMALL, are_few
 from mvjax._rows.groups import one_of_label, sum_by_label
 
@@ -37,19 +37,22 @@ class CentredSums(NamedTuple):
         return self.centres + safe_divide(self.sums.first, self.sums.weight)
 
 
-def sums_about_means(batch: Batch, n_classes: int, *, diagonal: bool, pooled: bool) -> CentredSums:
+def sums_about_means(
+    batch: Batch, n_classes: int, *, diagonal: bool, pooled: bool, n_targets: int = 0
+) -> CentredSums:
     """The class sums of ``batch``, about centres near enough to the means to cost no digits.
 
     They are for values only. Derivatives are those of sums about the means, once these are known.
     """
 
     def sums_about(centres: Array, batch: Batch) -> CentredSums:
-        about = SumsAbout(centres=centres, diagonal=diagonal, pooled=pooled)
+        about = SumsAbout(centres=centres, diagonal=diagonal, pooled=pooled, n_targets=n_targets)
         return CentredSums(centres, class_sums(about, batch))
 
-    stride = -(-len(batch.X) // max(1024, 16 * n_classes))
-    if stride == 1 or are_few(batch.X) or not options.current().refine:
-        return sums_about(_class_means(batch, n_classes).means(), batch)
+    stride = -(-len(batch.X) // (128 if n_targets else max(1024, 16 * n_classes)))
+    widest = batch.targets if n_targets and batch.targets is not None else batch.X
+    if stride == 1 or (are_few(batch.X) and are_few(widest)) or not options.current().refine:
+        return sums_about(_means(batch, n_classes, n_targets, sampled=False), batch)
 
     one_pass = jax.jit(sums_about)  # one trace serves the shapes and the loop
 
@@ -63,13 +66,27 @@ def sums_about_means(batch: Batch, n_classes: int, *, diagonal: bool, pooled: bo
         return passes + 1, one_pass(so_far.means(), batch)
 
     sample = jax.tree.map(lambda a: lax.slice_in_dim(a, 0, None, stride), batch)
-    sampled = _class_means(sample, n_classes)
-    # A class that the sample misses starts at the overall mean.
-    means, weight = sampled.means(), sampled.sums.weight
-    overall = (safe_divide(weight, weight.sum())[:, None] * means).sum(0)
-    centres = jnp.where(weight[:, None] > 0, means, overall[None])
+    centres = _means(sample, n_classes, n_targets, sampled=True)
     start = zeros_like_result(one_pass, centres, batch)._replace(centres=centres)
     return lax.while_loop(is_unsettled, recentre, (jnp.int32(0), start))[1]
+
+
+def _means(batch: Batch, k: int, n_targets: int, *, sampled: bool) -> Float[Array, "k d"]:
+    """Each class's mean. One that a sample misses gets the mean of all."""
+    if n_targets:  # in strips, since JAX 0.10 sums 80,000 columns at once a hundred times as slowly
+
+        def of_strip(weights: Array | None, columns: Array) -> Array:
+            return _class_means(Batch(columns, weights=weights), 1).means()
+
+        dtype = working_dtype(batch.X, batch.targets)
+        parts = (a.astype(dtype) for a in (batch.X, batch.targets) if a is not None)
+        return jnp.hstack([map_columns(of_strip, batch.weights, a, 4096) for a in parts])
+    found = _class_means(batch, k)
+    means, weight = found.means(), found.sums.weight
+    if not sampled:
+        return means
+    overall = (safe_divide(weight, weight.sum())[:, None] * means).sum(0)
+    return jnp.where(weight[:, None] > 0, means, overall[None])
 
 
 def _class_means(batch: Batch, k: int) -> CentredSums:
@@ -100,5 +117,5 @@ def _is_off_centre(found: CentredSums, *, is_diagonal: bool, pooled: bool) -> Bo
     centres, sums = found
     shift = safe_divide(sums.first, sums.weight)
     excess = jnp.where(centres + shift == centres, 0, shift * sums.first)
-    squares = sums.second if is_diagonal else diagonal(sums.second)
+    squares = sums.second if is_diagonal else squares_in(sums.second)
     return ((excess.sum(0, keepdims=True) if pooled else excess) > 0.8 * squares).any()

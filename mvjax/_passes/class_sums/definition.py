@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 from mvjax._core.records import Struct, static
 from mvjax._linalg.arithmetic import diagonal, einsum, matmul
 from mvjax._rows.batch import Batch
+from mvjax._rows.staging import HostBatch
 
 
 class Frame(Struct):
@@ -28,12 +29,15 @@ class SumsAbout(Struct):
         centres: The point that each class's rows are measured from.
         diagonal: Whether to sum squares alone, and no cross products.
         pooled: Whether to add the classes' products together.
+        n_targets: How many targets there are, if their products with each other are left out. The
+            products then have a row for each feature, and a last one of every column's squares.
     """
 
     centres: Float[Array, "k d"]
     frame: Frame | None = None
     diagonal: bool = static(default=False)
     pooled: bool = static(default=False)
+    n_targets: int = static(default=0)
 
 
 class Sums(NamedTuple):
@@ -47,6 +51,17 @@ class Sums(NamedTuple):
     weight: Float[Array, " k"]
     first: Float[Array, "k d"]
     second: Float[Array, "#k d d"] | Float[Array, "#k d"]
+
+
+def squares_in(products: Float[Array, "*k rows d"]) -> Float[Array, "*k d"]:
+    """Each column's product with itself, whether or not those of pairs of targets are left out."""
+    return diagonal(products) if products.shape[-2] == products.shape[-1] else products[..., -1, :]
+
+
+def lean_targets(batch: Batch | HostBatch) -> int:
+    """The ``n_targets`` for a regression: 0 if they are so few that one product in all is best."""
+    t = 0 if batch.targets is None else batch.targets.shape[1]
+    return t if t > 16 else 0
 
 
 def reference(about: SumsAbout, batch: Batch) -> Sums:
@@ -63,4 +78,6 @@ def reference(about: SumsAbout, batch: Batch) -> Sums:
     second = einsum("nk,knd,kne->kde", w, z, z)
     second = second.sum(0, keepdims=True) if about.pooled else second
     second = diagonal(second) if about.diagonal else second
+    if about.n_targets:
+        second = jnp.concatenate([second[:, : -about.n_targets], diagonal(second)[:, None]], 1)
     return Sums((w != 0).sum(0, dtype=u.dtype), w.sum(0), einsum("nk,knd->kd", w, u), second)

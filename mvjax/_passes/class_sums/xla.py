@@ -12,11 +12,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from mvjax._core.transforms import differentiate_as
-from mvjax._linalg.arithmetic import einsum, matmul
+from mvjax._linalg.arithmetic import diagonal, einsum, matmul
 from mvjax._passes.class_sums.definition import Frame, Sums, SumsAbout
 from mvjax._rows import groups
 from mvjax._rows.batch import Batch
-from mvjax._rows.blocks import each_class, sum_blocks
+from mvjax._rows.blocks import each_class, map_columns, sum_blocks
 from mvjax._rows.config import XlaConfig
 
 Block = Float[Array, "n d"]
@@ -30,7 +30,7 @@ def run(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
         k, d = about.centres.shape
         size = max(config.block_rows(max(k, d)), 8 * k * _has_one_matrix(about))
         return sum_blocks(functools.partial(sum_soft_block, config=config), about, batch, size)
-    sum_block = functools.partial(_sum_block, config=config)
+    sum_block = functools.partial(_sum_lean_block if about.n_targets else _sum_block, config=config)
     return sum_blocks(sum_block, about, batch, _block_rows(about, config))
 
 
@@ -151,6 +151,36 @@ def _sum_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     return Sums(count, count if w is None else by_class(w), first, second)
 
 
+def _sum_lean_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
+    """The sums of one class with many targets: the features' own, then a strip at a time."""
+    features, frame = batch._replace(targets=None), about.frame
+    (x,) = columns(features, about.centres.dtype)
+    centre, levels = jnp.split(about.centres, [x.shape[1]], 1)
+    alone = SumsAbout(centres=centre, frame=frame and frame.replace(coef=None))
+    sums = _sum_block(alone, features, config)
+
+    def of_strip(rows: PyTree, strip: PyTree) -> tuple[Array, Array]:
+        (u, transposed, w), (targets, level, coef) = rows, strip
+        (v,) = columns(Batch(targets, weights=None if batch.weights is None else w), x.dtype)
+        v = config.barrier(v - level)
+        residuals = v if coef is None else config.barrier(v - matmul(u, coef))
+        first, squares = ((w[:, None] * a).sum(0, keepdims=True) for a in (v, residuals**2))
+        cross = groups.outer_sum_of_transposed(transposed, residuals, config)
+        return first, jnp.concatenate([cross, squares])[None]
+
+    u, w = x - centre, batch.weights_or_ones(x.dtype)
+    (z,) = _turned([u], alone.frame and alone.frame.replace(bases=alone.frame.bases[0]))
+    rows, strips = (
+        (u, config.barrier((w[:, None] * z).T), w),
+        (batch.targets, levels, frame and frame.coef),
+    )
+    first, second = map_columns(of_strip, rows, strips, config.strip_columns(len(x)))
+    own = jnp.concatenate([sums.second, diagonal(sums.second)[:, None]], 1)
+    return sums._replace(
+        first=jnp.concatenate([sums.first, first], 1), second=jnp.concatenate([own, second], 2)
+    )
+
+
 def _sum_soft_pooled(
     about: SumsAbout, batch: Batch, w: Float[Array, "n k"], config: XlaConfig
 ) -> Sums:
@@ -264,6 +294,8 @@ def _is_worth_sorting(about: SumsAbout) -> bool:
 
 def _block_rows(about: SumsAbout, config: XlaConfig) -> int:
     k, d = about.centres.shape
+    if about.n_targets:  # fewer rows would be outweighed by their products with the targets
+        return max(config.block_rows(d), 2048, d - about.n_targets)
     if _is_worth_sorting(about):
         two_tiles_a_class = 2 * k * max(d, 64)
         return max(2 * config.block_rows(in_turn=d, at_once=4 * d), two_tiles_a_class)

@@ -38,7 +38,7 @@ def supports(about: SumsAbout, batch: Batch) -> bool:
     n, (k, columns) = batch.X.shape[0], about.centres.shape
     return (
         about.frame is None
-        and not about.diagonal
+        and not (about.diagonal or about.n_targets)
         and not batch.is_soft
         and batch.X.dtype == about.centres.dtype == jnp.float32
         and not jax.export.is_symbolic_dim(n)

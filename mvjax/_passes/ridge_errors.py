@@ -1,0 +1,83 @@
+"""The squared errors of several ridge solutions: on new rows, or leaving out each of their own."""
+
+import functools
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mvjax._core.records import Struct, static
+from mvjax._linalg.arithmetic import einsum, matmul
+from mvjax._passes.dispatch import Pass
+from mvjax._rows.batch import Batch
+from mvjax._rows.blocks import map_columns, sum_blocks
+from mvjax._rows.config import XlaConfig
+
+
+class RidgeFits(Struct):
+    """Ridge solutions, whose slopes are basisᵀ diag(gains) coef for each row of ``gains``.
+
+    Attributes:
+        centre, level: The mean row and the mean targets, or zeros without an intercept.
+        weight: The sum of the weights behind the fit, if each row is to be left out of it. The
+            penalised covariances then have the inverses basisᵀ diag(gains) basis.
+        in_basis: If False, there is one solution, and ``coef`` holds its slopes as they are.
+    """
+
+    basis: Float[Array, "e d"]
+    gains: Float[Array, "r e"]
+    coef: Float[Array, "e t"]
+    centre: Float[Array, " d"]
+    level: Float[Array, " t"]
+    weight: Float[Array, ""] | None = None
+    has_intercept: bool = static(default=True)
+    in_basis: bool = static(default=True)
+
+    def slopes(self) -> Float[Array, "r d t"]:
+        """The slopes of each solution."""
+        if not self.in_basis:
+            return self.coef[None]
+        return einsum("ed,ret->rdt", self.basis, self.gains[..., None] * self.coef[None])
+
+
+def _reference(fits: RidgeFits, batch: Batch) -> Float[Array, "r t"]:
+    """Σ w·error² for each fit and target. Left out, an error is a residual over 1 − leverage."""
+    u, targets, weights = _prepared(fits, batch)
+    predictions = einsum("nd,rdt->rnt", u, fits.slopes())
+    return (weights[..., None] * jnp.square((targets - fits.level[None])[None] - predictions)).sum(
+        1
+    )
+
+
+def _prepared(fits: RidgeFits, batch: Batch) -> tuple[Array, Array, Float[Array, "r n"]]:
+    """The centred rows, the targets, and the weight of each squared residual under each fit."""
+    batch, dtype = batch.zero_unweighted_extremes(), fits.coef.dtype
+    assert batch.targets is not None
+    u, w = batch.X.astype(dtype) - fits.centre[None], batch.weights_or_ones(dtype)[None]
+    if fits.weight is None:
+        return u, batch.targets.astype(dtype), jnp.repeat(w, len(fits.gains), 0)
+    squared = matmul(fits.gains, jnp.square(matmul(u, fits.basis.T)).T)
+    leverage = jnp.where(w < 1, w, 1) * (squared + float(fits.has_intercept)) / fits.weight
+    return u, batch.targets.astype(dtype), w / jnp.square(1 - leverage)
+
+
+def _of_block(fits: RidgeFits, batch: Batch, config: XlaConfig) -> Float[Array, "r t"]:
+    def of_strip(rows: tuple[Array, ...], strip: tuple[Array, ...]) -> Array:
+        (u, gains, weights), (targets, level, coef) = rows, strip
+        each = config.barrier(gains.T[..., None] * coef[:, None])
+        predictions = config.barrier(einsum("ne,ert->nrt", u, each))
+        errors = (targets - level[None])[:, None] - predictions
+        return (weights.T[..., None] * jnp.square(errors)).sum(0)
+
+    u, targets, weights = _prepared(fits, batch)
+    rows = matmul(u, fits.basis.T) if fits.in_basis else u, fits.gains, weights
+    size = config.strip_columns(weights.size)
+    return map_columns(of_strip, rows, (targets, fits.level, fits.coef), size)
+
+
+def _xla(fits: RidgeFits, batch: Batch, config: XlaConfig) -> Float[Array, "r t"]:
+    (r, e), t = fits.gains.shape, len(fits.level)
+    size = max(config.block_rows(max(e, r * t)), 512)
+    return sum_blocks(functools.partial(_of_block, config=config), fits, batch, size)
+
+
+ridge_errors = Pass("ridge_errors", _reference, _xla, sums=True)
