@@ -86,6 +86,7 @@ def environment() -> str:
         "scipy",
         "scikit-learn",
         "scikit-learn-intelex",
+        "himalaya",
         "torch",
         "cupy",
         "cuml",

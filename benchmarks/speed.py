@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import methods, peers, plain, scale, shapes, training
+from benchmarks import methods, peers, plain, scale, shapes, targets, training
 from benchmarks.harness import (
     DOCS,
     TURNS,
@@ -178,6 +178,7 @@ def main() -> None:
         "small": methods.small_problems,
         "latency": methods.latency,
         "methods": methods.methods,
+        "targets": targets.many_targets,
         "mixtures": methods.mixtures,
         "growth": scale.growth,
         "gradients": scale.gradients,
