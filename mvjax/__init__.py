@@ -17,6 +17,7 @@ from mvjax import (
 )
 from mvjax._core.options import explain, options
 from mvjax._core.status import Status, check
+from mvjax._passes.per_group import per_group
 from mvjax._save import load, save
 from mvjax.moments import correlation, covariance
 
@@ -35,6 +36,7 @@ __all__ = [
     "mixture",
     "moments",
     "options",
+    "per_group",
     "regression",
     "save",
     "shrinkage",

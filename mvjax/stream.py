@@ -40,8 +40,8 @@ def reduce(
     """Summarise every batch of ``source`` and merge the results, in bounded memory.
 
     Args:
-        summarise: ``moments.compute``, ``moments.by_class``, ``regression.joint_moments`` or
-            ``discrete.count``. It is called as ``summarise(*batch, weights=..., **options)``.
+        summarise: ``moments.compute``, ``by_class`` or ``by_group``, ``regression.joint_moments``
+            or ``discrete.count``. It is called as ``summarise(*batch, weights=..., **options)``.
         source: One batch, or any iterable of them. A batch is an array or a memory map ``X`` of
             any length, or a tuple ``(X, y)``, in which ``y`` may be n × k memberships. Within
             an iterable, a list ``[X, y]`` is a tuple too. Any axes of ``X`` before its rows are

@@ -64,6 +64,18 @@ def on_shards(
     )(operands, rows)
 
 
+def on_every_device(arrays: Operands) -> Operands:
+    """``arrays``, whole on each device of their mesh, for work that picks rows from anywhere."""
+
+    def whole(array: jax.Array) -> jax.Array:
+        sharding = jax.typeof(array).sharding
+        if not any(sharding.spec):
+            return array
+        return jax.sharding.reshard(array, NamedSharding(sharding.mesh, PartitionSpec()))
+
+    return jax.tree.map(whole, arrays)
+
+
 def _merge_stack(merge: Callable[[Result, Result], Result], stack: Result) -> Result:
     """Merge along the leading axis of a pytree."""
     head, rest = jax.tree.map(lambda a: a[0], stack), jax.tree.map(lambda a: a[1:], stack)

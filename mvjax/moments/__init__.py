@@ -11,17 +11,21 @@ from mvjax.moments._algebra import merge, scale, total
 from mvjax.moments._record import Moments
 from mvjax.moments._rows import by_class, compute
 from mvjax.moments._selection import of_class, resize, select
+from mvjax.moments._stacks import by_group, rolling, running
 from mvjax.moments._statistics import from_statistics
 from mvjax.moments._subtraction import subtract
 
 __all__ = [
     "Moments",
     "by_class",
+    "by_group",
     "compute",
     "from_statistics",
     "merge",
     "of_class",
     "resize",
+    "rolling",
+    "running",
     "scale",
     "select",
     "subtract",

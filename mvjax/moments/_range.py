@@ -6,6 +6,7 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from mvjax._core import options, status
+from mvjax._core.dtypes import epsilon
 from mvjax._core.status import Checks, Fault, Status
 from mvjax._core.transforms import worst_case
 from mvjax._rows.batch import Batch
@@ -39,18 +40,29 @@ def of_merged(a: Fault, b: Fault, weight: Array, count: Array) -> Fault:
     return status.first(*others, unless_small(a, ~still_small), unless_small(b, ~still_small))
 
 
+def may_lose_integers(given: jnp.dtype, weight: Array, mean: Array, squares: Array) -> Array:
+    """Whether the ``given`` type is of integers, and each column's spread too fine for floats."""
+    if not _outgrows(given, mean.dtype):
+        return jnp.zeros_like(mean, bool)
+    spacing = jnp.abs(mean) * epsilon(mean)
+    return (spacing >= 2) & (squares < weight[..., None] * (_SPACINGS * spacing) ** 2)
+
+
+def _outgrows(given: jnp.dtype, floats: jnp.dtype) -> bool:
+    return given.kind in "iu" and 8 * given.itemsize > jnp.finfo(floats).nmant
+
+
 def of_integers(batch: Batch, moments: Moments) -> Checks:
     """Check that no column of integers loses its variation within a class in becoming floats."""
-    info, (k, d) = jnp.finfo(moments.mean.dtype), moments.mean.shape
+    k, d = moments.mean.shape
     found: list[Checks] = []
     for start, values in (0, batch.X), (batch.X.shape[1], batch.targets):
-        if values is None or values.dtype.kind not in "iu" or 8 * values.itemsize <= info.nmant:
+        if values is None or not _outgrows(values.dtype, moments.mean.dtype):
             continue
         columns = slice(start, start + values.shape[1])
-        spacing = jnp.abs(moments.mean[:, columns]) * float(info.eps)
         weight = moments.weight.sum(keepdims=True) if moments.pooled else moments.weight
         squares = diagonal_of(moments).scatter[:, columns]
-        at_risk = (spacing >= 2) & (squares < weight[:, None] * (_SPACINGS * spacing) ** 2)
+        at_risk = may_lose_integers(values.dtype, weight, moments.mean[:, columns], squares)
 
         def varying(at_risk: Array, values: Array = values) -> Array:
             labels = (
