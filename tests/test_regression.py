@@ -13,8 +13,8 @@ from support import IRIS, WEIGHTS, blobs, close, repeated
 
 import mvjax as mv
 from mvjax import regression
+from mvjax._estimation import tails
 from mvjax.estimators import LinearRegression
-from mvjax.regression import _student
 
 X, y = blobs()[0], IRIS[:, 0] + blobs()[0] @ [1, -2, 0.5, 0]
 WIDE = np.random.default_rng(0).standard_normal((12, 32))
@@ -148,8 +148,8 @@ def test_inference_that_does_not_hold_is_refused(options, message):
 def test_students_t(dtype, tol):
     t, levels = np.array([0, 1e-3, 0.5, 2, 8], dtype), np.array([0.01, 0.5, 0.95, 0.999], dtype)
     p, critical = (
-        jax.jit(_student.two_sided_p),
-        jax.jit(jax.vmap(_student.critical_value, (0, None))),
+        jax.jit(tails.two_sided_p),
+        jax.jit(jax.vmap(tails.critical_value, (0, None))),
     )
     for freedom in np.array([1, 2.5, 30, 1e7], dtype):
         exact_t = stats.t(float(freedom))

@@ -10,7 +10,7 @@ from mvjax.gaussian._distances import frechet, kl
 from mvjax.gaussian._factors import from_cholesky, from_precision
 from mvjax.gaussian._model import fit, from_covariance, from_moments
 from mvjax.gaussian._record import Gaussian
-from mvjax.gaussian._scores import ellipse, logpdf, mahalanobis_sq, sample, whiten
+from mvjax.gaussian._scores import ellipse, logpdf, mahalanobis_sq, sample, tail_probability, whiten
 
 __all__ = [
     "Gaussian",
@@ -28,6 +28,7 @@ __all__ = [
     "marginal",
     "project",
     "sample",
+    "tail_probability",
     "whiten",
 ]
 

@@ -12,6 +12,7 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Points, Policy
 from mvjax._core.compiled import compiled
 from mvjax._estimation.scoring import score_classes
+from mvjax._estimation.tails import beyond_ratio
 from mvjax._linalg.arithmetic import from_diagonal, matmul
 from mvjax._linalg.cholesky import invert
 from mvjax._linalg.lapack import finite_or_zero
@@ -58,6 +59,41 @@ def mahalanobis_sq(g: Gaussian, X: Points, *, missing: Policy = "error") -> Floa
     4.0
     """
     return _score(g, X, "distances", missing)
+
+
+@compiled()
+def tail_probability(
+    g: Gaussian, X: Points, *, n_fitted: ArrayLike | None = None, ddof: ArrayLike = 0
+) -> Float[Array, "*n"]:
+    """The chance that a new normal row lies farther out than each point, by Mahalanobis distance.
+
+    An alarm that sounds when this is under α is false for a share α of rows, if they are normal.
+
+    Args:
+        g: The normal. A singular one counts only the directions that have variance.
+        X: Points of d features, with any leading axes.
+        n_fitted: How many rows ``g`` was fitted to, with no shrinkage or ridge. The chance is then
+            exact, by the F distribution, for rows that were not among those. Without it, ``g`` is
+            taken as the truth, and χ² raises too many alarms unless the rows far outnumber d.
+        ddof: The ``ddof`` of that fit.
+
+    Returns:
+        A probability for each point; NaN for one that is not finite, or if ``n_fitted`` is no more
+        than the rank of ``g``.
+
+    >>> g, point = mv.gaussian.fit(X[:10]), X[14]
+    >>> f"{mv.gaussian.tail_probability(g, point, n_fitted=10):.2f}"
+    '0.03'
+    """
+    squared = mahalanobis_sq(g, X)
+    least, rank = float(jnp.finfo(squared.dtype).tiny) ** 0.5, g.rank.astype(squared.dtype)
+    squared = jnp.where(squared < least, least, squared)  # logarithms need more than zero
+    if n_fitted is None:
+        return jax.scipy.special.gammaincc(rank / 2, squared / 2)
+    n, ddof = checks.scalars(squared, n_fitted=n_fitted, ddof=ddof)
+    ratio = squared / (n - ddof) * (n / (n + 1))
+    tail = beyond_ratio(ratio, rank, jnp.where(n > rank, n - rank, jnp.nan), len(g.mean))
+    return jnp.where(tail > 1, 1, tail)
 
 
 @compiled()

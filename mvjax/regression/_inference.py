@@ -19,9 +19,9 @@ from mvjax._core.checks import Points, Weights
 from mvjax._core.compiled import compiled
 from mvjax._core.records import Record, static
 from mvjax._core.status import Fault, Status
+from mvjax._estimation import tails
 from mvjax._linalg.arithmetic import matmul, safe_sqrt
 from mvjax._passes.affine import Affine, affine
-from mvjax.regression import _student
 from mvjax.regression._model import Regression, predict
 
 Weighting = Literal["frequency", "precision"]
@@ -120,7 +120,7 @@ def summary(
         coef=coef,
         stderr=stderr,
         t=coef / stderr,
-        p=_student.two_sided_p(coef / stderr, freedom),
+        p=tails.two_sided_p(coef / stderr, freedom),
         sigma=safe_sqrt(variance),
         r2=1 - unexplained,
         adjusted_r2=1 - unexplained * (freedom + model.rank.astype(freedom.dtype)) / freedom,
@@ -192,7 +192,7 @@ def interval(
     if kind == "prediction":
         variance_factor += 1 if weights is None else 1 / weights.astype(fit.dtype)
     (level,) = checks.scalars(freedom, level=level)
-    half_width = (_student.critical_value(level, freedom) * safe_sqrt(variance)).astype(fit.dtype)
+    half_width = (tails.critical_value(level, freedom) * safe_sqrt(variance)).astype(fit.dtype)
     half = jnp.outer(safe_sqrt(variance_factor), half_width).reshape(fit.shape)
     return Interval(fit, fit - half, fit + half)
 
