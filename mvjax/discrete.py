@@ -70,7 +70,7 @@ class Discrete(Record):
     binary: bool = static()
 
 
-@compiled("n_classes")
+@compiled("n_classes", "missing")
 def fit_bernoulli(
     X: Rows,
     y: Labels,
@@ -79,6 +79,7 @@ def fit_bernoulli(
     alpha: Real[ArrayLike, "#d"] = 1.0,
     weights: Weights = None,
     priors: PerClass | None = None,
+    missing: Policy = "error",
 ) -> Discrete:
     """Fit naive Bayes to binary features: pₖⱼ = (ones + alpha) / (rows + 2·alpha).
 
@@ -89,6 +90,8 @@ def fit_bernoulli(
         alpha: What is added to every count: one number, or one for each feature.
         weights: How many copies of each row there are; by default one.
         priors: Class probabilities; by default each class's share of the weight.
+        missing: With ``"marginalize"``, a NaN counts toward nothing in its feature. Its row still
+            counts in the others, and in the priors.
 
     Returns:
         The classifier. If it cannot be fitted, its ``status`` says why and it scores NaN.
@@ -96,10 +99,11 @@ def fit_bernoulli(
     >>> mv.discrete.fit_bernoulli(X > 3, y, 3).log_probabilities.shape
     (3, 8)
     """
-    return from_counts(count(X, y, n_classes, weights=weights), alpha=alpha, priors=priors)
+    counts = count(X, y, n_classes, weights=weights, missing=missing)
+    return from_counts(counts, alpha=alpha, priors=priors)
 
 
-@compiled("n_classes", "n_categories")
+@compiled("n_classes", "n_categories", "missing")
 def fit_categorical(
     X: Rows,
     y: Labels,
@@ -109,6 +113,7 @@ def fit_categorical(
     alpha: Real[ArrayLike, "#d"] = 1.0,
     weights: Weights = None,
     priors: PerClass | None = None,
+    missing: Policy = "error",
 ) -> Discrete:
     """Fit naive Bayes to categorical features.
 
@@ -120,6 +125,8 @@ def fit_categorical(
         alpha: What is added to every count: one number, or one for each feature.
         weights: How many copies of each row there are; by default one.
         priors: Class probabilities; by default each class's share of the weight.
+        missing: With ``"marginalize"``, a NaN counts toward nothing in its feature. Its row still
+            counts in the others, and in the priors.
 
     Returns:
         The classifier. If it cannot be fitted, its ``status`` says why and it scores NaN.
@@ -127,11 +134,11 @@ def fit_categorical(
     >>> mv.discrete.fit_categorical(X.astype(int), y, 3, 8).log_probabilities.shape
     (3, 32)
     """
-    counts = count(X, y, n_classes, n_categories, weights=weights)
+    counts = count(X, y, n_classes, n_categories, weights=weights, missing=missing)
     return from_counts(counts, alpha=alpha, priors=priors)
 
 
-@compiled("n_classes", "n_categories")
+@compiled("n_classes", "n_categories", "missing")
 def count(
     X: Rows,
     y: Labels,
@@ -139,11 +146,12 @@ def count(
     n_categories: int | Sequence[int] | None = None,
     *,
     weights: Weights = None,
+    missing: Policy = "error",
 ) -> Counts:
     """Count categories by class, in one pass.
 
     Args:
-        X, y, n_classes, weights: As in :func:`fit_categorical`.
+        X, y, n_classes, weights, missing: As in :func:`fit_categorical`.
         n_categories: One number, or one for each feature. Without it, features are binary.
 
     Returns:
@@ -154,6 +162,7 @@ def count(
     """
     rows = Batch.checked(X, y, weights)
     checks.whole_number("n_classes", n_classes, 1)
+    checks.choice("missing", missing, checks.POLICIES)
     binary, d = n_categories is None, rows.X.shape[1]
     given = 2 if n_categories is None else n_categories
     sizes = tuple(given) if isinstance(given, Sequence) else (given,) * d
@@ -166,7 +175,7 @@ def count(
         "The table of counts", (n_classes, sum(sizes)), dtype, "Number categories from 0"
     )
 
-    layout = TableLayout(n_classes=n_classes, n_categories=sizes, binary=binary)
+    layout = TableLayout(n_classes=n_classes, n_categories=sizes, binary=binary, missing=missing)
     weight, table, strays = count_categories(layout, rows)
     fault = status.first(
         rows.value_checks(n_classes),
@@ -243,8 +252,10 @@ def from_counts(
         raise ValueError(f"alpha must be a number, or one for each of {d} features.")
     feature = np.repeat(np.arange(d), counts.n_categories)
     alpha = jnp.broadcast_to(jnp.asarray(alpha, dtype), d)
-    totals = counts.weight[:, None] + (alpha * np.array(counts.n_categories, dtype))[None]
+    seen = jax.ops.segment_sum(counts.table.T, feature, d, indices_are_sorted=True).T
+    totals = seen + (alpha * np.array(counts.n_categories, dtype))[None]
     priors, bad_priors = priors_of(counts.weight, priors)
+    never_seen = (totals == 0) & (counts.weight[:, None] > 0)
     return Discrete(
         log_probabilities=safe_log(
             safe_divide(counts.table + alpha[feature][None], totals[:, feature])
@@ -252,7 +263,12 @@ def from_counts(
         priors=priors,
         n_categories=counts.n_categories,
         binary=counts.binary,
-        fault=status.first(counts.fault, status.of_options(penalties=[alpha]), bad_priors),
+        fault=status.first(
+            counts.fault,
+            status.of_options(penalties=[alpha]),
+            bad_priors,
+            status.flag_column(never_seen, Status.TOO_FEW_ROWS, by_class=True),
+        ),
     )
 
 
@@ -349,14 +365,16 @@ def _score(model: Discrete, X: Points, output: Output, missing: Policy, unknown:
     checks.choice("missing", missing, checks.POLICIES)
     checks.choice("unknown", unknown, checks.POLICIES)
     layout = TableLayout(
-        n_classes=len(model.priors), n_categories=model.n_categories, binary=model.binary
+        n_classes=len(model.priors),
+        n_categories=model.n_categories,
+        binary=model.binary,
+        missing=missing,
     )
     lookup = Lookup(
         layout=layout,
         table=model.log_probabilities,
         offsets=status.nan_if_faulty(model.fault, safe_log(model.priors)),
         output=output,
-        missing=missing,
         unknown=unknown,
     )
     return look_up.at_points(lookup, X)

@@ -1,7 +1,9 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from sklearn import naive_bayes
-from support import SPECIES, WEIGHTS, close
+from support import SPECIES, WEIGHTS, close, with_gaps
 
 import mvjax as mv
 from mvjax import discrete, estimators
@@ -57,3 +59,33 @@ def test_counts_grow_as_new_categories_arrive():
 def test_a_row_that_every_class_rules_out():
     model = discrete.fit_bernoulli([[1, 0], [0, 1]], [0, 1], 2, alpha=0.0)
     assert discrete.predict(model, [[1, 1], [0, 1]]).tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_a_gap_counts_toward_nothing_in_its_feature(binary):
+    X, options = with_gaps(CODES % 2 if binary else CODES), {"missing": "marginalize"}
+    expected = np.log(np.bincount(SPECIES, WEIGHTS) / WEIGHTS.sum()) + np.zeros((150, 1))
+    for column in X.T:
+        seen = ~np.isnan(column)
+        alone = naive_bayes.CategoricalNB().fit(column[seen, None], SPECIES[seen], WEIGHTS[seen])
+        expected[seen] += alone.feature_log_prob_[0].T[column[seen].astype(int)]
+    sizes = None if binary else SIZES
+    counts = discrete.count(X, SPECIES, 3, sizes, weights=WEIGHTS, **options)
+    close(discrete.scores(discrete.from_counts(counts), X, **options), expected)
+    fit = (
+        discrete.fit_bernoulli if binary else partial(discrete.fit_categorical, n_categories=SIZES)
+    )
+    model = fit(X, np.eye(3)[SPECIES], 3, weights=WEIGHTS, **options)
+    close(discrete.scores(model, X, **options), expected)
+    wrapper = estimators.BernoulliNB if binary else estimators.CategoricalNB
+    close(wrapper(**options).fit(X, SPECIES, WEIGHTS).predict_joint_log_proba(X), expected)
+    with pytest.raises(ValueError, match="missing='marginalize'"):
+        wrapper().fit(X, SPECIES, WEIGHTS)
+
+
+def test_a_feature_that_a_class_never_shows_needs_alpha():
+    X = np.where((SPECIES[:, None] == 1) & (np.arange(4) == 2), np.nan, CODES)
+    counts = discrete.count(X, SPECIES, 3, SIZES, weights=WEIGHTS, missing="marginalize")
+    close(discrete.from_counts(counts).log_probabilities[1, 7:10], np.log([1 / 3] * 3))
+    with pytest.raises(ValueError, match=r"class 1 \(column 2\)"):
+        mv.check(discrete.from_counts(counts, alpha=0.0))

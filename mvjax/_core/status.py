@@ -110,7 +110,7 @@ _MESSAGES = {
     Status.BAD_CATEGORY: (
         "A value is negative, out of range, NaN or infinity{column}. Binary features lie in "
         "[0, 1], and categories are whole numbers in [0, n_categories). "
-        "Recode it, or raise n_categories."
+        "Recode it, raise n_categories, or for NaN use missing='marginalize'."
     ),
     Status.BAD_PRIORS: (
         "priors must be finite and non-negative, and give some weight to a class that has rows."
@@ -121,8 +121,8 @@ _MESSAGES = {
         "path's ridges positive."
     ),
     Status.TOO_FEW_ROWS: (
-        "There are too few rows{label}: the weights are all zero, or sum to no more than ddof "
-        "takes away. Add rows, scale the weights up, or use ddof=0."
+        "There are too few rows{label}{column}: the weights are all zero, or sum to no more than "
+        "ddof takes away. Add rows, scale the weights up, or use ddof=0."
     ),
     Status.SINGULAR: (
         "The covariance is singular at this precision{column}. Drop constant and redundant "

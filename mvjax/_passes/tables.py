@@ -31,6 +31,7 @@ class TableLayout(Struct):
     n_classes: int = static()
     n_categories: tuple[int, ...] = static()
     binary: bool = static()
+    missing: Policy = static(default="error")  # whether a NaN fails its row, or is left out
 
     @property
     def width(self) -> int:
@@ -43,6 +44,10 @@ class TableLayout(Struct):
             return (x >= 0) & (x <= 1)
         code, sizes = x.astype(jnp.int32), np.array(self.n_categories, np.int32)[None]
         return (code >= 0) & (code < sizes) & (code.astype(x.dtype) == x)
+
+    def is_gap(self, x: Array) -> Bool[Array, "n d"]:
+        """Whether each entry is a NaN that is to be left out."""
+        return jnp.isnan(x) & (self.missing == "marginalize")
 
     def columns(self, x: Array) -> Int[Array, "n d"]:
         """Each categorical entry's column, or one past the end if it has none."""
@@ -73,14 +78,13 @@ class Lookup(Struct):
     """Class k scores a row as offsets[k], plus the table's entries for the row's values.
 
     Attributes:
-        missing, unknown: Whether a NaN, or a value with no column, fails its row or is left out.
+        unknown: Whether a number with no column fails its row, or is left out.
     """
 
     layout: TableLayout
     table: Float[Array, "k columns"]
     offsets: Float[Array, " k"]
     output: Output = static()
-    missing: Policy = static()
     unknown: Policy = static()
 
 
@@ -135,7 +139,7 @@ def _count_soft_block(layout: TableLayout, batch: Batch, config: XlaConfig) -> T
 
 
 def _count_strays(layout: TableLayout, x: Array, w: Array) -> Float[Array, " d"]:
-    return (~layout.is_known(x) & (w != 0)[:, None]).astype(w.dtype).sum(0)
+    return (~(layout.is_known(x) | layout.is_gap(x)) & (w != 0)[:, None]).astype(w.dtype).sum(0)
 
 
 def _lookup_reference(lookup: Lookup, X: Array) -> Array:
@@ -184,9 +188,7 @@ def _look_up_by_gather(lookup: Lookup, x: Array, config: XlaConfig) -> Array:
 
 
 def _finish(lookup: Lookup, x: Array, sums: Float[Array, "n k"], config: XlaConfig) -> Array:
-    left_out = jnp.where(
-        jnp.isnan(x), lookup.missing == "marginalize", lookup.unknown == "marginalize"
-    )
+    left_out = lookup.layout.is_gap(x) | (~jnp.isnan(x) & (lookup.unknown == "marginalize"))
     usable = (lookup.layout.is_known(x) | left_out).all(1, keepdims=True)
     scores = jnp.where(usable, sums + lookup.offsets[None], jnp.nan)
     return from_scores(scores, lookup.output, config)

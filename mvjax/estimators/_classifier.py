@@ -37,7 +37,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     @atomic
     def fit(self, X: RowsLike, y: LabelsLike, sample_weight: NumbersLike | None = None) -> Self:
-        """Fit to complete rows. A whole-number weight counts as that many copies of its row."""
+        """Fit to labelled rows. A whole-number weight counts as that many copies of its row."""
         return self._update(X, y, None, sample_weight, final=True)
 
     @atomic

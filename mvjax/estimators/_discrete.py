@@ -37,7 +37,8 @@ class _DiscreteNB(NaiveBayes):
     def _add_counts(
         self, count: Callable[..., discrete.Counts], rows: HostBatch, *, final: bool
     ) -> None:
-        """Add ``count(X, y, weights=...)`` of ``rows`` to ``counts_``, and set ``model_``."""
+        """Add ``count(X, y, ...)`` of ``rows`` to ``counts_``, and set ``model_``."""
+        count = functools.partial(count, missing=self.missing)
         counts = stream.reduce(count, (rows.X, rows.labels, rows.weights), weighted=True)
         self._raise_if_faulty(counts)
         self._merge_into("counts_", counts)
@@ -62,7 +63,7 @@ class BernoulliNB(_DiscreteNB):
         binarize: The threshold, or None if the features already lie in [0, 1].
         fit_prior: If false, the classes are equally probable.
         class_prior: A probability for each class, which overrides ``fit_prior``.
-        missing: Whether NaN in a row to score is an ``"error"``, or left out (``"marginalize"``).
+        missing: Whether NaN to fit or score is an ``"error"`` or left out (``"marginalize"``).
     """
 
     def __init__(
@@ -91,10 +92,11 @@ class BernoulliNB(_DiscreteNB):
         return tags
 
     def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
-        def count(X: NumpyOrJax, y: NumpyOrJax, weights: NumpyOrJax | None) -> discrete.Counts:
-            return discrete.count(
-                _conventions.binarize(X, self.binarize), y, len(self.classes_), weights=weights
-            )
+        def count(
+            X: NumpyOrJax, y: NumpyOrJax, weights: NumpyOrJax | None, missing: Policy
+        ) -> discrete.Counts:
+            X = _conventions.binarize(X, self.binarize)
+            return discrete.count(X, y, len(self.classes_), weights=weights, missing=missing)
 
         self._add_counts(count, rows, final=final)
 
@@ -128,7 +130,7 @@ class CategoricalNB(_DiscreteNB):
         fit_prior: If false, the classes are equally probable.
         class_prior: A probability for each class, which overrides ``fit_prior``.
         min_categories: The fewest categories to allow for: one number, or one a feature.
-        missing: Whether NaN in a row to score is an ``"error"``, or left out (``"marginalize"``).
+        missing: Whether NaN to fit or score is an ``"error"`` or left out (``"marginalize"``).
         unknown: The same choice, for a category that the model does not have.
     """
 
@@ -169,10 +171,12 @@ class CategoricalNB(_DiscreteNB):
                 f"whole numbers; got {self.min_categories!r}."
             )
         counted = X if weights is None or weights.all() else np.asarray(X)[np.asarray(weights) != 0]
-        check_non_negative(np.atleast_2d(counted.min(initial=0)), "CategoricalNB (input X)")
+        lowest = counted.__array_namespace__().nanmin(counted, initial=0)
+        check_non_negative(np.atleast_2d(lowest), "CategoricalNB (input X)")
         if counted is not X:  # bagging gives weight 0 to rows that it will later score
             X = np.nan_to_num(np.asarray(X), posinf=0)
-        largest = np.nan_to_num(np.asarray(X.max(0, initial=0), float), posinf=0)
+        largest = X.__array_namespace__().nanmax(X, 0, initial=0)
+        largest = np.nan_to_num(np.asarray(largest, float), posinf=0)
         sizes = np.maximum(np.minimum(largest, 2**62).astype(int) + 1, least)
         if "counts_" in vars(self):  # keep the shape, and so the compiled code, from batch to batch
             sizes = np.maximum(sizes, self.counts_.n_categories)
