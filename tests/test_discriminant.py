@@ -302,3 +302,16 @@ def test_derivatives_of_rows_that_fill_several_panels(kind):
         return discriminant.predict_log_proba(model, X)[np.arange(1024), y].mean()
 
     check_derivatives(loss, X, 1.0 + np.arange(1024) % 3)
+
+
+def test_cross_validation_searches_over_smoothing():
+    folds, smoothing = np.arange(150).reshape(-1, 5).T, np.array([0.0, 0.01, 0.5])
+    result = discriminant.cross_validate(IRIS, SPECIES, 3, folds, smoothing=smoothing)
+    for fold, losses in zip(folds, result.log_loss, strict=True):
+        X, y = np.delete(IRIS, fold, 0), np.delete(SPECIES, fold)
+        means, covariances, priors = class_parameters(X, y)
+        for share, loss in zip(smoothing, losses, strict=True):
+            logs = log_posterior(IRIS[fold], means, covariances + share * np.diag(X.var(0)), priors)
+            close(loss, -logs[np.arange(30), SPECIES[fold]].mean())
+    result = discriminant.cross_validate(IRIS, SPECIES, 3, folds, smoothing=-smoothing)
+    assert result.status == mv.Status.BAD_PENALTY

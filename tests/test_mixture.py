@@ -367,3 +367,23 @@ def test_a_step_stores_nothing_of_size_n_by_k():
     rows = jax.ShapeDtypeStruct((4_000_000, 8), np.float32)
     plan = jax.jit(mixture.step).lower(model, rows).compile().memory_analysis()
     assert plan.temp_size_in_bytes < 4 * 4_000_000 * 32 / 8
+
+
+def test_the_wrappers_weights_count_copies_of_rows():
+    start = {"means_init": IRIS[::50], "weights_init": [1 / 3] * 3}
+    start |= {"precisions_init": np.stack([np.eye(4)] * 3), "n_components": 3}
+    expected = reference.GaussianMixture(**start).fit(*repeated(WEIGHTS, IRIS))
+    X = np.where(WEIGHTS[:, None] == 0, np.nan, IRIS)
+    found = GaussianMixture(**start).fit(X, sample_weight=WEIGHTS)
+    close(found.covariances_, expected.covariances_)
+    close(found.lower_bound_, expected.lower_bound_)
+    with pytest.raises(ValueError, match="sample_weight"):
+        found.fit(IRIS, sample_weight=WEIGHTS - 1)
+
+
+@pytest.mark.parametrize("start", ["kmeans", "k-means++", "random", "random_from_data"])
+def test_the_wrappers_starts_follow_the_weights(start):
+    faint = np.arange(150) % 2 == 0
+    model = GaussianMixture(3, init_params=start, random_state=0, max_iter=0)
+    model.fit(IRIS + 100 * faint[:, None], sample_weight=np.where(faint, 1e-12, 1))
+    assert model.means_.max() < 10

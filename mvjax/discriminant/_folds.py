@@ -61,6 +61,7 @@ def cross_validate(
     shrinkage: Real[ArrayLike, "*grid"] = 0.0,
     target: Target = "spherical",
     ridge: Real[ArrayLike, "*grid"] = 0.0,
+    smoothing: Real[ArrayLike, "*grid"] = 0.0,
     ddof: ArrayLike = 0,
 ) -> CrossValidation:
     """Score a grid of candidates on each fold, with a model merged from the other folds' moments.
@@ -70,7 +71,7 @@ def cross_validate(
             a held-out row is scored against every class, weighted by its membership.
         folds: The row numbers of each fold, padded with −1 where they differ in length. No row
             may be in two.
-        pooling, shrinkage, ridge: Arrays of values, which broadcast to form the grid.
+        pooling, shrinkage, ridge, smoothing: Arrays of values, which broadcast to form the grid.
 
     Returns:
         The accuracy and the log loss, each of shape folds × grid.
@@ -86,7 +87,7 @@ def cross_validate(
             "folds must hold row numbers, one line for each of two folds or more; "
             f"got {folds.dtype} of shape {folds.shape}."
         )
-    candidates = np.broadcast_shapes(*map(np.shape, (pooling, shrinkage, ridge)))
+    candidates = np.broadcast_shapes(*map(np.shape, (pooling, shrinkage, ridge, smoothing)))
     d, dtype = rows.X.shape[1], working_dtype(rows.X)
     checks.size_limit("The scores", (len(folds), *candidates), dtype, "Use a smaller grid")
     scatters = 1 if form_of(kind).pooled else n_classes, d, 1 if form_of(kind).diagonal else d
@@ -94,6 +95,8 @@ def cross_validate(
     grid = Regularisation.given(
         ddof=ddof, pooling=pooling, shrinkage=shrinkage, target=target, ridge=ridge
     )
+    if np.ndim(smoothing) or Regularisation(smoothing=smoothing).may_add_variance:
+        grid = grid.replace(smoothing=smoothing)
     search = _Search(
         rows=rows, folds=folds, priors=priors, grid=grid, kind=kind, n_classes=n_classes
     )
@@ -122,11 +125,11 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
     """The scores, and whether some model was near singular. If ``careful``, such are refined."""
     rows, folds, kind, pooling = search.rows, search.folds, search.kind, search.grid.pooling
     (n, d), dtype = rows.X.shape, working_dtype(rows.X)
-    values = pooling, search.grid.shrinkage, search.grid.ridge
-    grid = _Candidate(*jnp.broadcast_arrays(*(jnp.asarray(a, dtype) for a in values)))
-    shape = grid.pooling.shape
+    values = _Candidate._make(getattr(search.grid, name) for name in _Candidate._fields)
+    shape = np.broadcast_shapes(*map(np.shape, jax.tree.leaves(values)))
+    grid = jax.tree.map(lambda a: jnp.broadcast_to(a.astype(dtype), shape), values)
     if 0 in shape:
-        raise ValueError("pooling, shrinkage and ridge must each hold one value or more.")
+        raise ValueError("pooling, shrinkage, ridge and smoothing must each hold a value.")
 
     def rows_of(fold: Array) -> Batch:
         chosen = jax.tree.map(lambda a: a[fold], rows)
@@ -144,6 +147,7 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
     score: Callable[..., _Scores] = functools.partial(_tally_by_models, kind)
     worth_axes = len(order) > 2 * family.size and folds.shape[1] > 16 * d
     keeps_axes = isinstance(search.grid.target, str) and search.grid.target == "spherical"
+    keeps_axes &= grid.smoothing is None
     if kind == "quadratic" and keeps_axes and worth_axes and not careful and current().refine:
         score = differentiate_as(_tally_by_axes, lambda _, *args: _tally_by_models(kind, *args))
 
@@ -170,7 +174,10 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
     fault = status.first(
         _of_folds(folds, n),
         everything.fault,
-        status.of_options(blends=[grid.pooling, grid.shrinkage], penalties=[grid.ridge]),
+        status.of_options(
+            blends=[grid.pooling, grid.shrinkage],
+            penalties=jax.tree.leaves([grid.ridge, grid.smoothing]),
+        ),
         target_checks(search.grid.target, everything.mean),
     )
     accuracy, loss = (
@@ -208,6 +215,7 @@ class _Candidate(NamedTuple):
     pooling: Array
     shrinkage: Array
     ridge: Array
+    smoothing: Array | None
 
 
 class _Fold(NamedTuple):

@@ -105,13 +105,17 @@ class GaussianMixture(DensityMixin, Estimator):
         lambda self: self._shaped(_conventions.precision_factors(self.model_.components))
     )
 
-    def fit(self, X: RowsLike, y: object = None) -> Self:
-        """Run EM from each start, and keep the likeliest result."""
-        return self._fit_from(vars(self).get("model_") if self.warm_start else None, X)
+    def fit(self, X: RowsLike, y: object = None, sample_weight: NumbersLike | None = None) -> Self:
+        """Run EM from each start, and keep the likeliest. A weight counts copies of its row."""
+        earlier = vars(self).get("model_") if self.warm_start else None
+        return self._fit_from(earlier, X, sample_weight)
 
-    def fit_predict(self, X: RowsLike, y: object = None) -> NumpyOrJax:
+    def fit_predict(
+        self, X: RowsLike, y: object = None, sample_weight: NumbersLike | None = None
+    ) -> NumpyOrJax:
         """Fit, and give the most probable component of each row."""
-        return self.fit(X).predict(X)
+        weights = {} if sample_weight is None else {"sample_weight": sample_weight}
+        return self.fit(X, **weights).predict(X)
 
     def predict(self, X: RowsLike) -> NumpyOrJax:
         """The most probable component of each row."""
@@ -151,8 +155,14 @@ class GaussianMixture(DensityMixin, Estimator):
         return X[order], labels[order]
 
     @atomic
-    def _fit_from(self, earlier: Mixture | None, X: RowsLike) -> Self:
-        rows = self._training_batch(X, None)
+    def _fit_from(self, earlier: Mixture | None, X: RowsLike, weights: NumbersLike | None) -> Self:
+        rows = self._training_batch(X, weights)
+        if rows.weights is not None:  # so that rows with no weight take no part in the starts
+            weights = np.asarray(rows.weights, float)
+            if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
+                raise ValueError("sample_weight must be finite, not negative, and not all zero.")
+            kept = slice(None) if weights.all() else weights != 0
+            rows = HostBatch(rows.X[kept], weights=weights[kept])
         self._check_arguments(len(rows.X))
         self._check_start(rows.X.shape[1])
         settings = _KINDS[self.covariance_type], self.n_components
@@ -267,17 +277,18 @@ class GaussianMixture(DensityMixin, Estimator):
 
     def _assign(self, rows: HostBatch, rng: np.random.RandomState) -> HostBatch:
         """The rows with their first memberships, drawn from ``rng`` as scikit-learn draws them."""
-        X, k = np.asarray(rows.X), self.n_components
+        X, w, k = np.asarray(rows.X), rows.weights, self.n_components
         assert_all_finite(X, input_name="X")
         if self.init_params == "kmeans":
-            return HostBatch(X, KMeans(k, n_init=1, random_state=rng).fit(X).labels_)
+            clusters = KMeans(k, n_init=1, random_state=rng).fit(X, sample_weight=w)
+            return HostBatch(X, clusters.labels_, w)
         if self.init_params == "random":
             shares = rng.uniform(size=(len(X), k))
-            return HostBatch(X, shares / shares.sum(1, keepdims=True))
+            return HostBatch(X, shares / shares.sum(1, keepdims=True), w)
         if self.init_params == "k-means++":
-            _, chosen = kmeans_plusplus(X, k, random_state=rng)
+            _, chosen = kmeans_plusplus(X, k, sample_weight=w, random_state=rng)
         else:
-            chosen = rng.choice(len(X), k, replace=False)
+            chosen = rng.choice(len(X), k, replace=False, p=None if w is None else w / w.sum())
         return HostBatch(X[chosen], np.arange(k, dtype=np.int32))
 
     def _shaped(self, each: jax.Array) -> jax.Array:
