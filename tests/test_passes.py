@@ -20,7 +20,7 @@ from support import close
 
 import mvjax._passes
 from mvjax._core.options import Choice, pinned
-from mvjax._linalg.arithmetic import matmul
+from mvjax._linalg.arithmetic import Compensated, matmul
 from mvjax._linalg.structures import Diagonal, Full
 from mvjax._passes import mosaic
 from mvjax._passes.affine import Affine, affine
@@ -37,7 +37,9 @@ from mvjax._passes.leave_one_out import (
 )
 from mvjax._passes.linear import LinearClasses, linear_decisions
 from mvjax._passes.mixture_sums import Components, mixture_sums
+from mvjax._passes.outputs import Top
 from mvjax._passes.ridge_errors import RidgeFits, ridge_errors
+from mvjax._passes.stacks import Groups, Series, Spreads, Windows, group_spreads, window_spreads
 from mvjax._passes.tables import Lookup, TableLayout, count_categories, look_up
 from mvjax._rows import config as xla_configs
 from mvjax._rows.batch import Batch
@@ -201,11 +203,10 @@ def looking_up(rng, binary, unknown="marginalize", impossible=False):
     if impossible:
         table[0, 1] = -np.inf
     lookup = Lookup(
-        layout=layout,
+        layout=layout.replace(missing="marginalize"),
         table=table,
         offsets=rng.normal(size=layout.n_classes),
         output="scores",
-        missing="marginalize",
         unknown=unknown,
     )
     return lookup, X
@@ -260,6 +261,19 @@ def ridge_fits(rng, r=3, d=4, t=2, left_out=True):
     return fits, batch_of(rng, rng.normal(size=(ROWS, d)), targets=t)
 
 
+def grouping(rng, k, d, diagonal=False, weighted=True):
+    rows = batch_of(rng, 3 + rng.normal(size=(ROWS, d)), k, weighted=weighted)
+    return Groups(n_groups=k, diagonal=diagonal), rows
+
+
+def sliding(rng, listed, diagonal=False, d=3):
+    scatters = rng.random((5, d) if diagonal else (5, d, d))
+    cores = Spreads(9 * rng.random(5), Compensated(*rng.normal(size=(2, 5, d))), scatters)
+    members, weights = rng.integers(40, size=(ROWS, listed)), rng.random((ROWS, listed))
+    windows = Windows(members, weights, rng.integers(5, size=ROWS), rng.random(ROWS))
+    return Series(X=rng.normal(size=(40, d)), cores=cores, diagonal=diagonal), windows
+
+
 class Case(NamedTuple):
     """A pass, and a function from a random generator to its operands and rows.
 
@@ -296,6 +310,8 @@ CASES = [
     case(distances, "strips", scoring, structure=full, k=1, d=260, n=21, output="distances"),
     case(distances, "full_far", scoring, structure=full, far=1e4, output="proba"),
     case(distances, "class_strips", scoring, structure=full, k=2, d=260, n=21),
+    case(distances, "total", scoring, structure=full, k=9, d=4, output="log_total", gradients=True),
+    case(distances, "top", scoring, structure=full, output=Top(2), bad_rows=True),
     case(distances, "shared", scoring, structure=full, shared=True, output="proba"),
     case(distances, "diagonal", scoring, structure=diagonal, k=20, output="labels", bad_rows=True),
     case(distances, "expanded", scoring, **EXPANDED),
@@ -318,6 +334,10 @@ CASES = [
     soft_case(class_sums, "diagonal", summing, d=4, diagonal=True, weighted=False),
     soft_case(class_sums, "panels", summing, d=2, diagonal=True, pooled=True, block_entries=2**12),
     soft_case(class_sums, "frames", summing, d=4, frames=3, pooled=True),
+    case(group_spreads, "large", grouping, k=2, d=3, gradients=True),
+    case(group_spreads, "small", grouping, k=70, d=3, weighted=False),
+    case(window_spreads, "full", sliding, listed=12, gradients=True),
+    case(window_spreads, "diagonal", sliding, listed=3, diagonal=True),
     case(mixture_sums, "full", mixing, structure=full),
     case(mixture_sums, "diagonal", mixing, structure=diagonal, diagonal=True, gradients=True),
     case(fourth_powers, "classes", powers, k=3, gradients=True),
@@ -357,8 +377,15 @@ def arguments_of(case, dtype):
 def evaluate(function, case, dtype):
     """The result of ``function``, and the gradients of a random projection of it, if wanted."""
 
+    def rounded(arguments):  # forms may split a number into a value and an error differently
+        return jax.tree.map(
+            lambda a: a.value + a.error if isinstance(a, Compensated) else a,
+            function(*resolve(arguments)),
+            is_leaf=lambda a: isinstance(a, Compensated),
+        )
+
     def with_gradients(arguments):
-        result, pull_back = jax.vjp(lambda a: function(*resolve(a)), arguments)
+        result, pull_back = jax.vjp(rounded, arguments)
         rng = np.random.default_rng(1)
         probe = jax.tree.map(
             lambda a: jnp.where(jnp.isfinite(a), rng.uniform(0.5, 1.5, a.shape).astype(dtype), 0),
@@ -367,7 +394,7 @@ def evaluate(function, case, dtype):
         return {"result": result, "gradient": pull_back(probe)[0]}
 
     def plain(arguments):
-        return {"result": function(*resolve(arguments))}
+        return {"result": rounded(arguments)}
 
     tree = jax.jit(with_gradients if case.gradients else plain)(arguments_of(case, dtype))
     return {

@@ -12,7 +12,7 @@ from mvjax._core import options
 from mvjax._core.options import Choice, Plan
 from mvjax._core.transforms import batch_as, differentiate_as
 from mvjax._passes import evidence
-from mvjax._passes.problems import is_second_pass, kind_of_problem
+from mvjax._passes.problems import is_second_pass, kind_of_problem, ranks_classes
 from mvjax._rows import config as xla_configs
 from mvjax._rows.blocks import add, count_rows
 from mvjax._rows.config import XlaConfig
@@ -137,6 +137,8 @@ class Pass(Generic[Operands, Rows, Result]):
             return plan._replace(reason=f"{reason}; and {plan.reason}")
         if is_second_pass(operands):
             return self._default(f"the {kernel.name} kernel does not serve a fit's second pass")
+        if ranks_classes(operands):
+            return self._default(f"the {kernel.name} kernel does not serve top_k")
         shapes = [f"{a.dtype}{list(a.shape)}" for a in jax.tree.leaves(rows)]
         raise ValueError(f"kernels={kernel.name!r}, but {reason}; got {shapes} on {chip}.")
 

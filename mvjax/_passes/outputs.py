@@ -1,5 +1,6 @@
 """What a scoring pass can return. It reduces each block of scores, so only that is ever stored."""
 
+import dataclasses
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -12,15 +13,34 @@ from mvjax._rows.config import SMALL, XlaConfig
 
 Scores = Float[Array, "n k"]
 
-Output = Literal["scores", "distances", "labels", "log_proba", "proba", "nearest"]
-"""The scores; −2 times them; the best class; their log-softmax or softmax; or a :class:`Nearest`.
+
+@dataclasses.dataclass(frozen=True)
+class Top:
+    """The output that keeps each row's ``k`` most probable classes, as a :class:`Ranking`."""
+
+    k: int
+
+
+Output = (
+    Literal["scores", "distances", "labels", "log_proba", "proba", "nearest", "log_total"] | Top
+)
+"""The scores; −2 times them; the best class; their log-softmax or softmax; a :class:`Nearest`;
+their ``logsumexp``; or the best few classes.
 
 A row with no finite best score gives NaN throughout, or the label −1.
 """
 
 
-DECISIONS = ("labels", "log_proba", "proba")
-"""The outputs that a term shared by all classes does not change."""
+def is_decision(output: Output) -> bool:
+    """Whether a term that all classes share leaves ``output`` as it is."""
+    return isinstance(output, Top) or output in ("labels", "log_proba", "proba")
+
+
+class Ranking(NamedTuple):
+    """Each point's most probable classes, the best first, and their log posteriors."""
+
+    labels: Int[Array, "*n k"]
+    log_proba: Float[Array, "*n k"]
 
 
 class Nearest(NamedTuple):
@@ -30,7 +50,7 @@ class Nearest(NamedTuple):
     distance_sq: Float[Array, "*n"]
 
 
-# Any: an array for every output but "nearest".
+# Any: an array for every output but "nearest" and Top.
 def from_scores(scores: Scores, output: Output, config: XlaConfig = SMALL) -> Any:
     """The ``output`` of a block of scores."""
     match output:
@@ -44,6 +64,15 @@ def from_scores(scores: Scores, output: Output, config: XlaConfig = SMALL) -> An
             return jax.nn.log_softmax(scores, axis=1)
         case "proba":
             return jax.nn.softmax(scores, axis=1)
+        case "log_total":
+            return jax.nn.logsumexp(_nan_unless_finite_best(scores), axis=1)
+        case Top(k):
+            # If its result is sliced directly, a CPU's top_k becomes a sort, ten times as slow.
+            best, labels = config.barrier(lax.top_k(config.barrier(scores), k))
+            # Differences from the best score keep digits that large scores would lose.
+            total = jnp.exp(scores - best[:, :1]).sum(1, keepdims=True)
+            log_proba = best - best[:, :1] - jnp.log(total)
+            return Ranking(jnp.where(jnp.isnan(total), -1, labels), log_proba)
 
 
 # Any: as above.

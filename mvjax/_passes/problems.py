@@ -8,7 +8,14 @@ from typing import Any
 
 import jax
 
-_OUTPUT_FAMILIES = {"distances": "scores", "log_proba": "posteriors", "proba": "posteriors"}
+from mvjax._passes.outputs import Top
+
+_OUTPUT_FAMILIES = {
+    "distances": "scores",
+    "log_total": "scores",
+    "log_proba": "posteriors",
+    "proba": "posteriors",
+}
 
 
 def kind_of_problem(pass_name: str, operands: Any, rows: Any) -> str | None:
@@ -43,8 +50,13 @@ def is_second_pass(operands: object) -> bool:
     return getattr(operands, "frame", None) is not None
 
 
-def _family(output: str) -> str:
-    return _OUTPUT_FAMILIES.get(output, output)
+def ranks_classes(operands: Any) -> bool:
+    """Whether these operands ask for each row's best few classes, which no kernel finds."""
+    return isinstance(getattr(getattr(operands, "classes", operands), "output", None), Top)
+
+
+def _family(output: str | Top) -> str:
+    return "rankings" if isinstance(output, Top) else _OUTPUT_FAMILIES.get(output, output)
 
 
 def _count(count: int, noun: str) -> str:

@@ -26,6 +26,7 @@ from mvjax.discriminant._scores import (
     predict_log_proba,
     predict_proba,
     scores,
+    top_k,
 )
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "predict_log_proba",
     "predict_proba",
     "scores",
+    "top_k",
 ]
 
 # isort: split
@@ -62,3 +64,4 @@ from mvjax.discriminant._model import check_classes as check_classes
 from mvjax.discriminant._model import of_estimate as of_estimate
 from mvjax.discriminant._scores import centred_plane as centred_plane
 from mvjax.discriminant._scores import centred_scores as centred_scores
+from mvjax.discriminant._scores import joint_densities as joint_densities

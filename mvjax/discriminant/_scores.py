@@ -15,7 +15,7 @@ from mvjax._linalg.structures import Covariances, Diagonal
 from mvjax._passes.affine import Affine, affine
 from mvjax._passes.distances import Classes
 from mvjax._passes.linear import LinearClasses, linear_decisions
-from mvjax._passes.outputs import Nearest, Output
+from mvjax._passes.outputs import Nearest, Output, Ranking, Top
 from mvjax.discriminant._kinds import MEANS_ONLY
 from mvjax.discriminant._record import Discriminant
 
@@ -67,8 +67,13 @@ def log_joint(model: Discriminant, X: Points, *, missing: Policy = "error") -> F
     (150, 3)
     """
     check_has_covariance(model)
+    return joint_densities(model, X, "scores", missing)
+
+
+def joint_densities(model: Discriminant, X: Points, output: Output, missing: Policy) -> Array:
+    """The ``output`` of :func:`log_joint`."""
     X = checks.points(X, model, model.means.shape[-1])
-    return score_classes(classes_of(model, "scores"), X, missing, model.null_space, normalised=True)
+    return score_classes(classes_of(model, output), X, missing, model.null_space, normalised=True)
 
 
 def check_has_covariance(model: Discriminant) -> None:
@@ -144,6 +149,28 @@ def predict_proba(
     2
     """
     return _decide(model, X, "proba", missing)
+
+
+@compiled("k", "missing")
+def top_k(model: Discriminant, X: Points, k: int, *, missing: Policy = "error") -> Ranking:
+    """The ``k`` most probable classes of each point, with no score of the others ever stored.
+
+    Args:
+        model: The classifier.
+        X: Points of d features, with any leading axes.
+        k: How many classes to keep for each point.
+        missing: With ``"marginalize"``, a row with NaNs is scored exactly, on its other features.
+
+    Returns:
+        The pair ``(labels, log_proba)``, the best class first. The log posteriors are among all
+        classes. A point that cannot be scored has −1 and NaN throughout.
+
+    >>> labels, log_proba = mv.discriminant.top_k(mv.discriminant.fit(X, y, 3), X, 2)
+    >>> labels[70].tolist(), round(float(jnp.exp(log_proba[70, 0])), 2)
+    ([2, 1], 0.67)
+    """
+    checks.whole_number("k", k, 1, model.means.shape[-2])
+    return _decide(model, X, Top(k), missing)
 
 
 @compiled("missing")
@@ -241,7 +268,7 @@ def centred_plane(model: Discriminant) -> tuple[Float[Array, "k d"], Float[Array
     return model.slopes, log_priors(model) - (model.slopes * midpoints).sum(1)
 
 
-def _decide(model: Discriminant, X: Points, output: Output, missing: Policy) -> Array:
+def _decide(model: Discriminant, X: Points, output: Output, missing: Policy) -> Any:
     """Labels or posteriors. These ignore any term that all classes share, which saves work."""
     X = checks.points(X, model, model.means.shape[-1])
     if model.kind == "inner_product":

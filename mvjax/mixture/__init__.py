@@ -7,7 +7,15 @@
 
 from mvjax.mixture._em import fit, step
 from mvjax.mixture._model import Mixture, from_parameters
-from mvjax.mixture._scores import aic, bic, logpdf, predict, predict_proba, sample
+from mvjax.mixture._scores import (
+    aic,
+    bic,
+    logpdf,
+    predict,
+    predict_log_proba,
+    predict_proba,
+    sample,
+)
 from mvjax.mixture._start import init
 
 __all__ = [
@@ -19,6 +27,7 @@ __all__ = [
     "init",
     "logpdf",
     "predict",
+    "predict_log_proba",
     "predict_proba",
     "sample",
     "step",

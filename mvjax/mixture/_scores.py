@@ -15,7 +15,7 @@ from mvjax.mixture._model import Mixture
 
 @compiled("missing")
 def logpdf(model: Mixture, X: Points, *, missing: Policy = "error") -> Float[Array, "*n"]:
-    """The log-density log Σₖ wₖ N(x; mₖ, Sₖ).
+    """The log-density log Σₖ wₖ N(x; mₖ, Sₖ), with nothing of size n × k stored.
 
     Args:
         model: The mixture.
@@ -28,7 +28,7 @@ def logpdf(model: Mixture, X: Points, *, missing: Policy = "error") -> Float[Arr
     >>> mv.mixture.logpdf(mv.mixture.fit(jax.random.key(0), X, 3), X).shape
     (150,)
     """
-    return jax.nn.logsumexp(discriminant.log_joint(model.components, X, missing=missing), axis=-1)
+    return discriminant.joint_densities(model.components, X, "log_total", missing)
 
 
 @compiled("missing")
@@ -45,6 +45,24 @@ def predict(model: Mixture, X: Points, *, missing: Policy = "error") -> Int[Arra
     3
     """
     return discriminant.predict(model.components, X, missing=missing)
+
+
+@compiled("missing")
+def predict_log_proba(
+    model: Mixture, X: Points, *, missing: Policy = "error"
+) -> Float[Array, "*n k"]:
+    """The log posterior of each component, which stays finite where the posterior underflows.
+
+    Args:
+        model, X, missing: As in :func:`logpdf`.
+
+    Returns:
+        k log posteriors for each point; NaN for one that cannot be scored.
+
+    >>> mv.mixture.predict_log_proba(mv.mixture.fit(jax.random.key(0), X, 3), X).shape
+    (150, 3)
+    """
+    return discriminant.predict_log_proba(model.components, X, missing=missing)
 
 
 @compiled("missing")

@@ -56,7 +56,6 @@ def init(
     """
     rows = rows_to_stream(X, weights)
     options = options_for(rows, shrinkage, ridge, smoothing)
-    rows = rows
     return call_batching_on_shards(start, key, rows, n_components, kind, options)
 
 

@@ -21,7 +21,7 @@ from mvjax._linalg.low_rank import LowRank
 from mvjax._linalg.structures import Covariances, Diagonal, Full
 from mvjax._passes.distances import low_rank, shared
 from mvjax._passes.distances.definition import Classes
-from mvjax._passes.outputs import DECISIONS, argmax_and_max, from_scores, linearised
+from mvjax._passes.outputs import Top, argmax_and_max, from_scores, is_decision, linearised
 from mvjax._rows.blocks import map_blocks, map_blocks_either
 from mvjax._rows.config import XlaConfig, are_few
 from mvjax._rows.groups import rows_times, strips
@@ -43,6 +43,12 @@ def with_derivative(
 
     def of_block(classes: Classes, block: tuple[Array, PyTree]) -> PyTree:
         x, result = block
+        # These two results do not hold every posterior, so those are found again.
+        if classes.output == "log_total":
+            return jax.nn.logsumexp(run(classes.replace(output="scores"), x, config), axis=1)
+        if isinstance(classes.output, Top):
+            log_proba = run(classes.replace(output="log_proba"), x, config)
+            return result._replace(log_proba=jnp.take_along_axis(log_proba, result.labels, 1))
         # A class that is absent has a score of −∞, which no change moves.
         offsets = jnp.where(classes.offsets == -jnp.inf, 0, classes.offsets)
         scores = _plain_scores(*promote(classes.replace(offsets=offsets), x), config)
@@ -100,7 +106,7 @@ def _score(classes: Classes, X: Array, config: XlaConfig) -> Array:
 def score_by_subtraction(classes: Classes, x: Array, config: XlaConfig) -> Array:
     """Score one block. Subtracting each mean first keeps every digit, wherever the means lie."""
     classes, x = promote(classes, x)
-    decides = classes.share_a_covariance and classes.output in DECISIONS
+    decides = classes.share_a_covariance and is_decision(classes.output)
     distances = _excess_distances if decides else squared_distances
     squared = distances(x, classes.means, classes.covariances, config)
     return from_scores(classes.offsets[None] - squared / 2, classes.output, config)
@@ -144,7 +150,7 @@ def _plain_scores(classes: Classes, x: Array, config: XlaConfig) -> Float[Array,
     slopes = covariances.first().solve(means - origin)
     offsets = classes.offsets - (slopes * (means - origin)).sum(1) / 2
     scores = rows_times(x - origin, slopes.T, config) + offsets[None]
-    if classes.output in DECISIONS:
+    if is_decision(classes.output):
         return scores
     return scores - squared_distances(x, origin, covariances, config) / 2
 

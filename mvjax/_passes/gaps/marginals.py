@@ -19,7 +19,7 @@ from mvjax._linalg.structures import Covariances, Diagonal, Full
 from mvjax._passes.dispatch import Pass
 from mvjax._passes.distances import Classes
 from mvjax._passes.gaps.conditioning import Gaps, visit_by_gap_count
-from mvjax._passes.outputs import DECISIONS, from_scores
+from mvjax._passes.outputs import from_scores, is_decision
 from mvjax._rows.batch import Batch
 from mvjax._rows.blocks import map_blocks
 from mvjax._rows.config import XlaConfig
@@ -69,7 +69,7 @@ def run_xla(marginals: Marginals, X: Array, config: XlaConfig) -> Array:
     roots = covariances.map_classes(lambda one, _: one.whiten(eye), None, len(covariances))
     is_null, log_variance = jnp.zeros(roots.shape[2], bool), jnp.zeros((), dtype)
     if (null := marginals.null_space) is not None:
-        is_density = marginals.normalised and marginals.classes.output not in DECISIONS
+        is_density = marginals.normalised and not is_decision(marginals.classes.output)
         null, variances = lax.stop_gradient((null, covariances.variances.max(0)))
         varies = (roots[0] != 0).any(1)
         lent, log_variance = _lend_variance(null, jnp.where(varies, variances, 0), is_density)

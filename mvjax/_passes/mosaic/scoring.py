@@ -11,6 +11,7 @@ from mvjax._core import options
 from mvjax._linalg.structures import Full
 from mvjax._passes import mosaic
 from mvjax._passes.dispatch import Kernel
+from mvjax._passes.problems import ranks_classes
 
 if TYPE_CHECKING:  # The passes import this module.
     from mvjax._passes.affine import Affine
@@ -53,6 +54,7 @@ def _serves_rows(operands: PyTree, X: Array) -> bool:
         and not jax.export.is_symbolic_dim(n)
         and 1 <= n <= MAX_ROWS
         and 1 <= d <= MAX_FEATURES
+        and not ranks_classes(operands)
     )
 
 
@@ -73,7 +75,7 @@ def _run(pass_name: str, operands: PyTree, X: Array, config: Config) -> PyTree:
     return getattr(scoring_models, pass_name)(operands, X, config)
 
 
-_NEEDS = f"a Hopper GPU, JAX 0.11.2, float32 and at most {MAX_FEATURES} features"
+_NEEDS = f"a Hopper GPU, JAX 0.11.2, float32, at most {MAX_FEATURES} features and no top_k"
 _TWO_BLOCKS_EACH, _ONE_BLOCK_EACH = Config(2, 3, 64, 264), Config(4, 3, 64, 132)
 
 DISTANCES: "Kernel[Classes, Array, Array]" = Kernel(

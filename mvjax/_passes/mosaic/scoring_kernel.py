@@ -224,7 +224,11 @@ def row_type(written: Written, columns: int) -> PyTree:
     """The shapes and types that :func:`reduce_scores` gives for one row."""
     label, number = jax.ShapeDtypeStruct((), jnp.int32), jax.ShapeDtypeStruct((), jnp.float32)
     pair = label, number
-    best = {"labels": label, "nearest": Nearest._make(pair), "raw_best": pair}
+    best: dict[Written, PyTree] = {
+        "labels": label,
+        "nearest": Nearest._make(pair),
+        "raw_best": pair,
+    }
     return best.get(written, jax.ShapeDtypeStruct((columns,), jnp.float32))
 
 

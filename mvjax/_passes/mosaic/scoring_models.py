@@ -118,6 +118,12 @@ def _score_groups(
             _varying_like(result, X, weights),
         )
 
+    def add_group(total: Array, weights: Weights) -> tuple[Array, None]:
+        return jnp.logaddexp(total, jax.nn.logsumexp(launch("raw_scores", weights), 1)), None
+
+    if output == "log_total":
+        nothing = _varying_like(jnp.full(n, -jnp.inf, jnp.float32), X, groups)
+        return from_scores(lax.scan(add_group, nothing, groups)[0][:, None], output, GPU)
     if k <= group:
         return launch(output, jax.tree.map(lambda a: a[0], groups))
     if output not in ("labels", "nearest"):
