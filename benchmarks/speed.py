@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import methods, peers, plain, scale, shapes, targets, training
+from benchmarks import batches, methods, peers, plain, scale, shapes, targets, training
 from benchmarks.harness import (
     DOCS,
     TURNS,
@@ -179,6 +179,9 @@ def main() -> None:
         "latency": methods.latency,
         "methods": methods.methods,
         "targets": targets.many_targets,
+        "groups": batches.groups,
+        "windows": batches.windows,
+        "rankings": batches.rankings,
         "mixtures": methods.mixtures,
         "growth": scale.growth,
         "gradients": scale.gradients,
