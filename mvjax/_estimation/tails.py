@@ -30,7 +30,7 @@ def _integral(u: Array, freedom: Array) -> Array:
         terms = weights * lax.rsqrt(-freedom * jnp.expm1(-2 * (u[..., None] + nodes) / freedom))
         return total + terms.sum(-1), None
 
-    return lax.scan(add_terms, jnp.zeros_like(u + freedom), lines[needed].astype(u.dtype))[0]
+    return lax.scan(add_terms, jnp.zeros_like(u + freedom), jnp.asarray(lines[needed], u.dtype))[0]
 
 
 def _log_tails(u: Array, freedom: Array) -> Array:
