@@ -1,6 +1,6 @@
 """Classical multivariate statistics as pure JAX functions: rows → moments → model → scores."""
 
-import importlib
+import importlib.metadata
 from types import ModuleType
 
 from mvjax import (
@@ -19,7 +19,9 @@ from mvjax._core.options import explain, options
 from mvjax._core.status import Status, check
 from mvjax._passes.per_group import per_group
 from mvjax._save import load, save
-from mvjax.moments import correlation, covariance
+from mvjax.moments._internal import correlation, covariance
+
+__version__ = importlib.metadata.version("mvjax")
 
 __all__ = [
     "Status",

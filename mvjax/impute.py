@@ -36,11 +36,12 @@ from mvjax._passes.gaps.imputation import (
     observed_sums,
 )
 from mvjax._rows.batch import Batch
-from mvjax.moments import Moments, as_moments, check_form
+from mvjax.moments import Moments
+from mvjax.moments._internal import as_moments, check_form
 
 __all__ = ["Imputer", "fit", "from_moments", "transform"]
 
-Method = Literal["mean", "regression"]
+_Method = Literal["mean", "regression"]
 
 
 class Imputer(Record):
@@ -68,7 +69,7 @@ class Imputer(Record):
 def fit(
     X: Rows,
     *,
-    method: Method = "regression",
+    method: _Method = "regression",
     weights: Weights = None,
     max_iter: ArrayLike = 1000,
     tol: ArrayLike | None = None,
@@ -90,7 +91,7 @@ def fit(
     >>> bool(mv.impute.fit(X.at[::7, 2].set(jnp.nan)).converged)
     True
     """
-    checks.choice("method", method, get_args(Method))
+    checks.choice("method", method, get_args(_Method))
     rows = Batch.checked(X, weights=weights)
     weight, mean, variance = _observed_moments(rows)
     fault = status.first(
@@ -115,7 +116,7 @@ def fit(
 
 
 @compiled("method")
-def from_moments(moments: Moments, *, method: Method = "regression") -> Imputer:
+def from_moments(moments: Moments, *, method: _Method = "regression") -> Imputer:
     """An imputer from the moments of complete rows.
 
     Args:
@@ -128,7 +129,7 @@ def from_moments(moments: Moments, *, method: Method = "regression") -> Imputer:
     >>> mv.impute.from_moments(mv.moments.compute(X)).covariance.shape
     (4, 4)
     """
-    checks.choice("method", method, get_args(Method))
+    checks.choice("method", method, get_args(_Method))
     check_form(moments, classes=False, full=method == "regression")
     fault = status.first(moments.fault, status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS))
     covariance = moments.covariance() if method == "regression" else None

@@ -17,7 +17,8 @@ from mvjax._core.status import Status
 from mvjax._estimation.intensity import ledoit_wolf_intensity, oas_intensity
 from mvjax._estimation.targets import SPHERICAL, Target, shrink_toward, target_checks
 from mvjax._rows.batch import Batch
-from mvjax.moments import Moments, check_form, summarise
+from mvjax.moments import Moments
+from mvjax.moments._internal import check_form, summarise
 
 __all__ = ["Shrunk", "ledoit_wolf", "oas", "oas_from_moments", "shrink"]
 

@@ -22,21 +22,21 @@ from mvjax._rows.staging import Chunk, Stager, merge_summaries
 
 __all__ = ["apply", "reduce"]
 
-Summary = TypeVar("Summary", bound=Record)
-Item = TypeVar("Item")
+_Summary = TypeVar("_Summary", bound=Record)
+_Item = TypeVar("_Item")
 
-OneBatch = RowsLike | tuple[NumbersLike | None, ...]
-Source = OneBatch | Iterable[OneBatch]
+_OneBatch = RowsLike | tuple[NumbersLike | None, ...]
+_Source = _OneBatch | Iterable[_OneBatch]
 
 
 def reduce(
-    summarise: Callable[..., Summary],
-    source: Source,
+    summarise: Callable[..., _Summary],
+    source: _Source,
     *,
     weighted: bool = False,
     progress: bool = False,
     **options: object,
-) -> Summary:
+) -> _Summary:
     """Summarise every batch of ``source`` and merge the results, in bounded memory.
 
     Args:
@@ -84,7 +84,7 @@ def reduce(
 def apply(
     score: Callable[..., PyTree],
     model: Record,
-    source: Source,
+    source: _Source,
     *,
     out: PyTree = None,
     progress: bool = False,
@@ -166,18 +166,18 @@ def _can_hold(dtype: np.dtype, values: np.ndarray) -> bool:
     return values.dtype.kind != "f" and np.array_equal(values.astype(dtype), values)
 
 
-def _measured(source: Source, axis: int = 0) -> tuple[Iterable[OneBatch], int | None]:
+def _measured(source: _Source, axis: int = 0) -> tuple[Iterable[_OneBatch], int | None]:
     """``source`` as an iterable of batches and, if it is one batch, its length along ``axis``."""
     if isinstance(source, tuple) or is_array(source) or reads_by_slice(source):
-        batch = next(_batches([cast(OneBatch, source)]))
+        batch = next(_batches([cast(_OneBatch, source)]))
         return [batch], batch[0].shape[axis]
-    return cast(Iterable[OneBatch], source), None
+    return cast(Iterable[_OneBatch], source), None
 
 
-def _batches(source: Source) -> Iterator[tuple[NumpyOrJax, ...]]:
+def _batches(source: _Source) -> Iterator[tuple[NumpyOrJax, ...]]:
     """Each batch of an iterable, as a tuple of arrays that can be sliced."""
     first_names: dict[int, list[Hashable]] = {}
-    for number, batch in enumerate(cast(Iterable[OneBatch], source)):
+    for number, batch in enumerate(cast(Iterable[_OneBatch], source)):
         parts = _parts(batch)
         for position, part in enumerate(parts):
             if (names := column_names(part)) is not None:
@@ -191,7 +191,7 @@ def _batches(source: Source) -> Iterator[tuple[NumpyOrJax, ...]]:
         yield arrays
 
 
-def _parts(batch: OneBatch) -> Sequence[Any]:
+def _parts(batch: _OneBatch) -> Sequence[Any]:
     """The arrays of a batch. A list holds several if it starts with a matrix, and not a row."""
     if isinstance(batch, list) and batch and is_array(batch[0]):
         first = batch[0] if reads_by_slice(batch[0]) else as_numbers(batch[0])
@@ -237,9 +237,9 @@ def _move_axis(array: NumpyOrJax | None, source: int, destination: int) -> Numpy
     return np.moveaxis(np.asarray(array), source, destination)
 
 
-def _prefetch_one(items: Iterable[Item]) -> Iterator[Item]:
+def _prefetch_one(items: Iterable[_Item]) -> Iterator[_Item]:
     """Start each item before handing over the last, so that the device never waits for the host."""
-    waiting: list[Item] = []
+    waiting: list[_Item] = []
     for item in items:
         yield from waiting
         waiting = [item]

@@ -1,7 +1,10 @@
 """The layers of the package, checked by reading its source."""
 
 import ast
+import tomllib
 from pathlib import Path
+
+import mvjax as mv
 
 ROOT = Path(__file__).parents[1]
 MODELS = {
@@ -77,13 +80,40 @@ def test_no_layer_imports_a_higher_one():
     assert imports_where(points_up) == []
 
 
+def in_cycles(uses):
+    """What is left of a graph once all that leads into no cycle is taken away."""
+    while settled := {node for node, used in uses.items() if not used}:
+        uses = {node: used - settled for node, used in uses.items() if node not in settled}
+    return uses
+
+
+def test_no_files_import_each_other_but_kernels_and_their_passes():
+    modules = {path.with_suffix("").parts: path for path in SOURCES}
+    modules = {name[:-1] if "__init__" in name else name: path for name, path in modules.items()}
+    uses = {path: set() for path in SOURCES}
+    for path, name in IMPORTS:
+        module = modules.get(tuple(name), modules.get(tuple(name[:-1])))
+        if module and "mosaic" not in path.parts:
+            uses[path].add(module)
+    assert in_cycles(uses) == {}
+
+
+def test_public_packages_show_only_their_public_names():
+    for package in mv.discriminant, mv.fisher, mv.gaussian, mv.mixture, mv.moments, mv.regression:
+        assert {name for name in vars(package) if name[0] != "_"} == set(package.__all__)
+
+
+def test_the_version_is_the_projects():
+    assert (
+        mv.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    )
+
+
 def test_parts_of_one_layer_do_not_import_each_other_in_a_cycle():
     uses = {part: set() for part in LEVEL}
     for path, name in IMPORTS:
         uses[part_of(path)] |= {imported_part(name)} - {None, part_of(path)}
-    while settled := {part for part, used in uses.items() if not used}:
-        uses = {part: used - settled for part, used in uses.items() if part not in settled}
-    assert uses == {}
+    assert in_cycles(uses) == {}
 
 
 def test_only_the_estimators_import_scikit_learn():
@@ -92,7 +122,8 @@ def test_only_the_estimators_import_scikit_learn():
 
 def test_nothing_imports_the_private_names_of_another_part():
     def trespasses(part, name):
-        return imported_part(name) not in (None, part) and any(map(is_private, name[2:]))
+        words = name[3:] if name[2:3] == ["_internal"] else name[2:]
+        return imported_part(name) not in (None, part) and any(map(is_private, words))
 
     assert imports_where(trespasses) == []
 

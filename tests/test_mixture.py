@@ -17,6 +17,7 @@ from mvjax._estimation.regularisation import Regularisation
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.estimators import GaussianMixture
+from mvjax.mixture._internal import Job, likeliest_run
 
 KEY = jax.random.key(0)
 START = np.array([0.2, 0.3, 0.5]), IRIS[::50], np.tile(np.eye(4), (3, 1, 1))
@@ -177,9 +178,9 @@ def test_a_start_that_collapses_gives_way_to_one_that_does_not():
     rows = np.r_[IRIS[:-2], START[1][[2, 2]] + 30]
     far = mixture.from_parameters(START[0], START[1] + [[0], [0], [30]], START[2])
     starts = [far, mixture.from_parameters(START[0], START[1] - [[1e3], [1e3], [0]], START[2])]
-    job = mixture.Job(HostBatch(rows), Regularisation(), 1e-3)
+    job = Job(HostBatch(rows), Regularisation(), 1e-3)
     seen = []
-    best = mixture.likeliest_run(starts.__getitem__, [0, 1], job, 9, seen.append)
+    best = likeliest_run(starts.__getitem__, [0, 1], job, 9, seen.append)
     assert [run.model.status for run in seen[:3]] == [0, mv.Status.SINGULAR_CLASS, 0]
     assert best.model.status == 0
     close(best.model.means[2], rows.mean(0))
@@ -190,8 +191,8 @@ def test_without_refining_the_loop_does_not_branch():
         model = mixture.from_parameters(*START[:2], np.ones((3, 4)), kind="naive_bayes")
 
         def run(X):
-            job = mixture.Job(Batch.checked(X), Regularisation(), 1e-3)
-            return mixture.likeliest_run(lambda _: model, [KEY], job, 7).model
+            job = Job(Batch.checked(X), Regularisation(), 1e-3)
+            return likeliest_run(lambda _: model, [KEY], job, 7).model
 
         return str(jax.make_jaxpr(run)(IRIS))
 

@@ -19,6 +19,7 @@ from mvjax import estimators as E
 from mvjax._estimation.estimator import estimate
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._rows.batch import Batch
+from mvjax.discriminant._internal import task_of
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 each_precision = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -324,7 +325,7 @@ def test_an_indefinite_covariance_says_so():
 
 
 def test_well_conditioned_data_is_factored_once():
-    arguments = discriminant.task_of("linear", 3), Regularisation(), Batch(IRIS, SPECIES)
+    arguments = task_of("linear", 3), Regularisation(), Batch(IRIS, SPECIES)
     assert not estimate(*arguments).doubtful
     with mv.options(refine=False):
         program = jax.jit(estimate).lower(*arguments).as_text()

@@ -32,8 +32,8 @@ from mvjax._linalg.structures import Diagonal, Full
 from mvjax._passes.class_sums import SumsAbout, lean_targets
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
-from mvjax.moments import (
-    Moments,
+from mvjax.moments import Moments
+from mvjax.moments._internal import (
     about_origin,
     check_form,
     diagonal_of,

@@ -14,7 +14,8 @@ from mvjax._passes.distances import Classes
 from mvjax._passes.mixture_sums import Components, mixture_sums
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch, reduce_rows
-from mvjax.moments import Moments, from_sums
+from mvjax.moments import Moments
+from mvjax.moments._internal import from_sums
 
 
 class RowsByPosterior(NamedTuple):

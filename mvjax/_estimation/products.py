@@ -8,7 +8,8 @@ from jaxtyping import Array, Float
 from mvjax._core.transforms import varying_like
 from mvjax._linalg.arithmetic import along, matmul
 from mvjax._passes.class_sums import Frame, Sums, squares_in
-from mvjax.moments import Moments, scatter_of_steps, totals_of
+from mvjax.moments import Moments
+from mvjax.moments._internal import scatter_of_steps, totals_of
 
 
 class Basis(NamedTuple):

@@ -32,7 +32,8 @@ from mvjax._linalg.arithmetic import (
 from mvjax._linalg.structures import Full
 from mvjax._passes.class_sums import Sums, SumsAbout, lean_targets
 from mvjax._rows.sample import steps_finer_than
-from mvjax.moments import Moments, diagonal_of
+from mvjax.moments import Moments
+from mvjax.moments._internal import diagonal_of
 
 
 class _Rough(NamedTuple):

@@ -28,7 +28,8 @@ from mvjax._estimation.targets import (
 )
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import along, diagonal, diagonal_along, from_diagonal, safe_divide
-from mvjax.moments import Moments, degrees_of_freedom, total
+from mvjax.moments import Moments, total
+from mvjax.moments._internal import degrees_of_freedom
 
 
 class Penalty(NamedTuple):

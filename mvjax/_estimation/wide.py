@@ -26,7 +26,8 @@ from mvjax._linalg.low_rank import LowRank
 from mvjax._linalg.structures import Full
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
-from mvjax.moments import Moments, as_moments, pool, summarise, totals_of
+from mvjax.moments import Moments
+from mvjax.moments._internal import as_moments, pool, summarise, totals_of
 
 Estimator = Callable[[Task, Blend, Batch, Moments], Estimate]
 

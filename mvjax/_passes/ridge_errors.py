@@ -10,7 +10,7 @@ from mvjax._linalg.arithmetic import einsum, matmul
 from mvjax._passes.dispatch import Pass
 from mvjax._rows.batch import Batch
 from mvjax._rows.blocks import map_columns, sum_blocks
-from mvjax._rows.config import XlaConfig
+from mvjax._rows.config import SMALL, XlaConfig
 
 
 class RidgeFits(Struct):
@@ -78,6 +78,19 @@ def _xla(fits: RidgeFits, batch: Batch, config: XlaConfig) -> Float[Array, "r t"
     (r, e), t = fits.gains.shape, len(fits.level)
     size = max(config.block_rows(max(e, r * t)), 512)
     return sum_blocks(functools.partial(_of_block, config=config), fits, batch, size)
+
+
+def squared_residuals(
+    basis: Float[Array, "e n"], gains: Float[Array, "r e"], growth: Float[Array, "r n"], coef: Array
+) -> Float[Array, "r t"]:
+    """The squared norms of growth ∘ basisᵀ diag(gains) coef, for fewer rows than features."""
+
+    def of_strip(shared: tuple[Array, Array, Array], coef: Array) -> Array:
+        basis, gains, growth = shared
+        residuals = einsum("en,ret->rnt", basis, gains[..., None] * coef[None])
+        return jnp.square(growth[..., None] * residuals).sum(1)
+
+    return map_columns(of_strip, (basis, gains, growth), coef, SMALL.strip_columns(growth.size))
 
 
 ridge_errors = Pass("ridge_errors", _reference, _xla, sums=True)

@@ -15,7 +15,8 @@ from mvjax._linalg.low_rank import LowRank
 from mvjax._linalg.structures import Diagonal, Full
 from mvjax._save.migration import LowRankOfFormat2, migrated
 from mvjax.discrete import Counts, Discrete
-from mvjax.discriminant import Discriminant, form_of
+from mvjax.discriminant import Discriminant
+from mvjax.discriminant._internal import form_of
 from mvjax.gaussian import Gaussian
 from mvjax.moments import Moments
 from mvjax.regression import Summary

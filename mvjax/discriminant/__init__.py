@@ -51,17 +51,3 @@ __all__ = [
     "scores",
     "top_k",
 ]
-
-# isort: split
-# For the rest of mvjax, and not for users.
-from mvjax._estimation.targets import Target as Target
-from mvjax.discriminant._centroids import shrunken_centroids as shrunken_centroids
-from mvjax.discriminant._host_fit import fit_on_host as fit_on_host
-from mvjax.discriminant._kinds import Kind as Kind
-from mvjax.discriminant._kinds import form_of as form_of
-from mvjax.discriminant._kinds import task_of as task_of
-from mvjax.discriminant._model import check_classes as check_classes
-from mvjax.discriminant._model import of_estimate as of_estimate
-from mvjax.discriminant._scores import centred_plane as centred_plane
-from mvjax.discriminant._scores import centred_scores as centred_scores
-from mvjax.discriminant._scores import joint_densities as joint_densities

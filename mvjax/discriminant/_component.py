@@ -10,7 +10,8 @@ from mvjax._linalg.arithmetic import from_diagonal
 from mvjax._linalg.structures import Diagonal, Full
 from mvjax.discriminant._record import Discriminant
 from mvjax.discriminant._scores import check_has_covariance
-from mvjax.gaussian import Gaussian, with_nan_if_faulty
+from mvjax.gaussian import Gaussian
+from mvjax.gaussian._internal import with_nan_if_faulty
 
 
 @staged()

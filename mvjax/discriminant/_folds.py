@@ -30,7 +30,8 @@ from mvjax.discriminant._kinds import Kind, form_of, task_of
 from mvjax.discriminant._model import of_estimate
 from mvjax.discriminant._record import Discriminant
 from mvjax.discriminant._scores import log_priors, predict_log_proba
-from mvjax.moments import Moments, diagonal_of, summarise
+from mvjax.moments import Moments
+from mvjax.moments._internal import diagonal_of, summarise
 
 Result = TypeVar("Result")
 

@@ -20,7 +20,8 @@ from mvjax.discriminant._kinds import task_of
 from mvjax.discriminant._model import of_estimate
 from mvjax.discriminant._record import Discriminant
 from mvjax.discriminant._scores import classes_of
-from mvjax.moments import Moments, degrees_of_freedom
+from mvjax.moments import Moments
+from mvjax.moments._internal import degrees_of_freedom
 
 
 @staged("n_classes", "kind")

@@ -23,7 +23,8 @@ from mvjax._linalg.cholesky import is_symmetric
 from mvjax._rows.batch import Batch
 from mvjax.discriminant._kinds import KINDS, MEANS_ONLY, Kind, form_of, task_of
 from mvjax.discriminant._record import Discriminant
-from mvjax.moments import Moments, as_moments, check_form
+from mvjax.moments import Moments
+from mvjax.moments._internal import as_moments, check_form
 
 
 @staged("n_classes", "kind")

@@ -25,7 +25,8 @@ from mvjax._core.records import Record
 from mvjax._core.status import Status, check
 from mvjax._rows import staging
 from mvjax._rows.staging import HostBatch
-from mvjax.moments import Moments, summarise
+from mvjax.moments import Moments
+from mvjax.moments._internal import summarise
 
 Method = TypeVar("Method", bound=Callable[..., object])
 

@@ -11,6 +11,7 @@ from mvjax._core.compiled import as_jit_argument
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Record
 from mvjax._rows.staging import HostBatch
+from mvjax.discriminant._internal import shrunken_centroids
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import ScoreFunction, attribute, raise_unsupported
 from mvjax.estimators._gaussian import GaussianClassifier
@@ -73,7 +74,7 @@ class NearestCentroid(GaussianClassifier):
         else:
             given = self._validate_priors(self.priors)
         threshold = as_jit_argument(self.shrink_threshold or 0.0)
-        fit = discriminant.shrunken_centroids(self.moments_, threshold, given)
+        fit = shrunken_centroids(self.moments_, threshold, given)
         self._set_model(fit.euclidean, final=final)
         self.deviations_, self.within_class_std_dev_ = (
             np.array(fit.t_values),

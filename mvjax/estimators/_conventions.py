@@ -11,7 +11,8 @@ from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import working_dtype
 from mvjax._core.host_types import NumbersLike, NumpyOrJax
 from mvjax._linalg.arithmetic import matmul
-from mvjax.discriminant import Discriminant, form_of
+from mvjax.discriminant import Discriminant
+from mvjax.discriminant._internal import form_of
 from mvjax.moments import Moments, total
 
 Norm = Literal["frobenius", "spectral"]

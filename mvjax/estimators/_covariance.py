@@ -17,6 +17,7 @@ from mvjax.estimators._base import (
     warn_if_unresolved,
     warn_of_small_weights,
 )
+from mvjax.gaussian._internal import fit_on_host, precision
 
 
 class UnknownNormError(ValueError, NotImplementedError):
@@ -90,7 +91,7 @@ class EmpiricalCovariance(Estimator):
         with self._precision_scope():
             self._merge_into("moments_", self._moments_of(rows))
             again, centred = rows if final else None, not self.assume_centered
-            fit = gaussian.fit_on_host(again, self.moments_, self._shrinkage, centred=centred)
+            fit = fit_on_host(again, self.moments_, self._shrinkage, centred=centred)
             if fit.shrinkage is not None:
                 warn_of_small_weights(self.moments_)
                 self.shrinkage_ = float(np.asarray(fit.shrinkage))
@@ -99,7 +100,7 @@ class EmpiricalCovariance(Estimator):
         return self
 
     def _inverse_covariance(self) -> jax.Array:
-        return gaussian.precision(self.model_)
+        return precision(self.model_)
 
 
 class LedoitWolf(EmpiricalCovariance):

@@ -19,7 +19,7 @@ from mvjax._core.records import Record
 from mvjax._core.status import Status
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._rows.staging import HostBatch
-from mvjax.discriminant import centred_plane, centred_scores
+from mvjax.discriminant._internal import Kind, centred_plane, centred_scores
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     attribute,
@@ -29,6 +29,7 @@ from mvjax.estimators._base import (
 )
 from mvjax.estimators._classifier import fitted_priors
 from mvjax.estimators._gaussian import GaussianClassifier
+from mvjax.fisher._internal import of_classifier
 from mvjax.moments import Moments
 
 Solver = Literal["svd", "lsqr", "eigen"]
@@ -47,7 +48,7 @@ class _DiscriminantAnalysis(GaussianClassifier):
     priors_ = fitted_priors
 
     def _estimate(
-        self, rows: HostBatch, kind: discriminant.Kind, options: Regularisation, *, final: bool
+        self, rows: HostBatch, kind: Kind, options: Regularisation, *, final: bool
     ) -> None:
         """Fit ``model_``, with the class covariances that the arguments call for."""
         fit = functools.partial(self._fit_model, final=final, floor=self.tol)
@@ -188,7 +189,7 @@ class LinearDiscriminantAnalysis(
 
     def _projection(self, *, whole: bool = False) -> fisher.Fisher:
         # Worked out when wanted, from the model's own factor, so that fitting never pays for it.
-        return fisher.of_classifier(self.model_, None if whole else self._n_components_)
+        return of_classifier(self.model_, None if whole else self._n_components_)
 
     def _coef_and_intercept(self) -> tuple[jax.Array, ...]:
         """Each class's slopes and intercept; for two classes, the second's less the first's."""

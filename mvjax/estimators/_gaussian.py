@@ -15,7 +15,7 @@ from mvjax._core.compiled import compiled
 from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._rows.staging import HostBatch
-from mvjax.discriminant import Kind, Target, form_of
+from mvjax.discriminant._internal import Kind, Target, fit_on_host, form_of
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     Folds,
@@ -28,6 +28,7 @@ from mvjax.estimators._base import (
     warn_of_small_weights,
 )
 from mvjax.estimators._classifier import Classifier, NaiveBayes, fitted_priors, read_labels
+from mvjax.moments._internal import renumber
 
 
 class GaussianClassifier(Classifier):
@@ -68,7 +69,7 @@ class GaussianClassifier(Classifier):
     ) -> PerClass | str | None:
         """Fit ``model_`` to ``rows``, their moments or both, and return the shrinkage used."""
         k, priors = len(self.classes_), self._validate_priors(self.priors)
-        fit = discriminant.fit_on_host(
+        fit = fit_on_host(
             rows, summary, k, kind, priors, options, floor=floor, standardise=standardise
         )
         self._raise_if_faulty(fit.moments)
@@ -197,7 +198,7 @@ class GaussianDiscriminant(_DiscriminantOfAnyKind):
             self._wide_rows_ = tuple(None if a is None else np.asarray(a) for a in relabelled)
         else:
             with self._precision_scope():
-                self.moments_ = moments.renumber(self.moments_, places, len(self.classes_))
+                self.moments_ = renumber(self.moments_, places, len(self.classes_))
 
     def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
         shrinkage = 0.0 if self.shrinkage is None else self.shrinkage

@@ -1,7 +1,7 @@
 """Imputation as a transformer."""
 
 from types import ModuleType
-from typing import Self
+from typing import Literal, Self
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
 
     def __init__(
         self,
-        method: impute.Method = "regression",
+        method: Literal["mean", "regression"] = "regression",
         *,
         max_iter: int = 1000,
         tol: float | None = None,

@@ -11,12 +11,13 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import assert_all_finite, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from mvjax import discriminant, mixture
+from mvjax import mixture
 from mvjax._core import checks
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Record
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._rows.staging import HostBatch, padded_length
+from mvjax.discriminant._internal import Kind, form_of
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     MENDED_BY_MORE_ROWS,
@@ -28,11 +29,12 @@ from mvjax.estimators._base import (
     warn,
 )
 from mvjax.mixture import Mixture
+from mvjax.mixture._internal import Job, Run, count_parameters, likeliest_run, of_moments
 
 CovarianceType = Literal["full", "tied", "diag", "spherical"]
 Start = Literal["kmeans", "k-means++", "random", "random_from_data"]
 
-_KINDS: dict[CovarianceType, discriminant.Kind] = {
+_KINDS: dict[CovarianceType, Kind] = {
     "full": "quadratic",
     "tied": "linear",
     "diag": "naive_bayes",
@@ -172,12 +174,10 @@ class GaussianMixture(DensityMixin, Estimator):
                 "n_components. Set warm_start=False to start anew."
             )
         seeds = [check_random_state(self.random_state)] * (1 if earlier else self.n_init)
-        job = mixture.Job(rows, self._options(), float(self.tol))
+        job = Job(rows, self._options(), float(self.tol))
         start_from = functools.partial(self._start, earlier, rows)
         with self._precision_scope():
-            model, history = mixture.likeliest_run(
-                start_from, seeds, job, self.max_iter, self._watch
-            )
+            model, history = likeliest_run(start_from, seeds, job, self.max_iter, self._watch)
             self._set_model(model, final=True)
         self.lower_bounds_ = [float(bound) for bound in jax.device_get(history)]
         self.n_iter_, self.lower_bound_ = len(self.lower_bounds_), float(model.log_likelihood)
@@ -242,7 +242,7 @@ class GaussianMixture(DensityMixin, Estimator):
         spherical = self.covariance_type == "spherical"
         return Regularisation.given(shrinkage=float(spherical), ridge=float(self.reg_covar))
 
-    def _watch(self, run: mixture.Run) -> None:
+    def _watch(self, run: Run) -> None:
         """Raise for a fault in any run, as scikit-learn does, and print progress if asked."""
         self._raise_if_faulty(run.model)
         steps = len(run.history)
@@ -264,10 +264,10 @@ class GaussianMixture(DensityMixin, Estimator):
         dtype = np.float64 if self._double_ else np.float32
         parameters = {name: np.asarray(a, dtype) for name, a in given.items() if a is not None}
         if len(parameters) < 3:
-            form = discriminant.form_of(kind)._asdict()
+            form = form_of(kind)._asdict()
             assigned = self._assign(rows, rng)
             moments = self._moments_of(assigned, self.n_components, **form)
-            first = mixture.of_moments(moments, assigned, kind, self._options())
+            first = of_moments(moments, assigned, kind, self._options())
             if not parameters:
                 return first
             covariances = first.covariances[0] if kind == "linear" else first.covariances
@@ -298,7 +298,7 @@ class GaussianMixture(DensityMixin, Estimator):
         return each[0] if self.covariance_type == "tied" else each
 
     def _n_parameters(self) -> int:
-        return int(mixture.count_parameters(self.model_.components, self._options()))
+        return int(count_parameters(self.model_.components, self._options()))
 
 
 def _has_no_label(_: object, labels: NumpyOrJax) -> NumpyOrJax:

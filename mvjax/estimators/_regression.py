@@ -30,7 +30,16 @@ from mvjax.estimators._base import (
     raise_unsupported,
     warn_if_unresolved,
 )
-from mvjax.regression import Weighting
+from mvjax.moments._internal import summarise
+from mvjax.regression._internal import (
+    Weighting,
+    fit_on_host,
+    fold_errors,
+    path_errors,
+    singular_values,
+    singular_values_of_moments,
+    solves_dual,
+)
 
 RidgeSolver = Literal["auto", "svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga", "lbfgs"]
 
@@ -80,9 +89,9 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         """Add ``rows``, and set ``model_``. If ``final``, no more will come."""
         batch, y = _with_target_matrix(rows), _targets(rows)
         with self._precision_scope(), _naming_bad_targets(y):
-            if not (final and regression.solves_dual(rows)):
+            if not (final and solves_dual(rows)):
                 lean = self.moments_.n_targets if "moments_" in vars(self) else lean_targets(batch)
-                summary = moments.summarise(batch, n_targets=lean and _targets(batch).shape[1])
+                summary = summarise(batch, n_targets=lean and _targets(batch).shape[1])
                 self._raise_if_faulty(summary)
                 self._merge_into("moments_", summary)
             ridges, t = np.ravel(choose_ridges(rows)).astype(float), _targets(batch).shape[1]
@@ -91,7 +100,7 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
                     "Number of targets and number of penalties do not correspond: "
                     f"{len(ridges)} != {t}. alpha must be a number, or one for each target."
                 )
-            fit = regression.fit_on_host(
+            fit = fit_on_host(
                 batch if final else None,
                 vars(self).get("moments_"),
                 t,
@@ -169,7 +178,7 @@ class LinearRegression(_LeastSquares):
         if "moments_" not in vars(self):
             return self._singular_
         d = self.n_features_in_
-        return regression.singular_values_of_moments(self.moments_, d, self.fit_intercept)
+        return singular_values_of_moments(self.moments_, d, self.fit_intercept)
 
     def summary(self, *, weighting: Weighting = "frequency") -> regression.Summary:
         """Standard errors, tests and R², as :func:`mvjax.regression.summary` gives them."""
@@ -229,7 +238,7 @@ class LinearRegression(_LeastSquares):
         if "moments_" not in vars(self):
             with self._precision_scope():
                 batch = Batch._make(_with_target_matrix(rows))
-                self._singular_ = regression.singular_values(batch, self.fit_intercept)
+                self._singular_ = singular_values(batch, self.fit_intercept)
         return self
 
 
@@ -388,7 +397,7 @@ class RidgeCV(_Penalised):
         if len(rows.X) < 2:
             raise ValueError("Leaving one row out needs two or more; got 1 sample.")
         known = vars(self).get("moments_")
-        path = regression.path_errors(rows, alphas, self.fit_intercept, moments=known)
+        path = path_errors(rows, alphas, self.fit_intercept, moments=known)
         self._raise_if_faulty(path)
         self.loo_error_ = np.array(path.loo_error)
         return -self.loo_error_
@@ -403,7 +412,7 @@ class RidgeCV(_Penalised):
         folds, scores = list(check_cv(self.cv).split(rows.X, rows.targets, **routed)), []
         if not folds or not all(len(test) for _, test in folds):
             raise ValueError("cv must give one fold or more, each with rows to test.")
-        for path, of_targets in regression.fold_errors(rows, alphas, self.fit_intercept, folds):
+        for path, of_targets in fold_errors(rows, alphas, self.fit_intercept, folds):
             self._raise_if_faulty(path)
             errors, variances = np.array(path.loo_error, float), np.array(of_targets, float)
             # As in scikit-learn, a constant target has an R² of 1 if it is met, and otherwise 0.

@@ -31,9 +31,3 @@ __all__ = [
     "tail_probability",
     "whiten",
 ]
-
-# isort: split
-# For the rest of mvjax, and not for users.
-from mvjax.gaussian._model import fit_on_host as fit_on_host
-from mvjax.gaussian._record import with_nan_if_faulty as with_nan_if_faulty
-from mvjax.gaussian._scores import precision as precision

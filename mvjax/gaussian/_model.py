@@ -25,7 +25,8 @@ from mvjax._linalg.structures import Full
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.gaussian._record import Gaussian, with_nan_if_faulty
-from mvjax.moments import Moments, about_origin, as_moments, check_form, with_class_axis
+from mvjax.moments import Moments
+from mvjax.moments._internal import about_origin, as_moments, check_form, with_class_axis
 
 _NORMAL = Task(orthogonal=True)
 

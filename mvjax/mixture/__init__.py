@@ -32,11 +32,3 @@ __all__ = [
     "sample",
     "step",
 ]
-
-# isort: split
-# For the rest of mvjax, and not for users.
-from mvjax.mixture._em import Job as Job
-from mvjax.mixture._em import Run as Run
-from mvjax.mixture._em import likeliest_run as likeliest_run
-from mvjax.mixture._model import count_parameters as count_parameters
-from mvjax.mixture._model import of_moments as of_moments

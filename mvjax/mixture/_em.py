@@ -24,7 +24,8 @@ from mvjax._linalg.arithmetic import safe_log
 from mvjax._passes.distances import Classes
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch, rows_to_stream
-from mvjax.discriminant import Discriminant, Kind, form_of
+from mvjax.discriminant import Discriminant
+from mvjax.discriminant._internal import Kind, form_of
 from mvjax.mixture._model import Mixture, components_of, count_parameters, options_for
 from mvjax.mixture._start import split_key, start
 from mvjax.moments import Moments

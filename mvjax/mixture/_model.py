@@ -21,8 +21,10 @@ from mvjax._passes.class_sums import Sums
 from mvjax._rows.batch import Batch
 from mvjax._rows.sample import extents
 from mvjax._rows.staging import HostBatch
-from mvjax.discriminant import Discriminant, Kind, form_of
-from mvjax.moments import Moments, from_sums
+from mvjax.discriminant import Discriminant
+from mvjax.discriminant._internal import Kind, form_of, of_estimate, task_of
+from mvjax.moments import Moments
+from mvjax.moments._internal import from_sums
 
 
 class Mixture(Record):
@@ -98,8 +100,8 @@ def components_of(
     moments: Moments, rows: Rereadable | None, kind: Kind, options: Regularisation
 ) -> Discriminant:
     """A component for each class of ``moments``, which summarise ``rows``: EM's M step."""
-    task = dataclasses.replace(discriminant.task_of(kind, len(moments.weight)), given=rows is None)
-    return discriminant.of_estimate(estimate(task, options, rows, moments), kind, None)
+    task = dataclasses.replace(task_of(kind, len(moments.weight)), given=rows is None)
+    return of_estimate(estimate(task, options, rows, moments), kind, None)
 
 
 def options_for(

@@ -10,6 +10,7 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Points, Policy, Rows, Weights
 from mvjax._core.compiled import compiled
 from mvjax._rows.batch import Batch
+from mvjax.discriminant._internal import joint_densities
 from mvjax.mixture._model import Mixture
 
 
@@ -28,7 +29,7 @@ def logpdf(model: Mixture, X: Points, *, missing: Policy = "error") -> Float[Arr
     >>> mv.mixture.logpdf(mv.mixture.fit(jax.random.key(0), X, 3), X).shape
     (150,)
     """
-    return discriminant.joint_densities(model.components, X, "log_total", missing)
+    return joint_densities(model.components, X, "log_total", missing)
 
 
 @compiled("missing")

@@ -22,9 +22,10 @@ from mvjax._passes.outputs import Output
 from mvjax._rows.batch import Batch
 from mvjax._rows.sample import draw_rows
 from mvjax._rows.staging import HostBatch, rows_to_stream
-from mvjax.discriminant import Kind, form_of
+from mvjax.discriminant._internal import Kind, form_of
 from mvjax.mixture._model import Mixture, check_kind, of_moments, options_for
-from mvjax.moments import Moments, summarise
+from mvjax.moments import Moments
+from mvjax.moments._internal import summarise
 
 _KMEANS_STEPS = 10
 

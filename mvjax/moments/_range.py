@@ -10,7 +10,6 @@ from mvjax._core.dtypes import epsilon
 from mvjax._core.status import Checks, Fault, Status
 from mvjax._core.transforms import worst_case
 from mvjax._rows.batch import Batch
-from mvjax.moments._record import Moments, diagonal_of
 
 _SPACINGS = 32  # a deviation of this many floats' spacings keeps the variance right to 1e-4
 
@@ -52,17 +51,16 @@ def _outgrows(given: jnp.dtype, floats: jnp.dtype) -> bool:
     return given.kind in "iu" and 8 * given.itemsize > jnp.finfo(floats).nmant
 
 
-def of_integers(batch: Batch, moments: Moments) -> Checks:
+def of_integers(batch: Batch, weight: Array, mean: Array, squares: Array) -> Checks:
     """Check that no column of integers loses its variation within a class in becoming floats."""
-    k, d = moments.mean.shape
+    k, d = mean.shape
+    weight = weight.sum(keepdims=True) if len(squares) < k else weight  # for a pooled scatter
     found: list[Checks] = []
     for start, values in (0, batch.X), (batch.X.shape[1], batch.targets):
-        if values is None or not _outgrows(values.dtype, moments.mean.dtype):
+        if values is None or not _outgrows(values.dtype, mean.dtype):
             continue
         columns = slice(start, start + values.shape[1])
-        weight = moments.weight.sum(keepdims=True) if moments.pooled else moments.weight
-        squares = diagonal_of(moments).scatter[:, columns]
-        at_risk = may_lose_integers(values.dtype, weight, moments.mean[:, columns], squares)
+        at_risk = may_lose_integers(values.dtype, weight, mean[:, columns], squares[:, columns])
 
         def varying(at_risk: Array, values: Array = values) -> Array:
             labels = (

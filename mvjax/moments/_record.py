@@ -1,5 +1,6 @@
-"""The record of moments, and what can be read from it."""
+"""The record of moments, what can be read from it, and how two of them merge."""
 
+import functools
 from typing import NamedTuple, TypedDict
 
 import jax
@@ -8,6 +9,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from mvjax._core import checks, status
+from mvjax._core.compiled import compiled
+from mvjax._core.dtypes import cast_floats, working_dtype
 from mvjax._core.records import Record, static
 from mvjax._core.status import Fault
 from mvjax._linalg.arithmetic import (
@@ -19,6 +22,7 @@ from mvjax._linalg.arithmetic import (
     safe_sqrt,
 )
 from mvjax._passes.class_sums import squares_in
+from mvjax.moments._range import of_merged
 
 
 class Moments(Record):
@@ -73,8 +77,6 @@ class Moments(Record):
 
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows together, as :func:`merge` gives them."""
-        from mvjax.moments._algebra import merge
-
         return merge(self, other)
 
 
@@ -118,6 +120,40 @@ def from_totals(
         n_targets=n_targets,
         fault=fault,
     )
+
+
+@compiled()
+def merge(a: Moments, b: Moments) -> Moments:
+    """The moments of two sets of rows together, by Chan's update in doubled precision.
+
+    Args:
+        a, b: Moments of the same shape and form.
+
+    Returns:
+        What one pass over both sets would give, with the first fault of either.
+
+    >>> mv.moments.merge(mv.moments.compute(X), mv.moments.compute(X)).weight.tolist()
+    300.0
+    """
+    check_alike(a, b, "merge")
+    form = form_of(a)
+    left, right = cast_floats((totals_of(a), totals_of(b)), working_dtype(a.mean, b.mean))
+    weight = left.weight.plus(right.weight)
+    step = (right.mean.value - left.mean.value) + (right.mean.error - left.mean.error)
+    # Step from the heavier side: the step is then short, and nothing if the other is empty.
+    from_left = left.weight.value >= right.weight.value
+    start = jax.tree.map(functools.partial(jnp.where, from_left[..., None]), left.mean, right.mean)
+    share = safe_divide(jnp.where(from_left, right.weight.value, -left.weight.value), weight.value)
+    reduced_weight = left.weight.value * safe_divide(right.weight.value, weight.value)
+    added = right.scatter.value + scatter_of_steps(reduced_weight, step, **form)
+    totals = Totals(
+        count=left.count.plus(right.count),
+        weight=weight,
+        mean=start.plus(Compensated.exactly(share[..., None] * step)),
+        scatter=left.scatter.plus(Compensated(added, right.scatter.error)),
+    )
+    fault = of_merged(a.fault, b.fault, weight.value, totals.count.value)
+    return from_totals(totals, fault, **form)
 
 
 @jax.jit

@@ -20,12 +20,13 @@ from mvjax._rows.batch import Batch
 from mvjax._rows.shards import on_shards
 from mvjax._rows.staging import HostBatch, reduce_rows
 from mvjax.moments import _range
-from mvjax.moments._algebra import merge
 from mvjax.moments._record import (
     Form,
     Moments,
     Totals,
+    diagonal_of,
     from_totals,
+    merge,
     scatter_of_steps,
     without_class_axis,
 )
@@ -173,7 +174,7 @@ def _of_shard(batch: Batch, k: int, form: Form) -> Moments:
     if batch.weights is not None:
         causes.append(_range.of_large_weights(sums.weight))
     moments = from_sums(centres, sums, causes, **form)
-    lost = [_range.of_integers(batch, moments)]
+    lost = [_range.of_integers(batch, moments.weight, moments.mean, diagonal_of(moments).scatter)]
     if batch.weights is not None:
         # A class may rightly have next to no share in every row.
         weight = sums.weight.sum() if batch.is_soft else sums.weight

@@ -25,8 +25,7 @@ from mvjax._passes.stacks import Groups, Series, Spreads, Windows, group_spreads
 from mvjax._rows.batch import Batch
 from mvjax._rows.shards import on_every_device, on_shards
 from mvjax.moments import _range
-from mvjax.moments._algebra import merge
-from mvjax.moments._record import Moments, Totals, from_totals, totals_of
+from mvjax.moments._record import Moments, Totals, from_totals, merge, totals_of
 
 Parts = TypeVar("Parts")
 

@@ -29,13 +29,3 @@ __all__ = [
     "ridge_path",
     "summary",
 ]
-
-# isort: split
-# For the rest of mvjax, and not for users.
-from mvjax.regression._dual import singular_values as singular_values
-from mvjax.regression._dual import singular_values_of_moments as singular_values_of_moments
-from mvjax.regression._errors import fold_errors as fold_errors
-from mvjax.regression._fit import fit_on_host as fit_on_host
-from mvjax.regression._fit import solves_dual as solves_dual
-from mvjax.regression._inference import Weighting as Weighting
-from mvjax.regression._path import path_errors as path_errors

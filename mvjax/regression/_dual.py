@@ -29,7 +29,8 @@ from mvjax._linalg.cholesky import inverse_cholesky, solve
 from mvjax._linalg.damping import damp
 from mvjax._linalg.lapack import finite_or_zero
 from mvjax._rows.batch import Batch
-from mvjax.moments import Moments, about_origin, summarise, totals_of
+from mvjax.moments import Moments
+from mvjax.moments._internal import about_origin, summarise, totals_of
 from mvjax.regression._model import Regression, finished
 from mvjax.regression._ridges import Fit
 

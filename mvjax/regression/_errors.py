@@ -12,7 +12,8 @@ from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats, epsilon, working_dtype
 from mvjax._linalg.arithmetic import matmul
 from mvjax._rows.batch import Batch
-from mvjax.moments import Moments, check_form, diagonal_of, summarise, totals_of
+from mvjax.moments import Moments
+from mvjax.moments._internal import check_form, diagonal_of, summarise, totals_of
 from mvjax.regression._model import Regression
 from mvjax.regression._path import RidgePath, path_errors
 

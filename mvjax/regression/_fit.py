@@ -22,7 +22,8 @@ from mvjax._linalg.arithmetic import matmul
 from mvjax._linalg.structures import Full
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
-from mvjax.moments import Moments, check_form, summarise
+from mvjax.moments import Moments
+from mvjax.moments._internal import check_form, summarise
 from mvjax.regression._dual import solve_dual
 from mvjax.regression._model import Regression, Targets, checked_batch, finished
 from mvjax.regression._ridges import Fit, checked_factors, checked_ridge, fit_own_ridges

@@ -24,11 +24,10 @@ from mvjax._linalg.arithmetic import diagonal, einsum, from_diagonal, matmul, sa
 from mvjax._linalg.cholesky import inverse_cholesky
 from mvjax._linalg.lapack import finite_or_zero
 from mvjax._passes.class_sums import lean_targets
-from mvjax._passes.ridge_errors import RidgeFits, ridge_errors
+from mvjax._passes.ridge_errors import RidgeFits, ridge_errors, squared_residuals
 from mvjax._rows.batch import Batch
-from mvjax._rows.blocks import map_columns
-from mvjax._rows.config import SMALL
-from mvjax.moments import Moments, about_origin, summarise
+from mvjax.moments import Moments
+from mvjax.moments._internal import about_origin, summarise
 from mvjax.regression._dual import Unweighted, evenly_penalised, unweighted
 from mvjax.regression._fit import solve, solves_dual
 from mvjax.regression._model import Targets, checked_batch
@@ -278,14 +277,7 @@ def _left_out(
     copies = jnp.where(even.root > 1, even.root**2, 1)[None]
     growth = safe_divide(jnp.broadcast_to(copies, kept.shape), copies - 1 + kept)
     growth = jnp.where(even.root[None] > 0, growth, 0)
-
-    def of_strip(shared: tuple[Array, Array, Array], coef: Array) -> Array:
-        basis, gains, growth = shared
-        residuals = einsum("en,ret->rnt", basis, gains[..., None] * coef[None])
-        return jnp.square(growth[..., None] * residuals).sum(1)
-
-    size = SMALL.strip_columns(kept.size)
-    return map_columns(of_strip, (basis, gains, growth), coef, size) / even.moments.weight
+    return squared_residuals(basis, gains, growth, coef) / even.moments.weight
 
 
 def _along(

@@ -20,7 +20,6 @@ from mvjax._core import checks, options, status
 from mvjax._core.records import is_concrete
 from mvjax._core.status import Status
 from mvjax._core.transforms import worst_case
-from mvjax._rows.blocks import zeros_like_result
 from mvjax.regression._model import Regression, finished
 
 _MOST_FITS = 8  # each serves ridges up to 40,000 times its own at the least
@@ -76,7 +75,7 @@ def fit_own_ridges(fit: Callable[[Array, Array], Fit], ridges: Float[Array, " t"
         for _ in range(_MOST_FITS - 1):
             progress = advance(progress) if jax.device_get(progress.waiting).any() else progress
     elif refine:  # the loop makes the first fit too, so that only one is compiled
-        start = zeros_like_result(lambda same: same, progress)
+        start = jax.tree.map(jnp.zeros_like, progress)
         start = start._replace(waiting=~start.waiting)
         progress, _ = lax.scan(advance_if_needed, start, length=_MOST_FITS)
     return Fit(_finish(progress, ridges, refine), progress.reread, None)

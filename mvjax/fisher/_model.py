@@ -1,9 +1,4 @@
-"""Fisher's projection: the directions along which classes lie furthest apart for their variance.
-
->>> projection = mv.fisher.fit(X, y, 3)
->>> mv.fisher.transform(projection, X).shape
-(150, 2)
-"""
+"""Fisher's projection: the record, its fit, and what one does with it."""
 
 import functools
 from typing import Literal
@@ -29,10 +24,10 @@ from mvjax._linalg.cholesky import inverse_cholesky
 from mvjax._linalg.eigen import principal_axes
 from mvjax._passes.affine import Affine, affine
 from mvjax._rows.batch import Batch
-from mvjax.discriminant import Discriminant, check_classes, of_estimate, task_of
-from mvjax.moments import Moments, degrees_of_freedom
-
-__all__ = ["Fisher", "criterion", "fit", "from_moments", "scatter_matrices", "transform"]
+from mvjax.discriminant import Discriminant
+from mvjax.discriminant._internal import check_classes, of_estimate, task_of
+from mvjax.moments import Moments
+from mvjax.moments._internal import degrees_of_freedom
 
 
 class Fisher(Record):

@@ -1,0 +1,32 @@
+"""What the rest of mvjax takes from this package, beyond its public names."""
+
+from mvjax.moments._algebra import about_origin
+from mvjax.moments._record import (
+    check_form,
+    degrees_of_freedom,
+    diagonal_of,
+    scatter_of_steps,
+    totals_of,
+    with_class_axis,
+)
+from mvjax.moments._rows import correlation, covariance, from_sums, moving_with, summarise
+from mvjax.moments._selection import pool, renumber
+from mvjax.moments._statistics import as_moments
+
+__all__ = [
+    "about_origin",
+    "as_moments",
+    "check_form",
+    "correlation",
+    "covariance",
+    "degrees_of_freedom",
+    "diagonal_of",
+    "from_sums",
+    "moving_with",
+    "pool",
+    "renumber",
+    "scatter_of_steps",
+    "summarise",
+    "totals_of",
+    "with_class_axis",
+]
