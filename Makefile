@@ -24,11 +24,12 @@ test-slow: $(call installed,dev)
 
 # What touches NumPy, scikit-learn and narwhals, on the oldest of each that pyproject.toml allows.
 FLOORS = $(shell sed -nE 's/^ *"(numpy|scikit-learn|narwhals)>=([0-9.]+)",/\1==\2/p' pyproject.toml)
-FLOOR_TESTS = $(patsubst %,tests/test_%.py,save released_files migration ecosystem everyday_inputs stream)
+FLOOR_TESTS = tests/save tests/estimators tests/test_stream.py tests/core/test_arrays.py \
+	tests/core/test_compiled.py tests/rows/test_staging.py tests/moments/test_range.py
 
 test-floors: .venv-floors/installed
 	.venv-floors/bin/python -m pytest -q -m "not slow" $(PYTEST) $(FLOOR_TESTS) \
-		--deselect tests/test_migration.py::test_results  # scikit-learn 1.8 has other divisors
+		--deselect tests/estimators/test_beside_scikit_learn.py::test_results  # scikit-learn 1.8 has other divisors
 
 .venv-floors/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

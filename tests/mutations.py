@@ -27,7 +27,7 @@ class Fault(NamedTuple):
 
 
 def xla_form(case):
-    return f"tests/test_passes.py::test_xla_form[{case}]"
+    return f"tests/passes/test_forms.py::test_xla_form[{case}]"
 
 
 FAULTS = [
@@ -36,7 +36,7 @@ FAULTS = [
         "_passes/mosaic/scoring_models.py",
         "-jnp.square(scales) / 2",
         "jnp.square(scales) / 2",
-        "tests/test_passes.py::test_kernel_in_the_interpreter[distances-full-mosaic-0]",
+        "tests/passes/test_forms.py::test_kernel_in_the_interpreter[distances-full-mosaic-0]",
     ),
     Fault(
         "the lookup of all features at once is zeroed",
@@ -50,7 +50,7 @@ FAULTS = [
         "_rows/blocks.py",
         "two_sum(a, b).error",
         "0 * a",
-        "tests/test_passes.py::test_sums_are_compensated_between_blocks",
+        "tests/passes/test_forms.py::test_sums_are_compensated_between_blocks",
     ),
     Fault(
         "the last, partial block is not mapped",
@@ -127,63 +127,64 @@ FAULTS = [
         "_estimation/estimator.py",
         "diagonal(change).sum(1)",
         "diagonal(change).sum(1) / 2",
-        "tests/test_rank.py::test_derivatives_with_a_redundant_column",
+        "tests/linalg/test_rank.py::test_derivatives_with_a_redundant_column",
     ),
     Fault(
         "the estimator reports nothing when it may not refine",
         "_estimation/estimator.py",
         "[] if may_refine else",
         "[] if True else",
-        "tests/test_estimator.py::test_without_refining_a_fit_is_right_or_names_the_option[deficient-normal]",
+        "tests/estimation/test_estimator.py::test_without_refining_a_fit_is_right_or_names_the_option[deficient-normal]",
     ),
     Fault(
         "the estimator accepts any first pass that it can factor",
         "_estimation/factoring.py",
         "(noise + margin, noise)",
         "(0 * margin, noise)",
-        "tests/test_rank.py::test_normals_match_an_svd_in_any_column_order[float32-one huge row]",
+        "tests/linalg/test_rank.py::test_normals_match_an_svd_in_any_column_order"
+        "[float32-one huge row]",
     ),
     Fault(
         "the rank rule takes a second pass for no better than the first",
         "_linalg/rank.py",
         "resolution(variance) ** passes * variance",
         "resolution(variance) * variance",
-        "tests/test_rank.py::test_classifiers_match_an_svd_in_any_column_order[linear-float32-decaying]",
+        "tests/linalg/test_rank.py::test_classifiers_match_an_svd_in_any_column_order[linear-float32-decaying]",
     ),
     Fault(
         "the rank rule sees no swamped column",
         "_linalg/rank.py",
         "columns.varies & involved & hidden",
         "columns.varies & involved & False",
-        "tests/test_rank.py::test_a_row_too_huge_to_see_past_is_named[-1000000000.0]",
+        "tests/linalg/test_rank.py::test_a_row_too_huge_to_see_past_is_named[-1000000000.0]",
     ),
     Fault(
         "regression's guard on the dual solution is gone",
         "regression/_dual.py",
         "~(unmet <= slack)",
         "False",
-        "tests/test_regression.py::test_a_dual_solution_that_misses_the_normal_equations_has_a_status",
+        "tests/regression/test_fit.py::test_a_dual_solution_that_misses_the_normal_equations_has_a_status",
     ),
     Fault(
         "regression's guard on null directions is gone",
         "_estimation/least_squares.py",
         "return (null & (explained",
         "return (False & (explained",
-        "tests/test_regression.py::test_moments_of_a_small_direction_that_the_target_follows_have_a_status",
+        "tests/regression/test_fit.py::test_moments_of_a_small_direction_that_the_target_follows_have_a_status",
     ),
     Fault(
         "the mixture's floor follows the farthest rows",
         "_estimation/regularisation.py",
         "jnp.square(extents))",
         "jnp.inf)",
-        "tests/test_mixture.py::test_a_far_component_does_not_widen_the_others[naive_bayes-999999999-0]",
+        "tests/mixture/test_em.py::test_a_far_component_does_not_widen_the_others[naive_bayes-999999999-0]",
     ),
     Fault(
         "the loader takes format 2's row scales for shares",
         "_save/migration.py",
         "jnp.square(old.row_scales)",
         "old.row_scales",
-        "tests/test_save.py::test_low_rank_files_hold_the_densities_of_their_rows[normal-format-2-low-rank]",
+        "tests/save/test_archive.py::test_low_rank_files_hold_the_densities_of_their_rows[normal-format-2-low-rank]",
     ),
 ]
 

@@ -2,8 +2,9 @@
 
     python tests/sklearn_suite.py [FILE ...] [pytest options]
 
-FILE is a key of ``FILES``; by default all run. A test that docs/migration.md names under
-"scikit-learn's own tests" may fail. Any other failure fails the run.
+FILE is a key of ``FILES``; by default all run. Tests that name none of the classes are left out, as
+are the cases for sparse input, the array API and ridge's iterative solvers. A test that
+sklearn_failures.toml lists may fail. Any other failure fails the run.
 """
 
 import importlib
@@ -12,6 +13,7 @@ import os
 import re
 import runpy
 import sys
+import tomllib
 from collections import Counter, defaultdict
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -20,6 +22,7 @@ import pytest
 import sklearn
 
 ROOT = Path(__file__).parents[1]
+LISTED = "sklearn_failures.toml"
 # Each file, and the public module whose classes are swapped for it.
 FILES = {
     "discriminant_analysis": ("tests/test_discriminant_analysis.py", "discriminant_analysis"),
@@ -39,9 +42,9 @@ def file_of(nodeid: str) -> str:
 
 
 def listed_failures() -> list[str]:
-    """The patterns of "file::test" in the manual's table, without the ``test_`` prefixes."""
-    page = (ROOT / "docs/migration.md").read_text()
-    return re.findall(r"`(\w+::[^`]+)`", page.partition("## scikit-learn's own tests")[2])
+    """The patterns of "file::test" that may fail."""
+    by_reason = tomllib.loads(Path(__file__).with_name(LISTED).read_text())
+    return [pattern for patterns in by_reason.values() for pattern in patterns]
 
 
 class Swap:
@@ -67,7 +70,7 @@ class Swap:
         for item in items:
             name = f"{file_of(item.nodeid)}::{item.originalname.removeprefix('test_')}"
             if any(fnmatchcase(name, pattern) for pattern in listed):
-                item.add_marker(pytest.mark.xfail(reason="docs/migration.md", strict=False))
+                item.add_marker(pytest.mark.xfail(reason=LISTED, strict=False))
 
     @pytest.fixture(autouse=True, scope="module")
     def _release_compiled_code(self):
@@ -75,7 +78,7 @@ class Swap:
         importlib.import_module("jax").clear_caches()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.skipped and getattr(report, "wasxfail", "") == "docs/migration.md":
+        if report.skipped and getattr(report, "wasxfail", "") == LISTED:
             self.counts[file_of(report.nodeid)]["listed"] += 1
         elif report.when == "call" or not report.passed:
             self.counts[file_of(report.nodeid)][report.outcome] += 1

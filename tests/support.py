@@ -1,10 +1,14 @@
 """Data, and independent answers in NumPy and SciPy. Tests share shapes, and so compiled code."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 from scipy import special, stats
 from sklearn.datasets import load_iris
 
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
 IRIS, SPECIES = load_iris(return_X_y=True)
 WEIGHTS = np.random.default_rng(0).integers(0, 4, 150).astype(float)
 

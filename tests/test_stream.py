@@ -1,12 +1,22 @@
 import tracemalloc
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
-from support import IRIS, SPECIES, WEIGHTS, blobs, close
+from support import (
+    IRIS,
+    SPECIES,
+    WEIGHTS,
+    blobs,
+    close,
+)
 
 import mvjax as mv
 from mvjax import stream
 from mvjax.estimators import GaussianNB
+
+HALVES = slice(0, None, 2), slice(1, None, 2)
 
 
 def test_a_memory_map_in_and_out_in_bounded_memory(tmp_path):
@@ -43,6 +53,7 @@ def test_a_source_may_reuse_its_buffer_and_skip_a_turn(capsys):
     )
 
 
+@pytest.mark.quick
 def test_errors():
     g, X = mv.gaussian.fit(IRIS), blobs()[0]
     with pytest.raises(ValueError, match="no rows"):
@@ -82,3 +93,37 @@ def test_a_result_of_several_arrays_comes_whole():
         stream.apply(mv.discriminant.nearest, model, IRIS, out=out[1])
     with pytest.raises(ValueError, match="a line for each"):
         stream.apply(lambda model, X: X.sum(0), model, IRIS)
+
+
+@pytest.mark.rounding
+def test_streamed_float32_correlations_at_a_large_offset():
+    rng = np.random.default_rng(0)
+    X = (rng.standard_normal((2**20, 4)) @ np.tri(4).T / np.sqrt([1, 2, 3, 4]) + 1000).astype(
+        np.float32
+    )
+    close(mv.stream.reduce(mv.moments.compute, [X] * 48).correlation(), np.corrcoef(X.T), 1e-6)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_a_stream_of_frames_keeps_its_columns(library):
+    frame = library.DataFrame(dict(zip("abcd", IRIS.T, strict=True)))
+    close(stream.reduce(mv.moments.compute, [frame, frame]).mean, IRIS.mean(0))
+    with pytest.raises(ValueError, match="Column 1 is 'c' in batch 1, but was 'b'"):
+        stream.reduce(mv.moments.compute, [frame, frame[list("acbd")]])
+    with pytest.raises(ValueError, match="Column 3 is missing in batch 1, but was 'd'"):
+        stream.apply(lambda _, X: X, None, [frame, frame[list("abc")]])
+
+
+def test_lists_of_rows_are_still_rows():
+    for source in [list(IRIS)], [IRIS.tolist()], [IRIS[half] for half in HALVES]:
+        close(stream.reduce(mv.moments.compute, source).mean, IRIS.mean(0))
+    with pytest.raises(ValueError, match="as a tuple"):
+        stream.reduce(mv.moments.compute, [IRIS, SPECIES])
+
+
+def test_a_stream_with_axes_of_problems():
+    X, w = IRIS.reshape(3, 50, 4), WEIGHTS.reshape(3, 50)
+    close(stream.reduce(mv.moments.compute, [X[:, half] for half in HALVES]).mean, X.mean(1))
+    source = [(X[:, half], w[:, half]) for half in HALVES]
+    found = stream.reduce(mv.moments.compute, source, weighted=True).covariance()
+    close(found, [np.cov(x.T, fweights=v, ddof=0) for x, v in zip(X, w, strict=True)])
