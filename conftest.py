@@ -1,11 +1,13 @@
 """Settings for the tests, and the names that docstring examples may use."""
 
+import gc
 import os
 
 import jax
 import jax.numpy as jnp
 import pytest
 from hypothesis import settings
+from jax.extend.backend import get_backend
 from sklearn.datasets import load_iris
 
 import mvjax as mv
@@ -23,16 +25,26 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(200_000, 50, 100)  # at the default, a tenth of the time goes on collections
 
 settings.register_profile("quick", max_examples=10, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """Workers and later runs share compiled code. ``pytest --cache-clear`` starts afresh."""
+    if hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_code():
     """Thousands of live executables would exhaust a process's memory maps."""
     yield
-    jax.clear_caches()
+    if len(get_backend().live_executables()) > 500:
+        jax.clear_caches()
 
 
 @pytest.fixture(autouse=True)

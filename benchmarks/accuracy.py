@@ -2,7 +2,7 @@
 
     python -m benchmarks.accuracy [--publish]
 
-``--publish`` rewrites the tables of docs/precision.md.
+``--publish`` rewrites the tables of docs/figures.md.
 """
 
 import argparse
@@ -142,10 +142,10 @@ def main() -> None:
         "quadratic posterior",
         "coefficients",
     ]
-    text = f"{environment()}. Rows: {N:,} × {D}.\n\n{table(header, rows)}\n\n{streamed()}"
-    print(text)
+    text = f"Rows: {N:,} × {D}.\n\n{table(header, rows)}\n\n{streamed()}"
+    print(f"{environment()}.\n\n{text}")
     if arguments.publish:
-        publish("precision.md", "errors", text)
+        publish("errors", text)
 
 
 if __name__ == "__main__":

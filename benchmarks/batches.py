@@ -12,7 +12,7 @@ import pandas as pd
 import mvjax as mv
 from benchmarks.harness import difference, measure_in_turns, ms, small, speed_up, table
 
-HEADER = ["job", "mvjax, ms", "peer", "peer, ms", "speed-up", "results differ by"]
+HEADER = ["job", "mvjax, ms", "peer", "speed-up", "results differ by"]
 
 
 def groups() -> str:
@@ -27,7 +27,7 @@ def groups() -> str:
             runs = (functools.partial(f, X, labels, k) for f in (mv.moments.by_group, _by_hand))
             ours, theirs = measure_in_turns(list(runs), budget=0.6)
             _agreement(ours.result.scatter, theirs.result)
-            cells.append(f"{ms(ours.warm)} ms, {speed_up(ours.warm, theirs.warm)}")
+            cells.append(f"{speed_up(ours.warm, theirs.warm)} ({ms(ours.warm)})")
         lines.append([f"{n:,} × {d}", *cells])
     return table(["rows", *(f"{k:,}{', skewed' * skewed}" for k, skewed in splits)], lines)
 
@@ -78,7 +78,7 @@ def rankings() -> str:
 
 
 def _times(ours: Any, peer: str, theirs: Any) -> list[str]:
-    return [ms(ours.warm), peer, ms(theirs.warm), speed_up(ours.warm, theirs.warm)]
+    return [ms(ours.warm), peer, speed_up(ours.warm, theirs.warm)]
 
 
 def _agreement(ours: Any, theirs: Any) -> str:

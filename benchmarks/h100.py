@@ -1,9 +1,9 @@
 """Compile the main jobs and the training steps for an H100, and print what XLA plans.
 
-    python -m benchmarks.h100 [--publish] [plans] [steps]
+    python -m benchmarks.h100 [plans] [steps]
 
 It needs Python 3.12 and ``jax[cuda13]==0.11.2``, but no GPU. It runs nothing, so it says nothing
-about speed or rounding. ``--publish`` rewrites the tables of docs/gpu.md.
+about speed or rounding.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from jax.experimental import topologies
 from jaxtyping import PyTree
 
 from benchmarks import hlo, plain
-from benchmarks.harness import publish, table
+from benchmarks.harness import table
 from benchmarks.jobs import JOBS, Case
 from benchmarks.losses import STEPS, WAYS
 
@@ -83,7 +83,6 @@ def main() -> None:
     sections = {"plans": plans, "steps": steps}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)}; all by default")
-    parser.add_argument("--publish", action="store_true")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(sections):
         parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(sections)}")
@@ -91,10 +90,7 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.devices()  # registers the CUDA plugin
     for name in arguments.sections or sections:
-        text = sections[name]()
-        print(f"\n## {name}\n\n{text}", flush=True)
-        if arguments.publish:
-            publish("gpu.md", name, text)
+        print(f"\n## {name}\n\n{sections[name]()}", flush=True)
 
 
 if __name__ == "__main__":

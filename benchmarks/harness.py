@@ -87,6 +87,7 @@ def environment() -> str:
         "scikit-learn",
         "scikit-learn-intelex",
         "himalaya",
+        "pandas",
         "torch",
         "cupy",
         "cuml",
@@ -130,11 +131,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def publish(page: str, section: str, text: str) -> None:
-    """Replace what stands between a section's two markers in a page of the manual."""
-    path = DOCS / page
-    before, start, rest = path.read_text().partition(f"<!-- {section} -->")
-    _, end, after = rest.partition(f"<!-- /{section} -->")
-    if not end:
-        raise ValueError(f"{page} has no section {section!r}.")
-    path.write_text(f"{before}{start}\n{text}\n{end}{after}")
+def publish(section: str, text: str) -> None:
+    """Replace what stands between a section's two markers, in the page of the manual with them."""
+    start, end = f"<!-- {section} -->", f"<!-- /{section} -->"
+    (path,) = (page for page in DOCS.glob("*.md") if start in page.read_text())
+    before, _, rest = path.read_text().partition(start)
+    path.write_text(f"{before}{start}\n{text}\n{end}{rest.partition(end)[2]}")

@@ -31,7 +31,7 @@ from benchmarks.jobs import Case, data
 from benchmarks.scale import in_new_process
 from mvjax import estimators
 
-HEADER = ["job", "mvjax, ms", "compile, s", "peer", "peer, ms", "speed-up", "results"]
+HEADER = ["job", "mvjax, ms", "compile, s", "peer", "speed-up", "results differ by"]
 
 
 def compare_speed(
@@ -39,7 +39,7 @@ def compare_speed(
     ours: Callable[[], Any],
     peer: str,
     theirs: Callable[[], Any],
-    compare: Callable[[Any, Any], str] = lambda a, b: f"differ by {small(difference(a, b))}",
+    compare: Callable[[Any, Any], str] = lambda a, b: small(difference(a, b)),
 ) -> list[str]:
     """A line of a table: two ways to do a job, timed and compared."""
     a, b = measure_in_turns([ours, theirs])
@@ -48,7 +48,6 @@ def compare_speed(
         ms(a.warm),
         f"{a.compile:.1f}",
         peer,
-        ms(b.warm),
         speed_up(a.warm, b.warm),
         compare(a.result, b.result),
     ]
@@ -143,13 +142,13 @@ def latency() -> str:
         warm.append([name, f"{a * 1e6:.0f}", f"{b * 1e6:.0f}", speed_up(a, b)])
     turns = [[in_new_process(_first_use, name) for name in FIRST_USES] for _ in range(TURNS)]
     first = [
-        [name, f"{clock:.2f}", f"{processor:.2f}"]
+        f"{name} {clock:.1f} s ({processor:.1f})"
         for name, (clock, processor) in zip(FIRST_USES, np.min(turns, axis=0), strict=True)
     ]
     return "\n\n".join(
         [
             table(["wrapper", "one row, µs", "scikit-learn, µs", "speed-up"], warm),
-            table(["wrapper", "first fit and predict, s", "processor time, s"], first),
+            f"A first fit and predict, with the processor time in brackets: {', '.join(first)}.",
         ]
     )
 

@@ -4,7 +4,7 @@
 
 ``--embeddings`` measures real sentence embeddings in place of the synthetic families. It needs
 onnxruntime, tokenizers<1 and huggingface_hub, and downloads a model of 90 MB.
-``--publish`` rewrites the tables of docs/precision.md.
+``--publish`` rewrites the tables of docs/figures.md.
 """
 
 import argparse
@@ -100,15 +100,15 @@ def distance_error(X: np.ndarray, n: int, dtype: Any) -> str:
 
 def comparison(name: str, X: np.ndarray, y: np.ndarray, n: int) -> list[list[str]]:
     """A row of the table for each precision."""
-    shape = f"{n:,} × {X.shape[1]}"
+    names = {np.float32: f"{name}, {n:,} × {X.shape[1]}", np.float64: "in float64"}
     return [
-        [name, shape, dtype.__name__, *results, distance_error(X, n, dtype)]
+        [names[dtype], *results, distance_error(X, n, dtype)]
         for dtype, results in zip(PRECISIONS, classification(X, y, n), strict=True)
     ]
 
 
 def comparisons(rows: list[list[str]]) -> str:
-    header = ["data", "fitted to", "type", "rank", "accuracy", "labels as in float64", "distances"]
+    header = ["float32 data", "rank", "accuracy", "labels as in float64", "distances"]
     return table(header, rows)
 
 
@@ -190,10 +190,10 @@ def main() -> None:
     parser.add_argument("--publish", action="store_true")
     arguments = parser.parse_args()
     section, run = ("embeddings", embeddings) if arguments.embeddings else ("rank", synthetic)
-    text = f"{environment()}.\n\n{run()}"
-    print(text)
+    text = run()
+    print(f"{environment()}.\n\n{text}")
     if arguments.publish:
-        publish("precision.md", section, text)
+        publish(section, text)
 
 
 if __name__ == "__main__":

@@ -145,33 +145,30 @@ def wide_rows(scale: int) -> Iterator[Race]:
 
 
 def lines(race: Race) -> Iterator[list[str]]:
-    """A line for each peer. A job with no arguments runs on the host, and has no one plan."""
-    run, megabytes = race.function, "none"
-    if race.args:
-        program = jax.jit(race.function).lower(*race.args).compile()
-        run = functools.partial(program, *race.args)
-        megabytes = f"{program.memory_analysis().temp_size_in_bytes / 1e6:,.0f}"
+    """A line for each peer. A job with no arguments runs on the host."""
+    run = functools.partial(jax.jit(race.function), *race.args) if race.args else race.function
     ours, *others = measure_in_turns([run, *race.peers.values()])
     for name, theirs in zip(race.peers, others, strict=True):
         differs = difference(ours.result, theirs.result)
         if not differs < 1e-3:
             raise RuntimeError(f"{race.job} differs from {name} by {differs}.")
-        ratio = speed_up(ours.warm, theirs.warm)
-        yield [race.job, ms(ours.warm), megabytes, name, ms(theirs.warm), ratio, small(differs)]
+        yield [race.job, name, small(differs), ms(ours.warm), speed_up(ours.warm, theirs.warm)]
 
 
-def shapes(scale: int = 1) -> str:
-    """Every job, with ``scale`` times the rows, episodes, normals or features."""
+def shapes() -> str:
+    """Every job, and the same with ten times the rows, episodes, normals or features."""
+    groups = embeddings, episodes, separate_normals, wide_rows
+    usual, tenfold = (
+        [line for group in groups for race in group(scale) for line in lines(race)]
+        for scale in (1, 10)
+    )
     header = [
         "job",
-        "mvjax, ms",
-        "temporaries, MB",
         "peer",
-        "peer, ms",
-        "speed-up",
         "results differ by",
+        "mvjax, ms",
+        "speed-up",
+        "tenfold, ms",
+        "speed-up",
     ]
-    groups = embeddings, episodes, separate_normals, wide_rows
-    return table(
-        header, [line for group in groups for race in group(scale) for line in lines(race)]
-    )
+    return table(header, [one + ten[-2:] for one, ten in zip(usual, tenfold, strict=True)])

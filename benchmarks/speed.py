@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed [--publish | --quick] [section ...]
 
-``--publish`` rewrites the tables and the chart of docs/performance.md. ``--quick`` gives the
+``--publish`` rewrites the manual's tables and its chart. ``--quick`` gives the
 standard section one short turn, for a rough figure.
 """
 
@@ -67,7 +67,7 @@ def standard(*, chart: bool, quick: bool) -> str:
     """The standard case, with each job's share of what the device can do."""
     (X, y, p), (n, d, k, *_) = data(STANDARD), STANDARD
     turns, budget = (1, 0.3) if quick else (TURNS, 0.4)
-    speeds, costs, wrappers, bars = [], [], [], {}
+    lines, bars = [], {}
     rounds, rates, cached = [], [], []
     for _ in range(turns):
         rounds.append({name: race(name, STANDARD, wrapper=True, budget=budget) for name in TIMED})
@@ -79,56 +79,26 @@ def standard(*, chart: bool, quick: bool) -> str:
     limits["product"] = max(limits["product"], *cached)
     for name in TIMED:
         result, label = best[name], name.replace("_", " ")
-        ours = result["mvjax"]
-        for peer, seconds in result["peers"].items():
-            ratio, differs = speed_up(ours, seconds), small(result["differs"])
-            speeds.append([label, ms(ours), peer, ms(seconds), ratio, differs])
-            wrapper = result[peers.WRAPPER]
-            wrappers.append([label, ms(wrapper), peer, ms(seconds), speed_up(wrapper, seconds)])
-        bars[label] = min((seconds / ours, peer) for peer, seconds in result["peers"].items())
-
-        by_hand = "none"
+        ours, wrapper = result["mvjax"], result[peers.WRAPPER]
+        seconds, peer = min((seconds, peer) for peer, seconds in result["peers"].items())
+        bars[label] = seconds / ours, peer
+        over_plain = "none"
         if hasattr(plain, name):
             with jax.default_matmul_precision("highest"):
                 run = jax.jit(functools.partial(getattr(plain, name), jnp))
-                by_hand = ms(measure(functools.partial(run, X, y, p), budget=budget).warm)
+                by_hand = measure(functools.partial(run, X, y, p), budget=budget)
+            over_plain = speed_up(ours, by_hand.warm)
         floor = max(n * JOBS[name].flops_a_row(d, k) / limits["product"], X.nbytes / limits["read"])
-        memory = scale.temporaries(JOBS[name].bind(STANDARD))
-        costs.append(
-            [
-                label,
-                ms(ours),
-                by_hand,
-                f"{floor / ours:.0%}",
-                f"{rounds[0][name]['compile']:.1f}",
-                f"{memory / 1e6:.0f}",
-            ]
-        )
+        ratios = speed_up(ours, seconds), speed_up(wrapper, seconds), over_plain
+        costs = f"{floor / ours:.0%}", f"{rounds[0][name]['compile']:.1f}"
+        lines.append([label, ms(ours), peer, *ratios, *costs, small(result["differs"])])
     if chart:
         draw(bars)
-    return "\n\n".join(
-        [
-            f"{environment()}. Rows: {STANDARD}, float32.",
-            table(
-                ["job", "mvjax, ms", "peer", "peer, ms", "speed-up", "results differ by"],
-                speeds,
-            ),
-            f"Measured ceilings: {limits['product'] / 1e9:.0f} GFLOP/s in a square product, and "
-            f"{limits['read'] / 1e9:.0f} GB/s reading.",
-            table(
-                [
-                    "job",
-                    "mvjax, ms",
-                    "plain JAX, ms",
-                    "share of ceiling",
-                    "compile, s",
-                    "peak temporaries, MB",
-                ],
-                costs,
-            ),
-            "Through the wrappers, which start from NumPy rows as the peers do:",
-            table(["job", "wrapper, ms", "peer", "peer, ms", "speed-up"], wrappers),
-        ]
+    header = ["job", "mvjax, ms", "fastest peer", "speed-up", "wrapper's", "over plain JAX"]
+    return (
+        f"{environment()}. Rows: {STANDARD}, float32. Ceilings: {limits['product'] / 1e9:.0f} "
+        f"GFLOP/s in a square product, and {limits['read'] / 1e9:.0f} GB/s reading.\n\n"
+        + table([*header, "share of ceiling", "compile, s", "results differ by"], lines)
     )
 
 
@@ -174,7 +144,6 @@ def main() -> None:
         "training": training.training,
         "grid": grid,
         "shapes": shapes.shapes,
-        "tenfold": functools.partial(shapes.shapes, 10),
         "small": methods.small_problems,
         "latency": methods.latency,
         "methods": methods.methods,
@@ -201,7 +170,7 @@ def main() -> None:
         text = sections[name]()
         print(f"\n## {name}\n\n{text}", flush=True)
         if arguments.publish:
-            publish("performance.md", name, text)
+            publish(name, text)
 
 
 if __name__ == "__main__":

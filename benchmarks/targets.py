@@ -24,9 +24,9 @@ def many_targets() -> str:
         for job, fits in _jobs(X, Y).items():
             ours, *others = measure_in_turns(list(fits.values()))
             for peer, theirs in zip(list(fits)[1:], others, strict=True):
-                times = [ms(ours.warm), peer, ms(theirs.warm), speed_up(ours.warm, theirs.warm)]
+                times = [ms(ours.warm), peer, speed_up(ours.warm, theirs.warm)]
                 lines.append([job, f"{t:,}", *times, _compare(ours.result, theirs.result)])
-    return table(["fit", "targets", "mvjax, ms", "peer", "peer, ms", "speed-up", "results"], lines)
+    return table(["fit", "targets", "mvjax, ms", "peer", "speed-up", "slopes differ by"], lines)
 
 
 def _jobs(X: np.ndarray, Y: np.ndarray) -> dict[str, dict[str, Callable[[], Any]]]:
@@ -68,5 +68,5 @@ def _compare(ours: np.ndarray, theirs: np.ndarray) -> str:
     alike = np.linalg.norm(ours - theirs, axis=0) <= 1e-3 * np.linalg.norm(theirs, axis=0)
     if alike.mean() < 0.9:
         raise RuntimeError(f"Only {alike.mean():.0%} of the targets have the peer's slopes.")
-    text = f"differ by {small(difference(ours[:, alike], theirs[:, alike]))}"
+    text = small(difference(ours[:, alike], theirs[:, alike]))
     return text if alike.all() else f"{text}; another alpha for {np.sum(~alike)}"

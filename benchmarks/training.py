@@ -11,13 +11,11 @@ import numpy as np
 from benchmarks.harness import (
     TURNS,
     difference,
-    environment,
     measure_in_turns,
     ms,
     small,
     speed_up,
     table,
-    times,
 )
 from benchmarks.losses import STEPS, WAYS, Task
 
@@ -43,43 +41,29 @@ def _loss_and_gradient(result: tuple[jax.Array, tuple[jax.Array, ...]]) -> list[
     return [loss, np.concatenate(gradients, axis=None)]
 
 
-def race(name: str) -> tuple[list[str], list[str]]:
-    """One step's lines in the tables of compile times and of step times."""
+def race(name: str) -> list[str]:
+    """One step's line in the table."""
     step, task = STEPS[name], jax.block_until_ready(STEPS[name].task())
     turns = [[compile_afresh(step.function(way), task) for way in WAYS] for _ in range(TURNS)]
-    least, *ours = np.min([[c.seconds for c in turn] for turn in turns], axis=0)
-    compiling = [name, str(step), f"{least:.2f}"]
-    for seconds in ours:
-        ratio = times(seconds / least)
-        compiling += [f"{seconds:.2f}", f"**{ratio}**" if seconds > least else ratio]
+    seconds = np.min([[c.seconds for c in turn] for turn in turns], axis=0)
 
     # Products as exact as mvjax's would slow the peer on a GPU, so only the check asks for them.
     with jax.default_matmul_precision("highest"):
         expected = _loss_and_gradient(jax.jit(step.function("by hand"))(task))
     by_hand, *timings = measure_in_turns([functools.partial(c.program, task) for c in turns[-1]])
-    running, errors = [name, ms(by_hand.warm)], []
+    running, errors = [], []
     for timing in timings:
-        running += [ms(timing.warm), speed_up(timing.warm, by_hand.warm)]
+        running += [f"{speed_up(timing.warm, by_hand.warm)} ({ms(timing.warm)})"]
         errors += map(difference, _loss_and_gradient(timing.result), expected)
     if not (differs := np.max(errors)) < 1e-3:
         raise RuntimeError(f"The {name} step differs from the one by hand by {differs}.")
-    return compiling, [*running, small(differs)]
+    compiling = " / ".join(f"{s:.1f}" for s in seconds)
+    return [f"{name}, {step}", *running, compiling, small(differs)]
 
 
 def training() -> str:
     """Every step's time to compile and to run: by hand, by default and with ``refine=False``."""
     first = STEPS["normal"]
     compile_afresh(first.function("by hand"), first.task())  # starts the compiler
-    compiling, running = zip(*map(race, STEPS), strict=True)
-
-    def columns(unit: str, ratio: str) -> list[str]:
-        return [f"by hand, {unit}", f"default, {unit}", ratio, f"`refine=False`, {unit}", ratio]
-
-    return "\n\n".join(
-        [
-            f"{environment()}. Processor time to trace and compile:",
-            table(["step", "rows", *columns("s", "over by hand")], compiling),
-            "Time for the loss and its gradient in the rows and the queries:",
-            table(["step", *columns("ms", "speed-up"), "results differ by"], running),
-        ]
-    )
+    header = ["step", "speed-up (ms)", "with `refine=False`", "compile, s", "results differ by"]
+    return table(header, map(race, STEPS))

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from sklearn import covariance as reference
 from sklearn import covariance as sk
+from sklearn.datasets import load_wine
+from sklearn.model_selection import cross_val_score
 from support import (
     IRIS,
     SPECIES,
@@ -86,3 +88,16 @@ def test_a_zero_weight_removes_a_fill_value(estimate):
     X, w = IRIS32.copy(), np.ones(150, np.float32)
     X[0], w[0] = 1e20, 0
     close(estimate(X, w), estimate(IRIS32, w), 1e-5)
+
+
+def test_the_spherical_target_drowns_small_columns_and_the_diagonal_one_does_not():
+    def accuracies(**options):
+        kinds = "quadratic", "linear"
+        each = (mv.estimators.GaussianDiscriminant(kind, **options) for kind in kinds)
+        return [
+            round(cross_val_score(model, *load_wine(return_X_y=True)).mean(), 2) for model in each
+        ]
+
+    assert accuracies() == [0.96, 0.97]
+    assert accuracies(shrinkage="auto") == [0.50, 0.80]
+    assert accuracies(shrinkage="auto", target="diagonal") == [0.97, 0.97]

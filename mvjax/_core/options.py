@@ -84,10 +84,12 @@ def options(**changes: Unpack[_Changes]) -> Iterator[None]:
             ``python -m mvjax.tune`` has found another right and faster on this GPU. ``"xla"`` is
             the default XLA form, always. ``"mosaic"`` demands the Hopper kernels, and ``"split"``
             the float16 split product: a call that has such a form, and that it cannot serve,
-            raises a ``ValueError`` with the reason.
+            raises a ``ValueError`` with the reason. But ``top_k``, and a fit's
+            rare second pass, take the XLA form.
         products: How a GPU multiplies float32 rows when scoring in the XLA form. ``"float32"``
             (the default) is exact to float32. ``"bf16x6"`` reaches about the same accuracy on the
-            matrix units of Ampere and later. ``"tf32"`` keeps three digits. Fits use float32.
+            matrix units of Ampere and later. ``"tf32"`` keeps three digits. Fits use float32, since
+            their rank depends on it. With another value, scoring ignores any tuning record.
         fused: Score with a Hopper kernel wherever it can serve, tuned or not. Fits are unaffected.
         max_entries: The largest table or feature expansion that mvjax agrees to allocate.
 

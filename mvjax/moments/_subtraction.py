@@ -35,6 +35,10 @@ def subtract(a: Moments, b: Moments) -> Moments:
     What is left keeps the rounding error of ``a``. If that hides a weight or a variance, the
     status is ``CANCELLED``. If ``b`` cannot have been part of ``a``, it is ``NOT_A_SUBSET``.
 
+    A column is ``CANCELLED`` once it keeps under about 10⁻⁴ of its scatter in float32, or 10⁻¹³ in
+    float64. Removing a huge outlier does that, and so does removing every row in which a column
+    varies. Not every wrong ``b`` is noticed, and each call judges only its own step.
+
     Args:
         a: The moments of all the rows.
         b: The moments of some of them, of the same shape and form.

@@ -172,7 +172,7 @@ def interval(
     Args:
         model: A regression with no ridge, fitted to more rows than features.
         X: Points of d features, with any leading axes.
-        level: The probability that the bounds hold.
+        level: The probability that the bounds hold. Outside (0, 1), they are NaN.
         kind: ``"confidence"`` bounds the expected value, and ``"prediction"`` a new observation.
         weights: Those of the new rows, whose errors have variance σ²/w.
         weighting: As in :func:`summary`.
