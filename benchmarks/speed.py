@@ -94,7 +94,14 @@ def standard(*, chart: bool, quick: bool) -> str:
         lines.append([label, ms(ours), peer, *ratios, *costs, small(result["differs"])])
     if chart:
         draw(bars)
-    header = ["job", "mvjax, ms", "fastest peer", "speed-up", "wrapper's", "over plain JAX"]
+    header = [
+        "job",
+        "mvjax, ms",
+        "fastest peer",
+        "speed-up",
+        "through the wrapper",
+        "over plain JAX",
+    ]
     return (
         f"{environment()}. Rows: {STANDARD}, float32. Ceilings: {limits['product'] / 1e9:.0f} "
         f"GFLOP/s in a square product, and {limits['read'] / 1e9:.0f} GB/s reading.\n\n"
@@ -167,8 +174,8 @@ def main() -> None:
     if unknown := set(arguments.sections) - set(sections):
         parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(sections)}")
     for name in arguments.sections or (["standard"] if arguments.quick else sections):
-        text = sections[name]()
-        print(f"\n## {name}\n\n{text}", flush=True)
+        print(f"\n## {name}\n\nMeasuring, which can take a few minutes.\n", flush=True)
+        print(text := sections[name](), flush=True)
         if arguments.publish:
             publish(name, text)
 

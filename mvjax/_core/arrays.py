@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_NO_STRINGS = "JAX has no strings: number the labels from 0, or use mvjax.estimators."
+
 
 def is_array(value: object) -> bool:
     """Whether ``value`` is an array of some library, by ``__array__`` or DLPack."""
@@ -33,9 +35,14 @@ def as_numbers(value: Any) -> Any:
             return value
     array = np.asarray(value)
     if array.dtype.kind in "SUT":
-        raise TypeError("JAX has no strings: number the labels from 0, or use mvjax.estimators.")
+        raise TypeError(_NO_STRINGS)
     if array.dtype == object:  # a frame of mixed or nullable columns
-        return value.to_numpy(float, na_value=np.nan) if _is_pandas(value) else array.astype(float)
+        try:
+            return (
+                value.to_numpy(float, na_value=np.nan) if _is_pandas(value) else array.astype(float)
+            )
+        except ValueError as error:
+            raise ValueError(f"{error}. {_NO_STRINGS}") from None
     if array.dtype.kind in "iu" and array.itemsize == 8 and not fits_int32(array):
         return array.astype(float)  # without x64, JAX would wrap these to plausible small integers
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

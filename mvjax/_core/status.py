@@ -101,8 +101,8 @@ _MESSAGES = {
         "{column}. Clip its eigenvalues at zero, or add to its diagonal."
     ),
     Status.BAD_LABEL: (
-        "A label is out of range: y must hold whole numbers in [0, n_classes). "
-        "Encode the labels, or raise n_classes."
+        "A label is out of range: y must hold whole numbers in [0, n_classes), and groups in "
+        "[0, n_groups). Encode the labels, raise that number, or give those rows zero weight."
     ),
     Status.BAD_WEIGHT: (
         "A weight is negative or not finite, or a membership is. Use zero to leave a row out."
@@ -135,8 +135,8 @@ _MESSAGES = {
     ),
     Status.ZERO_VARIANCE: (
         "The pooled covariance is singular{column}: there is zero variance within classes in a "
-        "direction where their means differ, or less than moments alone can resolve. Add rows, fit "
-        "from the rows, or use shrinkage, a ridge or smoothing."
+        "direction where their means differ, or less than moments alone can resolve. Add rows, use "
+        "shrinkage, a ridge or smoothing, or if this fit was to moments, fit from the rows."
     ),
     Status.ILL_CONDITIONED: (
         "The columns are too ill-conditioned to solve at this precision. Fit from the rows and not "
@@ -316,6 +316,8 @@ def check(
     ValueError: The covariance is singular in class 2 (column 0): it has too few rows, ...
     """
     record = model.model_ if hasattr(model, "model_") else model
+    if isinstance(record.fault, jax.core.Tracer):
+        raise TypeError("check cannot read a traced model: return the model, and check it outside.")
     faults = jax.device_get(record.fault)
     if not faults[..., 0].any():
         return

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
 from support import (
@@ -92,6 +93,8 @@ def test_twenty_thousand_features():
         (lambda: LDA(missing="marginalize").fit(IRIS, SPECIES).transform([[np.nan] * 4]), "NaN"),
         (lambda: LDA().fit(IRIS, SPECIES).coef_.fill(0), "read-only"),
         (lambda: discriminant.fit(IRIS, SPECIES.astype(str), 3), "number the labels"),
+        (lambda: discriminant.fit(IRIS, pd.Series(["a", "b"] * 75), 2), "number the labels"),
+        (lambda: jax.jit(mv.check)(discriminant.fit(IRIS, SPECIES, 3)), "check it outside"),
         (lambda: discriminant.predict(LDA(), IRIS), "pass its model_"),
     ],
 )

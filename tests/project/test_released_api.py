@@ -1,6 +1,7 @@
-"""Every name, argument, field and method in the first release's reference is still there.
+"""Every name, argument, field and method in a released reference is still there.
 
-``released-api.txt`` is what this file printed when run against that release. Never write it again.
+``released-api.txt`` is what this file printed when run against the first release, and
+``released-api-2.txt`` the lines that the second added. Never write them again.
 """
 
 import dataclasses
@@ -63,7 +64,8 @@ def listing():
 
 
 def released(kind):
-    lines = (TESTS / "released-api.txt").read_text("utf-8").splitlines()
+    files = sorted(TESTS.glob("released-api*.txt"))
+    lines = (line for file in files for line in file.read_text("utf-8").splitlines())
     rows = (line.split("\t") for line in lines)
     return [pytest.param(name, rest, id=name) for name, what, *rest in rows if what == kind]
 
@@ -92,7 +94,7 @@ def test_calls_take_what_they_took(name, was):
 
 
 def test_records_have_their_fields_and_are_built_from_them(name, was):
-    record = mv.load(TESTS / "format-1" / f"{find(name).__name__}.npz")
+    record = mv.load(min(TESTS.glob(f"format-[12]/{find(name).__name__}.npz")))
     private = {field: value for field, value in vars(record).items() if field[0] == "_"}
     fields = {field: getattr(record, field) for field in was}
     assert repr(find(name)(**fields, **private)) == repr(record)
