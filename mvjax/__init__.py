@@ -1,7 +1,7 @@
 """Classical multivariate statistics as pure JAX functions: rows → moments → model → scores."""
 
 import importlib.metadata
-from types import ModuleType
+from typing import Any
 
 from mvjax import (
     discrete,
@@ -20,8 +20,6 @@ from mvjax._core.status import Status, check
 from mvjax._passes.per_group import per_group
 from mvjax._save import load, save
 from mvjax.moments._internal import correlation, covariance
-
-__version__ = importlib.metadata.version("mvjax")
 
 __all__ = [
     "Status",
@@ -46,8 +44,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """Import the two modules that need scikit-learn or Matplotlib only when they are used."""
+def __getattr__(name: str) -> Any:
+    """Read the version, and import what needs scikit-learn or Matplotlib, only when it is used."""
+    if name == "__version__":
+        return importlib.metadata.version("mvjax")
     if name not in ("estimators", "plot"):
         raise AttributeError(f"module 'mvjax' has no attribute {name!r}")
     return importlib.import_module(f"mvjax.{name}")
