@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int, Real
 from mvjax._core import checks, status
 from mvjax._core.checks import Rows, Weights
 from mvjax._core.compiled import compiled
-from mvjax._core.dtypes import working_dtype
+from mvjax._core.dtypes import epsilon, working_dtype
 from mvjax._core.status import Fault, Status
 from mvjax._linalg.arithmetic import Compensated, safe_divide
 from mvjax._passes.class_sums import squares_in
@@ -167,9 +167,12 @@ def running(
     w = w / jnp.where(largest > 0, largest, 1)  # so that their squares are in range
     found = _so_far(X, w, decay, step, diagonal)
     squares = _so_far(jnp.zeros_like(X[:, :1]), w * w, decay * decay, step, diagonal=True).weight
+    underflows = (found.weight > 0) & (squares < float(jnp.finfo(w.dtype).tiny) / epsilon(w))
     found = found.times(safe_divide(found.weight, squares))
     one_row = (count == 1) & (found.weight > 0)  # rounding must not leave it a degree of freedom
-    return _checked(found._replace(weight=jnp.where(one_row, 1, found.weight)), count, X.dtype)
+    stack = _checked(found._replace(weight=jnp.where(one_row, 1, found.weight)), count, X.dtype)
+    faded = jax.vmap(lambda own: status.first(status.flag(own, Status.SMALL_WEIGHTS)))(underflows)
+    return stack.replace(fault=status.first(stack.fault, faded))
 
 
 def _so_far(X: Array, w: Array, decay: Array, step: int, diagonal: bool) -> Spreads:

@@ -138,6 +138,15 @@ def test_reliability_passes_over_rows_with_no_weight_as_pandas_does():
     close(found.covariance(1), pd.DataFrame(X).ewm(alpha=0.2).cov().to_numpy().reshape(-1, 4, 4))
 
 
+def test_reliability_reports_weights_that_have_faded_too_far_to_square():
+    found = running(IRIS, decay=0.01, weighting="reliability", weights=1.0 * (ROW < 10))
+    sound = np.asarray(found.status) == 0
+    assert sound[:70].all()
+    assert (found.status[90:] == Status.SMALL_WEIGHTS).all()
+    covariances = np.asarray(found.covariance(1))[sound][9:]
+    close(covariances, np.broadcast_to(covariances[0], covariances.shape))
+
+
 @pytest.mark.rounding
 def test_a_huge_group_among_tiny_ones_does_not_drift():
     rng = np.random.default_rng(0)
