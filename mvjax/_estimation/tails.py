@@ -14,6 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from mvjax._linalg.arithmetic import Compensated
+
 _STEP = 1 / 16
 _GRID = np.arange(-4.5, 4, _STEP)
 _NODES = np.exp(_GRID - np.exp(-_GRID))
@@ -25,12 +27,13 @@ def _integral(u: Array, freedom: Array) -> Array:
     lines = np.stack([_NODES, _WEIGHTS]).reshape(2, -1, 8).swapaxes(0, 1)  # eight terms a step
     needed = (float(jnp.finfo(u.dtype).eps) / 10) ** 2 < lines[:, 0, -1]
 
-    def add_terms(total: Array, line: Array) -> tuple[Array, None]:
+    def add_terms(total: Compensated, line: Array) -> tuple[Compensated, None]:
         nodes, weights = lax.expand_dims(line, range(1, u.ndim + 1))
         terms = weights * lax.rsqrt(-freedom * jnp.expm1(-2 * (u[..., None] + nodes) / freedom))
-        return total + terms.sum(-1), None
+        return total.plus(Compensated.exactly(terms.sum(-1))), None
 
-    return lax.scan(add_terms, jnp.zeros_like(u + freedom), jnp.asarray(lines[needed], u.dtype))[0]
+    nothing = Compensated.exactly(jnp.zeros_like(u + freedom))
+    return lax.scan(add_terms, nothing, jnp.asarray(lines[needed], u.dtype))[0].value
 
 
 def _log_tails(u: Array, freedom: Array) -> Array:

@@ -13,6 +13,7 @@ from support import (
     close,
 )
 
+import mvjax as mv
 from mvjax import discriminant
 from mvjax import estimators as E
 
