@@ -106,7 +106,7 @@ FAULTS = [
         "_passes/distances/xla.py",
         "32 * d)",
         "jnp.inf)",
-        xla_form("linear_decisions-far-CPU"),
+        xla_form("distances-far-CPU"),
     ),
     Fault(
         "rows sorted by their gaps are not put back",
