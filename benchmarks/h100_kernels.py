@@ -71,13 +71,13 @@ def problems(d: int) -> dict[str, dict[str, Problem]]:
         f"{name}, weighted": (about, batch._replace(weights=weights))
         for name, (about, batch) in fits.items()
     }
-    outputs: tuple[Output, ...] = "scores", "labels", "log_proba"
+    outputs: tuple[Output, ...] = "scores", "log_total", "labels", "log_proba"
     planes = Affine(centre=X[0], matrix=X[:k].T, offsets=weights[:k], output="scores")
     return {
         "class_sums": fits | weighted,
         "distances": {output: (classes(output), X) for output in outputs}
         | {"one normal": (classes("scores", k=1), X)},
-        "linear_decisions": {output: (linear(output), X) for output in outputs[1:]},
+        "linear_decisions": {output: (linear(output), X) for output in outputs[2:]},
         "affine": {"scores": (planes, X)},
     }
 
