@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 from jax.extend.backend import get_backend
 from sklearn.datasets import load_iris
+from threadpoolctl import threadpool_limits
 
 import mvjax as mv
 
@@ -27,6 +28,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(200_000, 50, 100)  # at the default, a tenth of the time goes on collections
+threadpool_limits(1)  # the idle BLAS threads of one worker would spin on the core of another
 
 settings.register_profile("quick", max_examples=10, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
