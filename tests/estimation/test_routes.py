@@ -194,10 +194,16 @@ def normals(problem, route):
     }
 
 
-def wrong_outputs(problem, found, exact, tolerance):
+@functools.cache
+def exact_answers(shape, model, seed):
+    """A problem's outputs in float64, then those of three other roundings of it."""
+    rng, problem = np.random.default_rng(0), draw(seed, *SHAPES[shape])
+    problems = [problem, *(problem.rounded_otherwise(rng) for _ in range(3))]
+    return [exact_normals(p) if model == "normal" else exact_classifier(p, model) for p in problems]
+
+
+def wrong_outputs(found, expected, others, tolerance):
     """The outputs that err by more than ``tolerance``, and more than rounding the rows explains."""
-    rng, expected = np.random.default_rng(0), exact(problem)
-    others = [exact(problem.rounded_otherwise(rng)) for _ in range(3)]
     wrong = {}
     for name, value in expected.items():
         moved = np.max([np.abs(other[name] - value) for other in others], 0)
@@ -217,9 +223,7 @@ def wrong_outputs(problem, found, exact, tolerance):
 def test_a_route_is_right_or_says_that_it_is_not(shape, model, route):
     if (model, route) == ("normal", "wrapper"):
         pytest.skip("the covariance wrappers take no ridge")
-    fit, exact = normals, exact_normals
-    if model != "normal":
-        fit, exact = (functools.partial(f, kind=model) for f in (classifier, exact_classifier))
+    fit = normals if model == "normal" else functools.partial(classifier, kind=model)
     one_pass, answered, failures = route not in ("rows", "wrapper"), 0, {}
     for seed in SEEDS:
         problem = draw(seed, *SHAPES[shape])
@@ -227,13 +231,12 @@ def test_a_route_is_right_or_says_that_it_is_not(shape, model, route):
             found = fit(problem, route=route)
         if found is None:
             continue
+        expected, *others = exact_answers(shape, model, seed)
         # A model that has left a direction out says so in its rank.
-        if found["rank"] < exact(problem)["rank"] and (
-            problem.ridge or route in ("moments", "streamed")
-        ):
+        if found["rank"] < expected["rank"] and (problem.ridge or route in ("moments", "streamed")):
             continue
         answered += 1
-        if wrong := wrong_outputs(problem, found, exact, 0.1 if one_pass else 0.02):
+        if wrong := wrong_outputs(found, expected, others, 0.1 if one_pass else 0.02):
             failures[seed] = wrong
     assert failures == {}
     assert answered >= len(SEEDS) / 10
