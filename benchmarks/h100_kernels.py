@@ -71,13 +71,14 @@ def problems(d: int) -> dict[str, dict[str, Problem]]:
         f"{name}, weighted": (about, batch._replace(weights=weights))
         for name, (about, batch) in fits.items()
     }
-    outputs: tuple[Output, ...] = "scores", "log_total", "labels", "log_proba"
+    decisions: tuple[Output, ...] = "labels", "log_proba"
+    outputs: tuple[Output, ...] = "scores", "log_total", *decisions
     planes = Affine(centre=X[0], matrix=X[:k].T, offsets=weights[:k], output="scores")
     return {
         "class_sums": fits | weighted,
         "distances": {output: (classes(output), X) for output in outputs}
         | {"one normal": (classes("scores", k=1), X)},
-        "linear_decisions": {output: (linear(output), X) for output in outputs[2:]},
+        "linear_decisions": {output: (linear(output), X) for output in decisions},
         "affine": {"scores": (planes, X)},
     }
 
