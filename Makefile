@@ -8,10 +8,12 @@ BIN := $(VENV)/bin
 # kernel-check pins its JAX and needs 4 GB, so it has its own environment unless VENV is given.
 H100_VENV := $(if $(filter file,$(origin VENV)),.venv-h100,$(VENV))
 H100_PYTHON ?= python3.12
+KERNEL_SOURCES := $(wildcard mvjax/_native/*.h mvjax/_native/*.cc)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(KERNEL_SOURCES)
 installed = $(VENV)/installed-$(1)-$(EXTRAS)
 
 .PHONY: demo test test-floors test-quick test-slow test-rounding test-sklearn mutations lint
-.PHONY: bench kernel-check gpu-report reference
+.PHONY: test-sanitised test-without-kernels bench kernel-check gpu-report reference
 
 demo: $(call installed,progress)
 	$(BIN)/python examples/demo.py
@@ -31,9 +33,33 @@ test-floors: .venv-floors/installed
 	.venv-floors/bin/python -m pytest -q -m "not slow" $(PYTEST) $(FLOOR_TESTS) \
 		--deselect tests/estimators/test_beside_scikit_learn.py::test_results  # scikit-learn 1.8 has other divisors
 
-.venv-floors/installed: pyproject.toml
+.venv-floors/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[dev]" $(FLOORS)
+	touch $@
+
+# The kernels' own tests, under GCC's AddressSanitizer and UBSan. Python leaks by design.
+SANITISERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITISER_LIBRARIES = $(foreach name,libasan.so libstdc++.so,$(shell g++ -print-file-name=$(name)))
+
+test-sanitised: .venv-sanitised/installed
+	MVJAX_STRICT=1 LD_PRELOAD="$(SANITISER_LIBRARIES)" ASAN_OPTIONS=detect_leaks=0 \
+		.venv-sanitised/bin/python -m pytest -q -m "not slow" --capture=sys tests/native
+
+.venv-sanitised/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(@D)
+	CXX=g++ CXXFLAGS="$(SANITISERS) -O1" $(@D)/bin/python -m pip install --quiet --no-compile \
+		--editable . --config-settings=cmake.build-type=None beartype hypothesis pytest
+	touch $@
+
+# The quick tests and the demo, on an install that found no compiler.
+test-without-kernels: .venv-plain/installed
+	MVJAX_STRICT= .venv-plain/bin/python -m pytest -q -m quick tests
+	.venv-plain/bin/python examples/demo.py | grep "the native kernels were not built"
+
+.venv-plain/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(@D)
+	MVJAX_STRICT=OFF CXX=false $(@D)/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
 
 # About a minute: the layers, the main passes, and a little of the models.
@@ -56,6 +82,7 @@ lint: $(call installed,dev)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(KERNEL_SOURCES)
 
 bench: $(call installed,bench)
 	$(BIN)/python -m benchmarks.speed --publish
@@ -72,7 +99,7 @@ gpu-report: $(call installed,progress)
 reference: $(call installed,dev)
 	$(BIN)/python docs/reference.py > docs/reference.md
 
-$(call installed,%): pyproject.toml | $(BIN)/python
+$(call installed,%): $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --upgrade --editable ".[$*$(if $(EXTRAS),$(comma)$(EXTRAS))]"
 	touch $@
 

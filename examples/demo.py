@@ -9,6 +9,14 @@ from sklearn.datasets import load_digits
 import mvjax as mv
 
 
+def print_plans(model: mv.discriminant.Discriminant, X: jax.Array, y: jax.Array) -> None:
+    """Say which code visits the rows in fitting and in scoring."""
+    k, pooled = len(model.means), model.kind == "linear"
+    fitting = mv.explain(mv.moments.by_class, X, y, k, pooled=pooled)
+    for plan in fitting + mv.explain(mv.discriminant.predict, model, X):
+        print(f"    {plan}")
+
+
 def digits() -> None:
     X, y = load_digits(return_X_y=True)
     for kind in "linear", "quadratic":
@@ -16,6 +24,7 @@ def digits() -> None:
         mv.check(model)
         accuracy = np.mean(mv.discriminant.predict(model, X[1::2]) == y[1::2])
         print(f"digits, {kind:9}  held-out accuracy {accuracy:.1%}")
+        print_plans(model, X, y)
 
 
 def generated(n: int = 1_000_000, d: int = 64, k: int = 16) -> None:
@@ -36,9 +45,7 @@ def generated(n: int = 1_000_000, d: int = 64, k: int = 16) -> None:
             f"  {kind:9}  accuracy {np.mean(labels == y):.1%}, "
             f"fit {n / (fitted - start):,.0f} rows/s, predict {n / (scored - fitted):,.0f} rows/s"
         )
-        fitting = mv.explain(mv.moments.by_class, X, y, k, pooled=kind == "linear")
-        for plan in fitting + mv.explain(mv.discriminant.predict, model, X):
-            print(f"    {plan}")
+        print_plans(model, X, y)
 
 
 if __name__ == "__main__":

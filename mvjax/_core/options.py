@@ -1,13 +1,13 @@
 """Choices that change how a result is computed, and not what it means."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Literal, NamedTuple, TypedDict, Unpack, get_args
 
 import jax
 
 Products = Literal["float32", "bf16x6", "tf32"]
-Kernels = Literal["auto", "xla", "mosaic", "split"]
+Kernels = Literal["auto", "xla", "native", "mosaic", "split"]
 
 
 class Choice(NamedTuple):
@@ -80,12 +80,14 @@ def options(**changes: Unpack[_Changes]) -> Iterator[None]:
             and the host never waits for a GPU. A fit is then as accurate as one from moments, and
             has ``Status.UNRESOLVED`` if one factorisation cannot resolve the data. Only the EM of
             ``impute.fit`` still loops until it converges.
-        kernels: Which code visits the rows. ``"auto"`` (the default) is the XLA form, except where
-            ``python -m mvjax.tune`` has found another right and faster on this GPU. ``"xla"`` is
-            the default XLA form, always. ``"mosaic"`` demands the Hopper kernels, and ``"split"``
-            the float16 split product: a call that has such a form, and that it cannot serve,
-            raises a ``ValueError`` with the reason. But ``top_k``, and a fit's
-            rare second pass, take the XLA form.
+        kernels: Which code visits the rows. With ``"auto"`` (the default), a CPU runs the native
+            kernels wherever they are the faster, and a GPU runs the XLA form unless tuning has
+            found another right and faster on its kind of card. ``"xla"`` is the XLA form, always.
+            ``"native"`` is like ``"auto"`` on a CPU, but raises a ``ValueError`` if the kernels
+            were not built. ``"mosaic"`` demands the Hopper kernels, and ``"split"`` the float16
+            split product: a call that has such a form, and that it cannot serve, raises a
+            ``ValueError`` with the reason. But ``top_k``, and a fit's rare second pass, take the
+            XLA form.
         products: How a GPU multiplies float32 rows when scoring in the XLA form. ``"float32"``
             (the default) is exact to float32. ``"bf16x6"`` reaches about the same accuracy on the
             matrix units of Ampere and later. ``"tf32"`` keeps three digits. Fits use float32, since
@@ -119,10 +121,16 @@ def options(**changes: Unpack[_Changes]) -> Iterator[None]:
 def pinned(*choices: Choice) -> Iterator[None]:
     """Run some passes in a given form and config, on any device. It serves tuning and tests.
 
-    A kernel gives way to the XLA form on operands that it does not support.
+    A kernel gives way to the XLA form on operands that it does not support. Passes that are not
+    pinned take no native kernel, since it might stand in for one that is.
     """
     with _current(current()._replace(pinned=choices + current().pinned)):
         yield
+
+
+def restored(earlier: Options) -> AbstractContextManager[None]:
+    """Put back, inside a ``with`` block, options that :func:`current` gave."""
+    return _current(earlier)
 
 
 @contextmanager
@@ -145,8 +153,9 @@ def explain(function: Callable[..., object], *args: object, **kwargs: object) ->
         ``pass_name``, a ``form``, a ``config`` and a ``reason``. Under ``vmap``, and for
         derivatives, the XLA form takes a kernel's place whatever its plan says.
 
-    >>> print(*mv.explain(mv.discriminant.predict, mv.discriminant.fit(X, y, 3), X))
-    distances: the xla form, since few rows need no tuning
+    >>> with mv.options(kernels="xla"):
+    ...     print(*mv.explain(mv.discriminant.predict, mv.discriminant.fit(X, y, 3), X))
+    distances: the xla form, since it was asked for
     """
     with logged() as plans:
         jax.eval_shape(lambda: function(*args, **kwargs))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
@@ -108,9 +107,20 @@ def worst_case(level: Array) -> Array:
     return _batch_maximum(lax.stop_gradient(level))
 
 
-def varying_like(start: Result, rows: Array) -> Result:
-    """``start``, typed as differing between devices wherever ``rows`` are, to begin a loop with.
+def varying_like(result: Result, inputs: PyTree) -> Result:
+    """``result``, typed as differing between devices wherever any of ``inputs`` does.
 
-    Inside ``shard_map``, a loop's state must have that type before the first step, as after it.
+    Inside ``shard_map``, a loop's state must have that type before the first step, as after it. And
+    JAX cannot infer it for the result of a kernel.
     """
-    return jax.tree.map(lambda a: jnp.where(jnp.zeros_like(rows, bool, shape=()), a, a), start)
+
+    def axes_of(tree: PyTree) -> set[str]:
+        return {
+            axis for a in jax.tree.leaves(tree) for axis in jax.typeof(a).manual_axis_type.varying
+        }
+
+    if not (axes := axes_of(inputs)):
+        return result
+    return jax.tree.map(
+        lambda a: lax.pcast(a, tuple(sorted(axes - axes_of(a))), to="varying"), result
+    )

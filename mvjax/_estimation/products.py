@@ -7,9 +7,9 @@ from jaxtyping import Array, Float
 
 from mvjax._core.transforms import varying_like
 from mvjax._linalg.arithmetic import along, matmul
-from mvjax._passes.class_sums import Frame, Sums, squares_in
+from mvjax._passes.class_sums import Frame, Sums, scatter_of_steps, squares_in
 from mvjax.moments import Moments
-from mvjax.moments._internal import scatter_of_steps, totals_of
+from mvjax.moments._internal import totals_of
 
 
 class Basis(NamedTuple):

@@ -7,10 +7,12 @@ from typing import Generic, TypeVar
 
 import jax
 from jax import lax
+from jaxtyping import PyTree
 
 from mvjax._core import options
 from mvjax._core.options import Choice, Plan
-from mvjax._core.transforms import batch_as, differentiate_as
+from mvjax._core.transforms import batch_as, differentiate_as, varying_like
+from mvjax._native.lowering import on_this_cpu
 from mvjax._passes import evidence
 from mvjax._passes.problems import is_second_pass, kind_of_problem, ranks_classes
 from mvjax._rows import config as xla_configs
@@ -32,7 +34,7 @@ class Kernel(Generic[Operands, Rows, Result]):
         needs: What ``supports`` demands, in words, for the error when it is named in vain.
         supports: Whether it can serve these operands and rows, judged by their shapes and types.
         runs_on: Whether it can run on the chip of this name.
-        configs: Its tilings, the default first.
+        configs: Its tilings or instruction sets, the default first.
         run: ``run(operands, rows, config)``, on one device's rows.
     """
 
@@ -46,7 +48,7 @@ class Kernel(Generic[Operands, Rows, Result]):
     @property
     def needs_cuda(self) -> bool:
         """Whether it is Pallas code for CUDA. The configs of such code have ``interpret``."""
-        return hasattr(self.configs[0], "interpret")
+        return any(hasattr(config, "interpret") for config in self.configs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Pass(Generic[Operands, Rows, Result]):
         xla: The form that runs everywhere, and supplies every form's derivatives and batching.
         kernels: Faster forms for some shapes and chips.
         sums: Whether the result is a sum over the rows. Otherwise it has an entry for each.
+        linearise: ``linearise(result, operands, rows, config)`` has the pass's derivative at a
+            kernel's result. Without it, a derivative computes the result again by XLA.
     """
 
     name: str
@@ -65,6 +69,7 @@ class Pass(Generic[Operands, Rows, Result]):
     xla: Callable[[Operands, Rows, XlaConfig], Result]
     kernels: tuple[Kernel[Operands, Rows, Result], ...] = ()
     sums: bool = False
+    linearise: Callable[[Result, Operands, Rows, XlaConfig], Result] | None = None
 
     def __call__(self, operands: Operands, rows: Rows) -> Result:
         """Run the pass on each device's share of ``rows``."""
@@ -80,7 +85,8 @@ class Pass(Generic[Operands, Rows, Result]):
     def choices(self, chip: str | None = None) -> list[Choice]:
         """Every form and config for a GPU, the default first; or those that ``chip`` can run."""
         forms: dict[str, tuple[Hashable, ...]] = {"xla": xla_configs.GPU_CANDIDATES}
-        forms |= {k.name: k.configs for k in self.kernels if chip is None or k.runs_on(chip)}
+        for_gpus = (kernel for kernel in self.kernels if kernel.name != "native")
+        forms |= {k.name: k.configs for k in for_gpus if chip is None or k.runs_on(chip)}
         return [Choice(self.name, form, config) for form in forms for config in forms[form]]
 
     def kernel(self, name: str) -> Kernel[Operands, Rows, Result] | None:
@@ -92,7 +98,7 @@ class Pass(Generic[Operands, Rows, Result]):
         if (log := options.current().log) is not None:
             plan = on_cpu if target_chip() == "cpu" else on_gpu
             log.plans.append(plan._replace(problem=kind_of_problem(self.name, operands, rows)))
-        if on_cpu == on_gpu:
+        if on_cpu[:3] == on_gpu[:3] or (on_cpu.form == "native" and target_chip() == "cpu"):
             return self._form(on_cpu.form, on_cpu.config)(operands, rows)
         # The platform is known only when the program is lowered.
         cpu, gpu = (self._form(plan.form, plan.config) for plan in (on_cpu, on_gpu))
@@ -103,27 +109,44 @@ class Pass(Generic[Operands, Rows, Result]):
 
     def _plans(self, operands: Operands, rows: Rows) -> tuple[Plan, Plan]:
         """How the pass runs on a CPU, and how on a GPU."""
-        wanted = options.current()
-        on_cpu = Plan(self.name, "xla", xla_configs.CPU, "it is the one tuned for a CPU")
+        wanted, few = options.current(), _are_few(rows)
         for choice in wanted.pinned:
             if choice.pass_name == self.name:
                 kernel = self.kernel(choice.form)
                 if kernel is None or kernel.supports(operands, rows):
                     return (Plan(*choice, "it is pinned"),) * 2
                 reason = f"the pinned {kernel.name} kernel needs {kernel.needs}"
-                return on_cpu._replace(reason=reason), self._default(reason)
+                return Plan(self.name, "xla", xla_configs.CPU, reason), self._default(reason)
         on_gpu = self._plan_for_gpu(operands, rows)
-        few = xla_configs.are_few(jax.tree.leaves(rows)[0])
         if few and on_gpu.form == "xla" and wanted.products == "float32":
-            return (Plan(self.name, "xla", xla_configs.SMALL, "few rows need no tuning"),) * 2
-        return on_cpu, on_gpu
+            on_gpu = Plan(self.name, "xla", xla_configs.SMALL, "few rows need no tuning")
+        return self._plan_for_cpu(operands, rows), on_gpu
+
+    def _plan_for_cpu(self, operands: Operands, rows: Rows) -> Plan:
+        """The native kernel, unless there is a reason against it."""
+        wanted, kernel = options.current(), self.kernel("native")
+        if wanted.kernels not in ("auto", "native") or wanted.pinned:
+            reason = "it was asked for"
+        elif kernel is None:
+            reason = "the pass has no native kernel"
+        elif not kernel.runs_on("cpu"):
+            reason = "the native kernels were not built: install mvjax again, with a C++ compiler"
+            if wanted.kernels == "native":
+                raise ValueError(f"kernels='native', but {reason}.")
+        elif not kernel.supports(operands, rows):
+            reason = f"the native kernel needs {kernel.needs}"
+        else:
+            reason = f"it is the faster on a CPU, and this one runs its {kernel.configs[0]} build"
+            return Plan(self.name, kernel.name, kernel.configs[0], reason)
+        config = xla_configs.SMALL if _are_few(rows) else xla_configs.CPU
+        return Plan(self.name, "xla", config, reason)
 
     def _plan_for_gpu(self, operands: Operands, rows: Rows) -> Plan:
         """The form that the options ask for, or else the one that the evidence supports."""
         wanted, chip = options.current(), target_chip()
         if wanted.kernels == "xla":
             return self._default("it was asked for")
-        by_name = wanted.kernels != "auto"
+        by_name = wanted.kernels not in ("auto", "native")
         kernel = self.kernel(wanted.kernels if by_name else "mosaic")
         if kernel is None and by_name:
             return self._default(f"the pass has no {wanted.kernels} kernel")
@@ -177,16 +200,37 @@ class Pass(Generic[Operands, Rows, Result]):
 
     def _default(self, reason: str) -> Plan:
         """The XLA form for a GPU that has not been tuned."""
-        config = xla_configs.GPU._replace(products=options.current().products)
-        return Plan(self.name, "xla", config, reason)
+        return Plan(self.name, "xla", _gpu_config(), reason)
 
     def _form(self, name: str, config: Hashable) -> Callable[[Operands, Rows], Result]:
         if name == "xla":
             return functools.partial(self.xla, config=config)  # type: ignore[call-arg]
         (kernel,) = (kernel for kernel in self.kernels if kernel.name == name)
-        by_xla = self._form("xla", xla_configs.GPU)
-        by_kernel = batch_as(functools.partial(kernel.run, config=config), by_xla)
-        return differentiate_as(by_kernel, lambda _, *args: by_xla(*args))
+        by_xla = functools.partial(_on_any_platform, self.xla)
+
+        def run(operands: Operands, rows: Rows) -> Result:
+            return varying_like(kernel.run(operands, rows, config), (operands, rows))
+
+        by_kernel = batch_as(on_this_cpu(run, by_xla) if name == "native" else run, by_xla)
+        if self.linearise is None:
+            return differentiate_as(by_kernel, lambda _, *args: by_xla(*args))
+        return differentiate_as(by_kernel, functools.partial(_on_any_platform, self.linearise))
+
+
+def _on_any_platform(function: Callable[..., Result], *args: PyTree) -> Result:
+    """``function(*args, config)``, with the platform's config for the rows, ``args[-1]``."""
+    if _are_few(args[-1]):
+        return varying_like(function(*args, xla_configs.SMALL), args)
+    cpu, gpu = (functools.partial(function, config=c) for c in (xla_configs.CPU, _gpu_config()))
+    return varying_like(lax.platform_dependent(*args, cpu=cpu, default=gpu), args)
+
+
+def _gpu_config() -> XlaConfig:
+    return xla_configs.GPU._replace(products=options.current().products)
+
+
+def _are_few(rows: PyTree) -> bool:
+    return xla_configs.are_few(jax.tree.leaves(rows)[0])
 
 
 def target_chip() -> str:

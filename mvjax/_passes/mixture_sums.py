@@ -8,13 +8,18 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mvjax._core.dtypes import promote
-from mvjax._passes.class_sums import Sums, SumsAbout, class_sums
+from mvjax._passes.class_sums import MomentsOf, Sums, SumsAbout, class_sums, scatter_of_steps
+from mvjax._passes.class_sums import native as native_moments
 from mvjax._passes.class_sums.xla import config_for, sum_soft_block
 from mvjax._passes.dispatch import Pass
 from mvjax._passes.distances import Classes, distances, xla
+from mvjax._passes.distances import native as native_distances
+from mvjax._passes.native import native_form
 from mvjax._rows.batch import Batch
 from mvjax._rows.blocks import sum_blocks
 from mvjax._rows.config import XlaConfig
+
+_NATIVE_BLOCK_ENTRIES = 2**18
 
 
 class Components(NamedTuple):
@@ -69,4 +74,35 @@ def _posteriors(scores: Float[Array, "n k"], batch: Batch) -> tuple[Array, Array
     return relative / total, (batch.weights_or_ones(scores.dtype) * log_density).sum()
 
 
-mixture_sums = Pass("mixture_sums", reference, run_xla, sums=True)
+def run_native(components: Components, batch: Batch, config: str) -> MixtureSums:
+    """The kernels of distances and of class moments, on a block at a time."""
+    size = max(_NATIVE_BLOCK_ENTRIES // len(components.about.centres), 4096)
+    of_block = functools.partial(_sum_block_natively, config=config)
+    return sum_blocks(of_block, components, batch, size)
+
+
+def _sum_block_natively(components: Components, batch: Batch, config: str) -> MixtureSums:
+    (classes, about), x = promote(components, batch.zero_unweighted_extremes().X)
+    memberships, log_likelihood = _posteriors(native_distances.run(classes, x, config), batch)
+    soft = batch._replace(X=x, labels=memberships)
+    count, weight, mean, scatter = native_moments.run(_moments_of(about), soft, config)
+    shift = (mean.value - about.centres) + mean.error
+    second = scatter + scatter_of_steps(weight, shift, diagonal=about.diagonal, pooled=about.pooled)
+    return MixtureSums(Sums(count, weight, weight[:, None] * shift, second), log_likelihood)
+
+
+def _moments_of(about: SumsAbout) -> MomentsOf:
+    return MomentsOf(n_classes=len(about.centres), diagonal=about.diagonal, pooled=about.pooled)
+
+
+def _is_served_natively(components: Components, batch: Batch) -> bool:
+    classes, about = components
+    if about.frame is not None or not native_distances.supports(classes, batch.X):
+        return False
+    return native_moments.serves_soft_labels(_moments_of(about))
+
+
+_NEEDS = f"full or diagonal covariances, no second pass, and {native_moments.SOFT_LIMIT}"
+_NATIVE = native_form(run_native, _is_served_natively, _NEEDS)
+
+mixture_sums = Pass("mixture_sums", reference, run_xla, kernels=(_NATIVE,), sums=True)

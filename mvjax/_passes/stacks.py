@@ -18,6 +18,8 @@ from mvjax._core.records import Struct, static
 from mvjax._core.transforms import differentiate_as
 from mvjax._linalg import tiny
 from mvjax._linalg.arithmetic import Compensated, einsum, gram, safe_divide, two_sum
+from mvjax._passes.class_sums import ClassMoments, MomentsOf, native
+from mvjax._passes.class_sums.definition import moments_reference
 from mvjax._passes.dispatch import Pass
 from mvjax._rows import groups
 from mvjax._rows.batch import Batch, is_safe_to_square
@@ -49,13 +51,6 @@ class Spreads(NamedTuple):
         return Spreads(weight, self.mean, scatter)
 
 
-class Groups(Struct):
-    """How many groups the rows' labels count, and whether to keep only squares."""
-
-    n_groups: int = static()
-    diagonal: bool = static()
-
-
 class Series(Struct):
     """The rows that windows are made of, and the ``cores``: runs of them, already summarised."""
 
@@ -71,12 +66,6 @@ class Windows(NamedTuple):
     weights: TileWeights
     core: Int[Array, " m"] | None = None
     factor: Float[Array, " m"] | None = None
-
-
-def groups_reference(sets: Groups, batch: Batch) -> Spreads:
-    """The spread of each group."""
-    x = batch.zero_unweighted_extremes().X.astype(working_dtype(batch.X))
-    return _plain_spreads(x[None], batch.class_weights(sets.n_groups, x.dtype).T, sets.diagonal)
 
 
 def windows_reference(series: Series, windows: Windows) -> Spreads:
@@ -96,9 +85,9 @@ def _plain_spreads(x: TileRows, w: TileWeights, diagonal: bool) -> Spreads:
     return Spreads(w.sum(1), Compensated.exactly(mean), scatter)
 
 
-def groups_xla(sets: Groups, batch: Batch, config: XlaConfig) -> Spreads:
+def groups_xla(sets: MomentsOf, batch: Batch, config: XlaConfig) -> ClassMoments:
     """Find each group's mean roughly, and then sum its tiles about that."""
-    (n, d), k, dtype = batch.X.shape, sets.n_groups, working_dtype(batch.X)
+    (n, d), k, dtype = batch.X.shape, sets.n_classes, working_dtype(batch.X)
     labels, weights = batch.label_indices(k), batch.weights_or_ones(dtype)
     X = batch.zero_unweighted_extremes().X
     tiles = groups.tile_by_label(labels, k, d, config)
@@ -122,7 +111,8 @@ def groups_xla(sets: Groups, batch: Batch, config: XlaConfig) -> Spreads:
     first, second = (tiles.sum_tiles(a, k) for a in sums)
     shift = safe_divide(first, weight)
     excess = _products(shift[:, None], weight[:, None], sets.diagonal, config)
-    return Spreads(weight, two_sum(centres, shift), second - excess)
+    count = tiles.sum_tiles((w != 0).sum(1, dtype=jnp.int32), k).astype(dtype)
+    return ClassMoments(count, weight, two_sum(centres, shift), second - excess)
 
 
 def _heaviest_row(tiles: groups.Tiles, w: TileWeights, k: int) -> Int[Array, " k"]:
@@ -207,5 +197,5 @@ def _products(u: TileRows, w: TileWeights, diagonal: bool, config: XlaConfig) ->
     return differentiate_as(symmetric, lambda _, u, w: _plain_products(u, w, diagonal))(u, w)
 
 
-group_spreads = Pass("group_spreads", groups_reference, groups_xla)
+group_moments = Pass("group_moments", moments_reference, groups_xla, kernels=(native.KERNEL,))
 window_spreads = Pass("window_spreads", windows_reference, windows_xla)

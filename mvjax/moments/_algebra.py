@@ -8,13 +8,13 @@ from jax.typing import ArrayLike
 from mvjax._core import checks, status
 from mvjax._core.compiled import compiled
 from mvjax._linalg.arithmetic import Compensated, safe_divide, two_sum
+from mvjax._passes.class_sums import scatter_of_steps
 from mvjax.moments._record import (
     Moments,
     Totals,
     check_form,
     form_of,
     from_totals,
-    scatter_of_steps,
     totals_of,
 )
 

@@ -5,7 +5,6 @@ from mvjax.moments._record import (
     check_form,
     degrees_of_freedom,
     diagonal_of,
-    scatter_of_steps,
     totals_of,
     with_class_axis,
 )
@@ -25,7 +24,6 @@ __all__ = [
     "moving_with",
     "pool",
     "renumber",
-    "scatter_of_steps",
     "summarise",
     "totals_of",
     "with_class_axis",

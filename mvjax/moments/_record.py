@@ -16,12 +16,11 @@ from mvjax._core.status import Fault
 from mvjax._linalg.arithmetic import (
     Compensated,
     diagonal,
-    einsum,
     from_diagonal,
     safe_divide,
     safe_sqrt,
 )
-from mvjax._passes.class_sums import squares_in
+from mvjax._passes.class_sums import scatter_of_steps, squares_in
 from mvjax.moments._range import of_merged
 
 
@@ -207,20 +206,3 @@ def check_alike(a: Moments, b: Moments, verb: str) -> None:
     """Refuse two sets of moments that differ in shape or form."""
     if (a.scatter.shape, a.mean.shape, form_of(a)) != (b.scatter.shape, b.mean.shape, form_of(b)):
         raise ValueError(f"Only moments of one shape and form {verb}; got {a} and {b}.")
-
-
-def scatter_of_steps(
-    weight: Array, step: Array, *, diagonal: bool, pooled: bool, n_targets: int = 0
-) -> Array:
-    """``weight · step stepᵀ`` for each class, in the form of a scatter."""
-    weighted = weight[..., None] * step
-    if diagonal:
-        return (weighted * step).sum(-2, keepdims=True) if pooled else weighted * step
-    if n_targets:  # of one class
-        cross = weighted[..., :-n_targets, None] * step[..., None, :]
-        return jnp.concatenate([cross, (weighted * step)[..., None, :]], -2)
-    if pooled:
-        product = einsum("...kd,...ke->...de", weighted, step)[..., None, :, :]
-    else:
-        product = weighted[..., :, None] * step[..., None, :]
-    return product / 2 + product.mT / 2

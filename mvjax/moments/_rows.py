@@ -13,9 +13,17 @@ from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import working_dtype
 from mvjax._core.status import Checks
 from mvjax._core.transforms import differentiate_as, valued_as
-from mvjax._linalg.arithmetic import Compensated, safe_divide, two_sum
-from mvjax._passes.class_sums import Sums, SumsAbout, class_sums, squares_in
-from mvjax._passes.class_sums.centring import sums_about_means
+from mvjax._linalg.arithmetic import Compensated, safe_divide
+from mvjax._passes.class_sums import (
+    ClassMoments,
+    MomentsOf,
+    Sums,
+    SumsAbout,
+    class_sums,
+    moments_from_sums,
+    squares_in,
+)
+from mvjax._passes.class_sums.moments import class_moments
 from mvjax._rows.batch import Batch
 from mvjax._rows.shards import on_shards
 from mvjax._rows.staging import HostBatch, reduce_rows
@@ -27,7 +35,6 @@ from mvjax.moments._record import (
     diagonal_of,
     from_totals,
     merge,
-    scatter_of_steps,
     without_class_axis,
 )
 
@@ -169,16 +176,16 @@ def _of_batch(
 
 
 def _of_shard(batch: Batch, k: int, form: Form) -> Moments:
-    centres, sums = sums_about_means(batch, k, **form)
+    found = class_moments(MomentsOf(n_classes=k, **form), batch)
     causes: list[Checks] = [batch.value_checks(k)]
     if batch.weights is not None:
-        causes.append(_range.of_large_weights(sums.weight))
-    moments = from_sums(centres, sums, causes, **form)
+        causes.append(_range.of_large_weights(found.weight))
+    moments = _checked(found, causes, form)
     lost = [_range.of_integers(batch, moments.weight, moments.mean, diagonal_of(moments).scatter)]
     if batch.weights is not None:
         # A class may rightly have next to no share in every row.
-        weight = sums.weight.sum() if batch.is_soft else sums.weight
-        small = _range.are_small(weight, sums.count.max() if batch.is_soft else sums.count)
+        weight = found.weight.sum() if batch.is_soft else found.weight
+        small = _range.are_small(weight, found.count.max() if batch.is_soft else found.count)
         lost.append(status.flag(small, status.Status.SMALL_WEIGHTS))
     return moments.replace(fault=status.first(moments.fault, lost))
 
@@ -188,16 +195,15 @@ def from_sums(
 ) -> Moments:
     """Class moments, from the sums of their rows about ``centres``."""
     form = Form(diagonal=diagonal, pooled=pooled, n_targets=n_targets)
-    shift = safe_divide(sums.first, sums.weight)
-    second = sums.second if diagonal or n_targets else sums.second / 2 + sums.second.mT / 2
-    squares = sums.second if diagonal else squares_in(sums.second)
-    totals = Totals(
-        count=Compensated.exactly(sums.count),
-        weight=Compensated.exactly(sums.weight),
-        mean=two_sum(jnp.where(sums.weight[:, None] == 0, 0, centres), shift),
-        scatter=Compensated.exactly(second - scatter_of_steps(sums.weight, shift, **form)),
-    )
-    return from_totals(totals, status.first(causes, status.of_sums(sums.first, squares)), **form)
+    return _checked(moments_from_sums(SumsAbout(centres=centres, **form), sums), causes, form)
+
+
+def _checked(found: ClassMoments, causes: Checks, form: Form) -> Moments:
+    """The record of ``found``, with the first fault among ``causes`` and its own values."""
+    count, weight, mean, scatter = found
+    exactly, squares = Compensated.exactly, scatter if form["diagonal"] else squares_in(scatter)
+    totals = Totals(exactly(count), exactly(weight), mean, exactly(scatter))
+    return from_totals(totals, status.first(causes, status.of_sums(mean.value, squares)), **form)
 
 
 def moving_with(found: Moments, sums: Sums) -> Moments:

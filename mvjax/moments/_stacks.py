@@ -20,8 +20,8 @@ from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import epsilon, working_dtype
 from mvjax._core.status import Fault, Status
 from mvjax._linalg.arithmetic import Compensated, safe_divide
-from mvjax._passes.class_sums import squares_in
-from mvjax._passes.stacks import Groups, Series, Spreads, Windows, group_spreads, window_spreads
+from mvjax._passes.class_sums import MomentsOf, squares_in
+from mvjax._passes.stacks import Series, Spreads, Windows, group_moments, window_spreads
 from mvjax._rows.batch import Batch
 from mvjax._rows.shards import on_every_device, on_shards
 from mvjax.moments import _range
@@ -70,13 +70,12 @@ def by_group(
     def of_shard(_: None, batch: Batch) -> Moments:
         counted = batch.has_weight().astype(jnp.int32)
         stray = status.first(batch._replace(weights=counted).value_checks(n_groups))
-        count = jax.ops.segment_sum(counted, batch.label_indices(n_groups), n_groups)
         if batch.weights is not None:
             batch = batch._replace(
                 weights=_nan_unless_valid(batch.weights_or_ones(working_dtype(X)))
             )
-        spreads = group_spreads(Groups(n_groups=n_groups, diagonal=diagonal), batch)
-        return _checked(spreads, count, X.dtype, stray)
+        count, *spreads = group_moments(MomentsOf(n_classes=n_groups, diagonal=diagonal), batch)
+        return _checked(Spreads._make(spreads), count, X.dtype, stray)
 
     return on_shards(of_shard, None, batch, merge)
 

@@ -11,6 +11,7 @@ from mvjax._core.dtypes import cast_floats, epsilon, working_dtype
 from mvjax._core.status import Status
 from mvjax._linalg import lapack, rank
 from mvjax._linalg.arithmetic import Compensated, from_diagonal, safe_divide, safe_sqrt
+from mvjax._passes.class_sums import scatter_of_steps
 from mvjax.moments._record import (
     Moments,
     Totals,
@@ -18,7 +19,6 @@ from mvjax.moments._record import (
     diagonal_of,
     form_of,
     from_totals,
-    scatter_of_steps,
     totals_of,
     with_class_axis,
     without_class_axis,

@@ -24,7 +24,8 @@ from mvjax._linalg.arithmetic import Compensated, matmul
 from mvjax._linalg.structures import Diagonal, Full
 from mvjax._passes import mosaic
 from mvjax._passes.affine import Affine, affine
-from mvjax._passes.class_sums import Frame, SumsAbout, class_sums
+from mvjax._passes.class_sums import Frame, MomentsOf, SumsAbout, class_sums
+from mvjax._passes.class_sums.moments import class_moments
 from mvjax._passes.dispatch import Pass, target_chip
 from mvjax._passes.distances import Classes, distances
 from mvjax._passes.fourth_powers import ScaledMeans, fourth_powers
@@ -39,7 +40,7 @@ from mvjax._passes.linear import LinearClasses, linear_decisions
 from mvjax._passes.mixture_sums import Components, mixture_sums
 from mvjax._passes.outputs import Top
 from mvjax._passes.ridge_errors import RidgeFits, ridge_errors
-from mvjax._passes.stacks import Groups, Series, Spreads, Windows, group_spreads, window_spreads
+from mvjax._passes.stacks import Series, Spreads, Windows, group_moments, window_spreads
 from mvjax._passes.tables import Lookup, TableLayout, count_categories, look_up
 from mvjax._rows import config as xla_configs
 from mvjax._rows.batch import Batch
@@ -261,9 +262,9 @@ def ridge_fits(rng, r=3, d=4, t=2, left_out=True):
     return fits, batch_of(rng, rng.normal(size=(ROWS, d)), targets=t)
 
 
-def grouping(rng, k, d, diagonal=False, weighted=True):
-    rows = batch_of(rng, 3 + rng.normal(size=(ROWS, d)), k, weighted=weighted)
-    return Groups(n_groups=k, diagonal=diagonal), rows
+def grouping(rng, k, d, targets=0, weighted=True, **form):
+    rows = batch_of(rng, 3 + rng.normal(size=(ROWS, d)), k, targets, weighted)
+    return MomentsOf(n_classes=k, **form), rows
 
 
 def sliding(rng, listed, diagonal=False, d=3):
@@ -355,8 +356,10 @@ CASES = [
     soft_case(class_sums, "diagonal", summing, d=4, diagonal=True, weighted=False),
     soft_case(class_sums, "panels", summing, d=2, diagonal=True, pooled=True, block_entries=2**12),
     soft_case(class_sums, "frames", summing, d=4, frames=3, pooled=True),
-    case(group_spreads, "large", grouping, k=2, d=3, gradients=True),
-    case(group_spreads, "small", grouping, k=70, d=3, weighted=False),
+    case(class_moments, "targets", grouping, k=1, d=9, targets=2, gradients=True),
+    soft_case(class_moments, "pooled", grouping, d=4, pooled=True),
+    case(group_moments, "large", grouping, k=2, d=3, gradients=True),
+    case(group_moments, "small", grouping, k=70, d=3, weighted=False),
     case(window_spreads, "full", sliding, listed=12, gradients=True),
     case(window_spreads, "diagonal", sliding, listed=3, diagonal=True),
     case(mixture_sums, "full", mixing, structure=full),

@@ -23,7 +23,7 @@ MODELS = {
 HOST = {"stream", "_save", "plot", "estimators", "tune"}
 LAYERS = [
     {"_core"},
-    {"_linalg"},
+    {"_linalg", "_native"},
     {"_rows"},
     {"_passes"},
     {"moments"},

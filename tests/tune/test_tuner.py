@@ -155,7 +155,7 @@ class TestTrust:
 
     def test_a_cpu_reads_no_record(self, monkeypatch):
         monkeypatch.setattr(evidence, "winners", pytest.fail)
-        assert plan("cpu").reason == "it is the one tuned for a CPU"
+        assert plan("cpu").reason == "the pass has no native kernel"
 
     @pytest.mark.parametrize("platform", ["cuda", "rocm", "cpu"])
     def test_only_cuda_gets_a_cuda_kernel(self, platform):

@@ -1,12 +1,13 @@
-"""What the class-sums pass takes, and what it computes."""
+"""What the passes of class sums and class moments take, and what they compute."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mvjax._core.dtypes import working_dtype
 from mvjax._core.records import Struct, static
-from mvjax._linalg.arithmetic import diagonal, einsum, matmul
+from mvjax._linalg.arithmetic import Compensated, diagonal, einsum, matmul, safe_divide, two_sum
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 
@@ -53,6 +54,58 @@ class Sums(NamedTuple):
     second: Float[Array, "#k d d"] | Float[Array, "#k d"]
 
 
+class MomentsOf(Struct):
+    """Which moments to take. The last three settings are those of :class:`SumsAbout`."""
+
+    n_classes: int = static()
+    diagonal: bool = static(default=False)
+    pooled: bool = static(default=False)
+    n_targets: int = static(default=0)
+
+    def about(self, centres: Float[Array, "k d"]) -> SumsAbout:
+        """The same products, of rows measured from ``centres``."""
+        return SumsAbout(
+            centres=centres, diagonal=self.diagonal, pooled=self.pooled, n_targets=self.n_targets
+        )
+
+
+class ClassMoments(NamedTuple):
+    """For each class, Σ [w ≠ 0], Σ w, the mean, and the products about it; zeros if it is empty."""
+
+    count: Float[Array, " k"]  # type: ignore[assignment]
+    weight: Float[Array, " k"]
+    mean: Compensated
+    scatter: Float[Array, "#k d d"] | Float[Array, "#k d"]
+
+
+def moments_from_sums(about: SumsAbout, sums: Sums) -> ClassMoments:
+    """The moments of the rows that have these sums."""
+    shift, second = safe_divide(sums.first, sums.weight), sums.second
+    second = second if about.diagonal or about.n_targets else second / 2 + second.mT / 2
+    excess = scatter_of_steps(
+        sums.weight, shift, diagonal=about.diagonal, pooled=about.pooled, n_targets=about.n_targets
+    )
+    mean = two_sum(jnp.where(sums.weight[:, None] == 0, 0, about.centres), shift)
+    return ClassMoments(sums.count, sums.weight, mean, second - excess)
+
+
+def scatter_of_steps(
+    weight: Array, step: Array, *, diagonal: bool, pooled: bool, n_targets: int = 0
+) -> Array:
+    """``weight · step stepᵀ`` for each class, in the form of a scatter."""
+    weighted = weight[..., None] * step
+    if diagonal:
+        return (weighted * step).sum(-2, keepdims=True) if pooled else weighted * step
+    if n_targets:  # of one class
+        cross = weighted[..., :-n_targets, None] * step[..., None, :]
+        return jnp.concatenate([cross, (weighted * step)[..., None, :]], -2)
+    if pooled:
+        product = einsum("...kd,...ke->...de", weighted, step)[..., None, :, :]
+    else:
+        product = weighted[..., :, None] * step[..., None, :]
+    return product / 2 + product.mT / 2
+
+
 def squares_in(products: Float[Array, "*k rows d"]) -> Float[Array, "*k d"]:
     """Each column's product with itself, whether or not those of pairs of targets are left out."""
     return diagonal(products) if products.shape[-2] == products.shape[-1] else products[..., -1, :]
@@ -81,3 +134,12 @@ def reference(about: SumsAbout, batch: Batch) -> Sums:
     if about.n_targets:
         second = jnp.concatenate([second[:, : -about.n_targets], diagonal(second)[:, None]], 1)
     return Sums((w != 0).sum(0, dtype=u.dtype), w.sum(0), einsum("nk,knd->kd", w, u), second)
+
+
+def moments_reference(wanted: MomentsOf, batch: Batch) -> ClassMoments:
+    """The moments of all rows, in two passes."""
+    d = sum(a.shape[1] for a in (batch.X, batch.targets) if a is not None)
+    origin = jnp.zeros((wanted.n_classes, d), working_dtype(batch.X, batch.targets))
+    sums = reference(wanted.about(origin), batch)
+    about = wanted.about(safe_divide(sums.first, sums.weight))
+    return moments_from_sums(about, reference(about, batch))

@@ -22,7 +22,7 @@ from mvjax._passes.outputs import argmax_and_max, from_best, from_scores
 from mvjax._rows.config import XlaConfig
 from mvjax._rows.groups import strips
 
-_CANCELLATION = 32
+CANCELLATION = 32
 """A distance is in doubt when the terms of its expansion are this many times its size."""
 
 _MOST_REDONE = 8
@@ -48,10 +48,15 @@ class Whitened(NamedTuple):
     sizes: Float[Array, " k"]
 
 
+def robust_centre(means: Float[Array, "k d"]) -> Float[Array, " d"]:
+    """Each feature's median over a few of the means."""
+    sample = means[:: -(-len(means) // 9)]
+    return jnp.sort(sample, axis=0)[len(sample) // 2]
+
+
 def whiten_means(classes: Classes, config: XlaConfig) -> Whitened:
     """Prepare ``classes`` for :func:`expand` and :func:`expand_and_check`."""
-    sample = classes.means[:: -(-len(classes.means) // 9)]
-    centre = jnp.sort(sample, axis=0)[len(sample) // 2]
+    centre = robust_centre(classes.means)
     steps, covariance = classes.means - centre[None], classes.covariances.first()
     means = _whiten(steps, classes.covariances, config._replace(products="float32"))
     sizes = jnp.square(means).sum(1)
@@ -84,7 +89,7 @@ def expand_and_check(
     whitened, x = promote(whitened, x)
     classes, z = whitened.classes, _whiten_rows(whitened, x, config)
     squared = _expand(whitened, z, config)
-    in_doubt = _CANCELLATION * squared < jnp.square(z).sum(1)[:, None] + whitened.sizes[None]
+    in_doubt = CANCELLATION * squared < jnp.square(z).sum(1)[:, None] + whitened.sizes[None]
     norms = jnp.where(in_doubt, whitened.sizes[None], 0).max(1)
     count = in_doubt.sum(1, dtype=jnp.int32)
     # One distance in doubt is the least, which has been taken again already.

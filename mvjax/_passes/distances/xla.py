@@ -40,6 +40,13 @@ def with_derivative(
     score: Callable[..., PyTree], classes: Classes, X: Array, config: XlaConfig, *hints: PyTree
 ) -> PyTree:
     """``score(classes, X, *hints)``, with the derivative of the scores' plain formula."""
+    return differentiate_as(
+        score, lambda result, classes, X, *_: linearise(result, classes, X, config)
+    )(classes, X, *hints)
+
+
+def linearise(result: PyTree, classes: Classes, X: Array, config: XlaConfig) -> PyTree:
+    """A function of ``classes`` and ``X`` with the derivative that the pass has at ``result``."""
 
     def of_block(classes: Classes, block: tuple[Array, PyTree]) -> PyTree:
         x, result = block
@@ -56,13 +63,10 @@ def with_derivative(
         faulty = jnp.where(jnp.isnan(offsets), jnp.nan, 1).astype(scores.dtype)
         return linearised(result, scores * faulty[None], classes.output)
 
-    def closed_form(result: PyTree, classes: Classes, X: Array, *_: PyTree) -> PyTree:
-        if classes.output == "labels":
-            return result
-        size = block_rows(classes.means, classes.covariances, config)
-        return map_blocks(of_block, classes, (X, result), size)
-
-    return differentiate_as(score, closed_form)(classes, X, *hints)
+    if classes.output == "labels":
+        return result
+    size = block_rows(classes.means, classes.covariances, config)
+    return map_blocks(of_block, classes, (X, result), size)
 
 
 def may_branch(classes: Classes) -> bool:

@@ -5,7 +5,7 @@ changes no label or posterior. What is left is linear in the row.
 """
 
 from mvjax._passes.dispatch import Pass
-from mvjax._passes.linear import xla
+from mvjax._passes.linear import native, xla
 from mvjax._passes.linear.definition import LinearClasses, reference
 from mvjax._passes.mosaic import scoring
 from mvjax._passes.split import split_form
@@ -13,5 +13,9 @@ from mvjax._passes.split import split_form
 __all__ = ["LinearClasses", "linear_decisions"]
 
 linear_decisions = Pass(
-    "linear_decisions", reference, xla.run, kernels=(scoring.LINEAR_DECISIONS, split_form(xla.run))
+    "linear_decisions",
+    reference,
+    xla.run,
+    kernels=(native.KERNEL, scoring.LINEAR_DECISIONS, split_form(xla.run)),
+    linearise=xla.linearise,
 )

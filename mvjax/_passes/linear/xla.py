@@ -46,6 +46,11 @@ def run(linear: LinearClasses, X: Array, config: XlaConfig) -> Array:
     return xla.with_derivative(score, classes, X, config, linear.centre, linear.slopes)
 
 
+def linearise(result: Array, linear: LinearClasses, X: Array, config: XlaConfig) -> Array:
+    """The slopes and the centre follow from the classes, so the derivative is that of distances."""
+    return xla.linearise(result, linear.classes, X, config)
+
+
 def _by_slopes(prepared: _Prepared, x: Array, config: XlaConfig) -> Array:
     return map_block(prepared.planes, x, config)
 

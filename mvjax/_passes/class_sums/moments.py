@@ -1,4 +1,4 @@
-"""Choosing the centres that class sums are taken about.
+"""The pass of class moments. Its XLA form chooses centres, and takes class sums about them.
 
 Sums about a fixed centre simply add up across blocks, and lose no digits while that centre is
 within a few deviations of the mean. A centre starts at one of its class's own rows, and each pass
@@ -16,11 +16,20 @@ from jaxtyping import Array, Bool, Float, Int
 from mvjax._core import options
 from mvjax._core.dtypes import working_dtype
 from mvjax._linalg.arithmetic import safe_divide
-from mvjax._passes.class_sums import class_sums, xla
-from mvjax._passes.class_sums.definition import Sums, SumsAbout, squares_in
+from mvjax._passes.class_sums import class_sums, native, xla
+from mvjax._passes.class_sums.definition import (
+    ClassMoments,
+    MomentsOf,
+    Sums,
+    SumsAbout,
+    moments_from_sums,
+    moments_reference,
+    squares_in,
+)
+from mvjax._passes.dispatch import Pass
 from mvjax._rows.batch import Batch
 from mvjax._rows.blocks import map_columns, zeros_like_result
-from mvjax._rows.config import SMALL, are_few
+from mvjax._rows.config import SMALL, XlaConfig, are_few
 from mvjax._rows.groups import one_of_label, sum_by_label
 
 _MAX_PASSES = 4
@@ -37,17 +46,23 @@ class CentredSums(NamedTuple):
         return self.centres + safe_divide(self.sums.first, self.sums.weight)
 
 
-def sums_about_means(
-    batch: Batch, n_classes: int, *, diagonal: bool, pooled: bool, n_targets: int = 0
-) -> CentredSums:
-    """The class sums of ``batch``, about centres near enough to the means to cost no digits.
+def run_xla(wanted: MomentsOf, batch: Batch, config: XlaConfig) -> ClassMoments:
+    """The class sums choose their own form and config, so one trace serves every ``config``."""
+    return _moments(wanted, batch)
 
-    They are for values only. Derivatives are those of sums about the means, once these are known.
-    """
+
+@jax.jit
+def _moments(wanted: MomentsOf, batch: Batch) -> ClassMoments:
+    centres, sums = _sums_about_means(wanted, batch)
+    return moments_from_sums(wanted.about(centres), sums)
+
+
+def _sums_about_means(wanted: MomentsOf, batch: Batch) -> CentredSums:
+    """The class sums of ``batch``, about centres near enough to the means to cost no digits."""
+    n_classes, n_targets = wanted.n_classes, wanted.n_targets
 
     def sums_about(centres: Array, batch: Batch) -> CentredSums:
-        about = SumsAbout(centres=centres, diagonal=diagonal, pooled=pooled, n_targets=n_targets)
-        return CentredSums(centres, class_sums(about, batch))
+        return CentredSums(centres, class_sums(wanted.about(centres), batch))
 
     stride = -(-len(batch.X) // (128 if n_targets else max(1024, 16 * n_classes)))
     widest = batch.targets if n_targets and batch.targets is not None else batch.X
@@ -58,7 +73,7 @@ def sums_about_means(
 
     def is_unsettled(state: tuple[Int[Array, ""], CentredSums]) -> Array:
         passes, so_far = state
-        off_centre = _is_off_centre(so_far, is_diagonal=diagonal, pooled=pooled)
+        off_centre = _is_off_centre(so_far, is_diagonal=wanted.diagonal, pooled=wanted.pooled)
         return (passes == 0) | ((passes < _MAX_PASSES) & off_centre)
 
     def recentre(state: tuple[Int[Array, ""], CentredSums]) -> tuple[Array, CentredSums]:
@@ -119,3 +134,7 @@ def _is_off_centre(found: CentredSums, *, is_diagonal: bool, pooled: bool) -> Bo
     excess = jnp.where(centres + shift == centres, 0, shift * sums.first)
     squares = sums.second if is_diagonal else squares_in(sums.second)
     return ((excess.sum(0, keepdims=True) if pooled else excess) > 0.8 * squares).any()
+
+
+class_moments = Pass("class_moments", moments_reference, run_xla, kernels=(native.KERNEL,))
+"""For values only, of one device's rows. Derivatives are those of class sums about the means."""

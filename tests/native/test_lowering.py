@@ -1,0 +1,81 @@
+"""Where the kernels run, and where XLA takes their place."""
+
+import jax
+import pytest
+from support import blobs, class_parameters, close, log_posterior
+
+import mvjax as mv
+from mvjax import discriminant
+from mvjax._native.library import instruction_sets
+from mvjax._passes import native
+
+X, Y = blobs()
+EXPECTED = log_posterior(X, *class_parameters(X, Y))
+
+pytestmark = pytest.mark.skipif(not instruction_sets(), reason="the kernels were not built")
+
+
+@pytest.fixture(autouse=True)
+def _on_a_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def fit_and_score(X):
+    return discriminant.predict_log_proba(discriminant.fit(X, Y, 3), X)
+
+
+def kernels_in(function, *args, platform="cpu"):
+    text = jax.jit(function).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+    return {name for name in ("score", "class_moments") if f"@mvjax_{name}" in text}
+
+
+def test_they_are_the_default_on_a_cpu_alone():
+    assert kernels_in(fit_and_score, X) == {"score", "class_moments"}
+    assert not kernels_in(fit_and_score, X, platform="tpu")
+    with mv.options(kernels="xla"):
+        assert not kernels_in(fit_and_score, X)
+
+
+def test_a_derivative_takes_its_value_from_them():
+    def loss(X):
+        return fit_and_score(X)[:, 0].sum()
+
+    assert kernels_in(jax.value_and_grad(loss), X) == {"score", "class_moments"}
+    with mv.options(kernels="xla"):
+        expected = jax.jit(jax.grad(loss))(X)
+    close(jax.jit(jax.grad(loss))(X), expected)
+
+
+def test_an_exported_program_and_vmap_do_without_them():
+    exported = jax.export.export(jax.jit(fit_and_score))(X)
+    assert "@mvjax_" not in exported.mlir_module()
+    close(exported.call(X), EXPECTED)
+    assert not kernels_in(jax.vmap(fit_and_score), X[None])
+
+
+def test_they_run_eagerly_and_inside_a_users_shard_map():
+    model = discriminant.fit(X, Y, 3)
+    with jax.disable_jit():
+        close(discriminant.predict_log_proba(model, X), EXPECTED)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:3], "rows")
+    specs = {"in_specs": (jax.P(), jax.P("rows")), "out_specs": jax.P("rows")}
+    sharded = jax.shard_map(discriminant.predict_log_proba, mesh=mesh, **specs)
+    assert kernels_in(sharded, model, X) == {"score"}
+    close(jax.jit(sharded)(model, X), EXPECTED)
+
+
+def test_explain_says_which_form_runs_and_why(monkeypatch):
+    model = discriminant.fit(X, Y, 3)
+
+    def plan(X):
+        (only,) = mv.explain(discriminant.predict, model, X)
+        return str(only)
+
+    assert plan(X).startswith("distances: the native form")
+    assert instruction_sets()[0] in plan(X)
+    assert "the xla form, since the native kernel needs rows of float32" in plan(X.astype("f2"))
+    monkeypatch.setattr(native, "instruction_sets", tuple)
+    assert "the xla form, since the native kernels were not built" in plan(X)
+    with mv.options(kernels="native"), pytest.raises(ValueError, match=r"with a C\+\+ compiler"):
+        plan(X)
