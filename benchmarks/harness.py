@@ -1,16 +1,20 @@
 """Timing, comparing and publishing."""
 
+import ctypes
 import importlib.metadata
 import os
 import platform
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+
+from mvjax._native import library
 
 DOCS = Path(__file__).parents[1] / "docs"
 TURNS = 3  # a shared machine has slow spells of several seconds, which one turn could fall in
@@ -75,6 +79,26 @@ def ceilings(size: int, dtype: Any = np.float32, **options: Any) -> dict[str, fl
     }
 
 
+def vector_rate() -> float:
+    """The float32 flop/s of every core's vector units, in multiply-adds that touch no memory."""
+    multiply_adds = library.load(library.instruction_sets()[0]).multiply_adds
+    cores, count = getattr(os, "process_cpu_count", os.cpu_count)(), 2**31
+
+    def on_one_core(_: int) -> None:
+        multiply_adds(ctypes.c_int64(count), ctypes.c_float(0.5))
+
+    with ThreadPoolExecutor(cores) as pool:
+        return 2 * count * cores / measure(lambda: list(pool.map(on_one_core, range(cores)))).warm
+
+
+def device_limits() -> dict[str, float]:
+    """The most that this device can do: float32 flop/s as "product", and bytes/s as "read"."""
+    limits = ceilings(4096, precision="highest")
+    if jax.default_backend() == "cpu" and library.instruction_sets():
+        limits["product"] = vector_rate()
+    return limits
+
+
 def environment() -> str:
     """The hardware and versions, in a line."""
     device, cpuinfo = jax.devices()[0], Path("/proc/cpuinfo")
@@ -97,7 +121,8 @@ def environment() -> str:
         for d in importlib.metadata.distributions()
     }
     versions = ", ".join(f"{name} {installed[name]}" for name in wanted if name in installed)
-    chip = "no GPU" if device.platform == "cpu" else device.device_kind
+    build = "".join(f"{name} kernels" for name in library.instruction_sets()[:1]) or "no kernels"
+    chip = f"{build}, no GPU" if device.platform == "cpu" else device.device_kind
     return f"{host}, {chip}; Python {platform.python_version()}, {versions}"
 
 

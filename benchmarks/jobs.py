@@ -60,6 +60,11 @@ class Job(NamedTuple):
         run = jax.jit(lambda model, X, y: self.run(model, X, y, case.k))
         return functools.partial(run, self.model(p), X, y)
 
+    def least_seconds(self, case: Case, limits: dict[str, float]) -> float:
+        """The longer of the time for the job's multiply-adds, and that for one read of the rows."""
+        a_row = self.flops_a_row(case.d, case.k) / limits["product"], 4 * case.d / limits["read"]
+        return case.n * max(a_row)
+
 
 def _scoring(score: Any, kind: str, spread: Callable[[Any], Any], flops: Any) -> Job:
     def model(p: plain.Parameters) -> Any:
@@ -75,26 +80,26 @@ def _fitting(kind: str, flops: Any) -> Job:
     return Job(fit, flops, answer=lambda m: m.covariances[0] if kind == "linear" else m.covariances)
 
 
-def _square(d: int, k: int) -> int:
-    return 2 * d * d
+def _triangle(d: int, k: int) -> int:
+    return d * (d + 1)
 
 
 _predict = mv.discriminant.predict
 JOBS = {
     "quadratic_scores": _scoring(
-        mv.discriminant.scores, "quadratic", lambda p: p.covariances, lambda d, k: 2 * k * d * d
+        mv.discriminant.scores, "quadratic", lambda p: p.covariances, lambda d, k: k * d * (d + 1)
     ),
     "quadratic_predict": _scoring(
-        _predict, "quadratic", lambda p: p.covariances, lambda d, k: 2 * k * d * d
+        _predict, "quadratic", lambda p: p.covariances, lambda d, k: k * d * (d + 1)
     ),
-    "quadratic_fit": _fitting("quadratic", _square),
+    "quadratic_fit": _fitting("quadratic", _triangle),
     "linear_predict": _scoring(
         _predict, "linear", lambda p: p.covariances[0], lambda d, k: 2 * k * d
     ),
-    "linear_fit": _fitting("linear", _square),
+    "linear_fit": _fitting("linear", _triangle),
     "fisher_fit": Job(
         lambda _, X, y, k: mv.fisher.fit(X, y, k),
-        _square,
+        _triangle,
         answer=lambda m: m.explained_variance_ratio,
     ),
     "naive_bayes_predict": _scoring(
@@ -103,11 +108,12 @@ JOBS = {
     "naive_bayes_fit": _fitting("naive_bayes", lambda d, k: 4 * d),
     "log_density": Job(
         lambda g, X, y, k: mv.gaussian.logpdf(g, X),
-        _square,
+        _triangle,
         lambda p: mv.gaussian.from_covariance(p.means[0], p.covariances[0]),
     ),
-    "covariance": Job(lambda _, X, y, k: mv.covariance(X), _square),
+    "covariance": Job(lambda _, X, y, k: mv.covariance(X), _triangle),
     "least_squares": Job(
-        lambda _, X, y, k: mv.regression.fit(X, y), _square, answer=lambda m: m.coef
+        lambda _, X, y, k: mv.regression.fit(X, y), _triangle, answer=lambda m: m.coef
     ),
 }
+TIMED = [name for name in JOBS if name != "quadratic_scores"]  # that one is for the GPU report

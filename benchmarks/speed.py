@@ -14,24 +14,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import batches, methods, peers, plain, scale, shapes, targets, training
+from benchmarks import batches, kernels, methods, peers, plain, scale, shapes, targets, training
 from benchmarks.harness import (
     DOCS,
     TURNS,
-    ceilings,
+    device_limits,
     difference,
     environment,
     measure,
     ms,
-    product_rate,
     publish,
     small,
     speed_up,
     table,
 )
-from benchmarks.jobs import JOBS, STANDARD, Case, data
+from benchmarks.jobs import JOBS, STANDARD, TIMED, Case, data
 
-TIMED = [name for name in JOBS if name != "quadratic_scores"]  # that one is for the GPU report
 GRID = [
     Case(10_000, 64, 16),
     Case(10_001, 4, 2),
@@ -65,18 +63,15 @@ def race(name: str, case: Case, *, wrapper: bool, budget: float) -> dict[str, An
 
 def standard(*, chart: bool, quick: bool) -> str:
     """The standard case, with each job's share of what the device can do."""
-    (X, y, p), (n, d, k, *_) = data(STANDARD), STANDARD
+    X, y, p = data(STANDARD)
     turns, budget = (1, 0.3) if quick else (TURNS, 0.4)
     lines, bars = [], {}
-    rounds, rates, cached = [], [], []
+    rounds, rates = [], []
     for _ in range(turns):
         rounds.append({name: race(name, STANDARD, wrapper=True, budget=budget) for name in TIMED})
-        rates.append(ceilings(4096, precision="highest"))
-        # A smaller product stays in cache and can run faster.
-        cached += [product_rate(size, precision="highest") for size in (1024, 2048)]
+        rates.append(device_limits())
     best = jax.tree.map(lambda *seconds: min(seconds), *rounds)
     limits = jax.tree.map(lambda *rate: max(rate), *rates)
-    limits["product"] = max(limits["product"], *cached)
     for name in TIMED:
         result, label = best[name], name.replace("_", " ")
         ours, wrapper = result["mvjax"], result[peers.WRAPPER]
@@ -88,7 +83,8 @@ def standard(*, chart: bool, quick: bool) -> str:
                 run = jax.jit(functools.partial(getattr(plain, name), jnp))
                 by_hand = measure(functools.partial(run, X, y, p), budget=budget)
             over_plain = speed_up(ours, by_hand.warm)
-        floor = max(n * JOBS[name].flops_a_row(d, k) / limits["product"], X.nbytes / limits["read"])
+            bars[label] = min(bars[label], (by_hand.warm / ours, "plain JAX"))
+        floor = JOBS[name].least_seconds(STANDARD, limits)
         ratios = speed_up(ours, seconds), speed_up(wrapper, seconds), over_plain
         costs = f"{floor / ours:.0%}", f"{rounds[0][name]['compile']:.1f}"
         lines.append([label, ms(ours), peer, *ratios, *costs, small(result["differs"])])
@@ -97,14 +93,14 @@ def standard(*, chart: bool, quick: bool) -> str:
     header = [
         "job",
         "mvjax, ms",
-        "fastest peer",
+        "fastest library",
         "speed-up",
         "through the wrapper",
         "over plain JAX",
     ]
     return (
         f"{environment()}. Rows: {STANDARD}, float32. Ceilings: {limits['product'] / 1e9:.0f} "
-        f"GFLOP/s in a square product, and {limits['read'] / 1e9:.0f} GB/s reading.\n\n"
+        f"GFLOP/s, and {limits['read'] / 1e9:.0f} GB/s reading.\n\n"
         + table([*header, "share of ceiling", "compile, s", "results differ by"], lines)
     )
 
@@ -148,6 +144,8 @@ def draw(bars: dict[str, tuple[float, str]]) -> None:
 def main() -> None:
     sections = {
         "standard": lambda: standard(chart=arguments.publish, quick=arguments.quick),
+        "kernels": kernels.kernels,
+        "wrappers": kernels.wrappers,
         "training": training.training,
         "grid": grid,
         "shapes": shapes.shapes,
