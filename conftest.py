@@ -49,6 +49,13 @@ def _release_compiled_code():
         jax.clear_caches()
 
 
+@pytest.fixture(params=["auto", "xla"])
+def _each_form(request):
+    """Run a test with the default kernels, and again in the XLA forms that stand in for them."""
+    with mv.options(kernels=request.param):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _examples(request, doctest_namespace):
     if isinstance(request.node, pytest.DoctestItem):

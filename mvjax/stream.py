@@ -16,9 +16,10 @@ import numpy as np
 from jaxtyping import PyTree
 
 from mvjax._core.arrays import as_numbers, column_names, is_array, reads_by_slice
+from mvjax._core.compiled import is_compiled
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Record
-from mvjax._rows.staging import Chunk, Stager, merge_summaries
+from mvjax._rows.staging import Arrays, Stager, merge_summaries
 
 __all__ = ["apply", "reduce"]
 
@@ -66,16 +67,16 @@ def reduce(
                 raise ValueError(
                     "With weighted=True, each batch must be a tuple ending in weights."
                 )
-            arrays, weights = (batch[:-1], batch[-1]) if weighted else (batch, None)
-            for chunk in _chunks(stager, arrays, weights):
-                part = summarise(*chunk.arrays, weights=chunk.weights, **options)
+            for rows, part in _summaries(
+                stager, summarise, batch if weighted else (*batch, None), options
+            ):
                 if not hasattr(part, "merge"):
                     raise TypeError(
                         f"summarise must return moments or counts; got {type(part).__name__}. "
                         "Reduce to those, then call from_moments or from_counts."
                     )
-                total = stager.launched(merge_summaries(total, part))
-                advance(chunk.n_rows)
+                total = merge_summaries(total, part)
+                advance(rows)
     if total is None:
         raise ValueError("The source has no rows.")
     return jax.block_until_ready(total)
@@ -114,11 +115,12 @@ def apply(
         if n_rows is not None and len(array) != n_rows:
             raise ValueError(f"out has {len(array)} rows, but the source has {n_rows}.")
 
+    def of_chunk(X: NumpyOrJax, _: None) -> PyTree:
+        return _one_line_a_row(score(model, X, **options), len(X))
+
     def launch() -> Iterator[tuple[int, PyTree]]:
         for X, *_ in _batches(source):
-            for chunk in stager.chunks((X,), None, mask=False):
-                result = stager.launched(score(model, *chunk.arrays, **options))
-                yield chunk.n_rows, _one_line_a_row(result, len(cast(Any, chunk.arrays[0])))
+            yield from stager.map(of_chunk, (X, None), mask=False, traceable=is_compiled(score))
 
     with _progress_bar(n_rows, progress) as advance:
         for rows, result in _prefetch_one(launch()):
@@ -210,28 +212,27 @@ def _check_columns(names: list[Hashable], expected: list[Hashable], number: int)
             )
 
 
-def _chunks(
-    stager: Stager, arrays: Sequence[NumpyOrJax], weights: NumpyOrJax | None
-) -> Iterator[Chunk]:
-    """Padded chunks of a batch, cut along its rows, which any axes of problems precede."""
-    lead = tuple(arrays[0].shape[:-1])
-    if len(lead) == 1:
-        yield from stager.chunks(arrays, weights, mask=True)
-        return
-    given = [*arrays, weights]
+def _summaries(
+    stager: Stager, summarise: Callable[..., _Summary], batch: Arrays, options: dict[str, object]
+) -> Iterator[tuple[int, _Summary]]:
+    """Summarise a batch in chunks, cut along its rows, which any axes of problems precede."""
+    lead = tuple(cast(NumpyOrJax, batch[0]).shape[:-1])
     # An array without the problems' axes is shared by them all.
-    axes = [len(lead) - 1 if a is not None and a.shape[: len(lead)] == lead else 0 for a in given]
-    *by_row, row_weights = map(_move_axis, given, axes, itertools.repeat(0))
-    for chunk in stager.chunks(by_row, row_weights, mask=True):
-        *parts, mask = map(_move_axis, [*chunk.arrays, chunk.weights], itertools.repeat(0), axes)
-        if weights is None and mask is not None:
-            mask = np.broadcast_to(mask, (*lead[:-1], len(mask)))
-        yield Chunk(chunk.n_rows, parts, mask)
+    axes = [len(lead) - 1 if a is not None and a.shape[: len(lead)] == lead else 0 for a in batch]
+
+    def of_chunk(*chunk: NumpyOrJax | None) -> _Summary:
+        *arrays, weights = map(_move_axis, chunk, itertools.repeat(0), axes)
+        if len(lead) > 1 and batch[-1] is None and weights is not None:
+            weights = np.broadcast_to(weights, (*lead[:-1], len(weights)))
+        return summarise(*arrays, weights=weights, **options)
+
+    by_row = list(map(_move_axis, batch, axes, itertools.repeat(0)))
+    return stager.map(of_chunk, by_row, mask=True, traceable=is_compiled(summarise))
 
 
 def _move_axis(array: NumpyOrJax | None, source: int, destination: int) -> NumpyOrJax | None:
-    if array is None:
-        return None
+    if array is None or source == destination:
+        return array
     if isinstance(array, jax.Array):
         return jax.numpy.moveaxis(array, source, destination)
     return np.moveaxis(np.asarray(array), source, destination)

@@ -19,6 +19,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _READY = (Struct, jax.Array)
+_COMPILED: list[object] = []
 _COPIED_BYTES = 2**16  # to copy so little is quicker than to wait for the result
 
 
@@ -129,9 +130,15 @@ def staged(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
             named = {name: prepare(name, value) for name, value in kwargs.items()}
             return guarded(*positional, **named)  # type: ignore[arg-type]
 
+        _COMPILED.append(call)
         return call
 
     return decorate
+
+
+def is_compiled(function: object) -> bool:
+    """Whether ``function`` is one of mvjax's own, which can be traced to no other effect."""
+    return function in _COMPILED
 
 
 def refine_if(needed: jax.Array, refine: Callable[..., R], result: R, *args: object) -> R:

@@ -150,8 +150,8 @@ def explain(function: Callable[..., object], *args: object, **kwargs: object) ->
 
     Returns:
         A plan for each distinct pass over the rows, in the order of tracing. Each has a
-        ``pass_name``, a ``form``, a ``config`` and a ``reason``. Under ``vmap``, and for
-        derivatives, the XLA form takes a kernel's place whatever its plan says.
+        ``pass_name``, a ``form``, a ``config`` and a ``reason``. The XLA form finds every
+        derivative, and may take a kernel's place under ``vmap``, whatever the plan says.
 
     >>> with mv.options(kernels="xla"):
     ...     print(*mv.explain(mv.discriminant.predict, mv.discriminant.fit(X, y, 3), X))
@@ -160,3 +160,11 @@ def explain(function: Callable[..., object], *args: object, **kwargs: object) ->
     with logged() as plans:
         jax.eval_shape(lambda: function(*args, **kwargs))
     return list(dict.fromkeys(plans))
+
+
+def target_chip() -> str:
+    """The name of the chip that code is being traced for, such as "NVIDIA H100 80GB HBM3"."""
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
+    if device is None or isinstance(device, str):  # the default device may be a platform's name
+        device = jax.devices(device)[0]
+    return device.device_kind

@@ -52,7 +52,7 @@ def score(
         output, k
     )
     shapes = jax.ShapeDtypeStruct((n, width), dtype), jax.ShapeDtypeStruct((n, ranks), jnp.int32)
-    settings = _settings(classes=k, output=_OUTPUTS.index(output), skip_missing=skip_missing)
+    settings = _settings(X, classes=k, output=_OUTPUTS.index(output), skip_missing=skip_missing)
     call = jax.ffi.ffi_call(ffi_target("score", instruction_set), shapes)
     values, labels = call(X, *(_or_empty(array, dtype) for array in model), **settings)
     return values, labels
@@ -80,12 +80,14 @@ def class_moments(
         [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes],
     )
     by_row = _or_empty(hard, jnp.int32), _or_empty(soft, dtype), _or_empty(weights, dtype)
-    return tuple(call(X, targets, *by_row, **_settings(diagonal=diagonal, pooled=pooled)))
+    return tuple(call(X, targets, *by_row, **_settings(X, diagonal=diagonal, pooled=pooled)))
 
 
 def _or_empty(array: Array | None, dtype: DTypeLike) -> Array:
     return jnp.zeros(0, dtype) if array is None else array.astype(dtype)
 
 
-def _settings(**numbers: int) -> dict[str, np.int64]:
+def _settings(X: Array, **numbers: int) -> dict[str, np.int64]:
+    """A call's attributes. Two give the layout of the rows, which `in_place.py` may change."""
+    numbers |= {"columns": X.shape[1], "skip": 0}
     return {name: np.int64(number) for name, number in numbers.items()}

@@ -29,6 +29,8 @@ struct Call {
   int64_t number(const char* name) const { return Present(settings.get<int64_t>(name)); }
 };
 
+int64_t Size(ffi::AnyBuffer array) { return static_cast<int64_t>(array.element_count()); }
+
 int64_t Length(ffi::AnyBuffer array, size_t axis) {
   Require(axis < array.dimensions().size(), "an array has too few axes");
   return array.dimensions()[axis];
@@ -40,27 +42,35 @@ T* Data(ffi::AnyBuffer array, int64_t size) {
                              : sizeof(T) == 4      ? ffi::F32
                                                    : ffi::F64;
   Require(array.element_type() == type, "an array has the wrong type");
-  Require(array.element_count() == static_cast<size_t>(size), "an array has the wrong size");
+  Require(Size(array) == size, "an array has the wrong size");
   return static_cast<T*>(array.untyped_data());
 }
 
 // An empty array stands for one that is absent.
 template <typename T>
 T* DataOrNull(ffi::AnyBuffer array, int64_t size) {
-  return array.element_count() ? Data<T>(array, size) : nullptr;
+  return Size(array) ? Data<T>(array, size) : nullptr;
 }
 
-Rows RowsOf(ffi::AnyBuffer array) {
+// The n rows of d entries that an array holds after its first `skip` entries.
+Rows RowsOf(ffi::AnyBuffer array, int64_t n, int64_t d, int64_t skip = 0) {
   constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::F64, ffi::U8, ffi::S32, ffi::S64};
   const ffi::DataType* type = std::find(std::begin(kTypes), std::end(kTypes), array.element_type());
-  Require(type != std::end(kTypes) && array.dimensions().size() == 2, "the rows are unreadable");
-  return {array.untyped_data(), static_cast<Type>(type - kTypes), Length(array, 0),
-          Length(array, 1)};
+  Require(type != std::end(kTypes), "the rows have the wrong type");
+  Require(skip >= 0 && Size(array) == skip + n * d, "the rows have the wrong size");
+  const char* data = static_cast<char*>(array.untyped_data()) + skip * ffi::ByteWidth(*type);
+  return {data, static_cast<Type>(type - kTypes), n, d};
+}
+
+Rows FeaturesOf(const Call& call) {
+  const int64_t d = call.number("columns"), skip = call.number("skip");
+  Require(d > 0, "the rows are empty");
+  return RowsOf(call.argument(0), (Size(call.argument(0)) - skip) / d, d, skip);
 }
 
 template <typename T>
 void Scores(const Call& call) {
-  const Rows rows = RowsOf(call.argument(0));
+  const Rows rows = FeaturesOf(call);
   const ffi::AnyBuffer whiteners = call.argument(2);
   const int64_t d = rows.d, k = call.number("classes"), output = call.number("output");
   const bool is_diagonal = whiteners.dimensions().size() == 2,
@@ -84,11 +94,11 @@ void Scores(const Call& call) {
 
 template <typename T>
 void ClassMoments(const Call& call) {
-  const Rows features = RowsOf(call.argument(0)), targets = RowsOf(call.argument(1));
+  const Rows features = FeaturesOf(call);
+  const Rows targets = RowsOf(call.argument(1), features.n, Length(call.argument(1), 1));
   const int64_t n = features.n, e = features.d + targets.d, k = Length(call.result(0), 0);
   const Batch<T> batch{features, targets, DataOrNull<int32_t>(call.argument(2), n),
                        DataOrNull<T>(call.argument(3), n * k), DataOrNull<T>(call.argument(4), n)};
-  Require(features.d > 0 && targets.n == n, "the features and the targets do not match");
   Require(k > 0 && k <= std::numeric_limits<int32_t>::max(),
           "there are too few or too many classes");
   const bool is_diagonal = call.number("diagonal"), is_pooled = call.number("pooled");

@@ -10,8 +10,8 @@ from jax import lax
 from jaxtyping import PyTree
 
 from mvjax._core import options
-from mvjax._core.options import Choice, Plan
-from mvjax._core.transforms import batch_as, differentiate_as, varying_like
+from mvjax._core.options import Choice, Plan, target_chip
+from mvjax._core.transforms import batch_as, differentiate_as, varying_like, vmap_where
 from mvjax._native.lowering import on_this_cpu
 from mvjax._passes import evidence
 from mvjax._passes.problems import is_second_pass, kind_of_problem, ranks_classes
@@ -23,6 +23,8 @@ from mvjax._rows.shards import on_shards
 Operands = TypeVar("Operands")
 Rows = TypeVar("Rows")
 Result = TypeVar("Result")
+
+_MOST_SLICED = 2**21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,10 +213,32 @@ class Pass(Generic[Operands, Rows, Result]):
         def run(operands: Operands, rows: Rows) -> Result:
             return varying_like(kernel.run(operands, rows, config), (operands, rows))
 
-        by_kernel = batch_as(on_this_cpu(run, by_xla) if name == "native" else run, by_xla)
+        by_kernel = _natively(run, by_xla) if name == "native" else batch_as(run, by_xla)
         if self.linearise is None:
             return differentiate_as(by_kernel, lambda _, *args: by_xla(*args))
         return differentiate_as(by_kernel, functools.partial(_on_any_platform, self.linearise))
+
+
+def _natively(run: Callable[..., Result], by_xla: Callable[..., Result]) -> Callable[..., Result]:
+    """``run(operands, rows)`` where a CPU kernel can serve, and ``by_xla`` elsewhere.
+
+    Under ``vmap``, the kernel takes the problems in turn. XLA takes them at once if each has few
+    rows, or if each has so many of its own that slicing them out would be a large copy.
+    """
+    function = jax.custom_batching.custom_vmap(on_this_cpu(run, by_xla))
+
+    @function.def_vmap
+    def _(size: int, batched: PyTree, operands: PyTree, rows: PyTree) -> tuple[Result, PyTree]:
+        X, is_own = (jax.tree.leaves(tree)[0] for tree in (rows, batched[1]))
+        one = jax.ShapeDtypeStruct(X.shape[is_own:], X.dtype)
+        batch = vmap_where(by_xla, batched, size)
+        if not xla_configs.are_few(one) and not (is_own and one.size > _MOST_SLICED):
+            in_turn = vmap_where(jax.custom_batching.sequential_vmap(run), batched, size)
+            batch = batch_as(on_this_cpu(in_turn, batch), batch)
+        result = batch(operands, rows)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return function
 
 
 def _on_any_platform(function: Callable[..., Result], *args: PyTree) -> Result:
@@ -231,11 +255,3 @@ def _gpu_config() -> XlaConfig:
 
 def _are_few(rows: PyTree) -> bool:
     return xla_configs.are_few(jax.tree.leaves(rows)[0])
-
-
-def target_chip() -> str:
-    """The name of the chip that code is being traced for, such as "NVIDIA H100 80GB HBM3"."""
-    device = jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
-    if device is None or isinstance(device, str):  # the default device may be a platform's name
-        device = jax.devices(device)[0]
-    return device.device_kind

@@ -110,7 +110,7 @@ SMALL = GPU._replace(block_entries=2**23, panel_rows=512, gap_run_rows=512, barr
 """The config for rows that :func:`are_few`, on every device: no loop, and few operations."""
 
 
-def are_few(X: Array) -> bool:
+def are_few(X: Array | jax.ShapeDtypeStruct) -> bool:
     """Whether ``X`` is so small that compiling costs more than tuning or shortcuts would gain."""
     n = X.shape[0]
     return not jax.export.is_symbolic_dim(n) and (n <= 256 or (n <= 4096 and X.size <= 2**18))

@@ -1,8 +1,10 @@
 """Host rows on their way to a device: in chunks, in few distinct shapes, with no whole copy."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -12,6 +14,8 @@ from mvjax._core.arrays import fits_int32
 from mvjax._core.checks import Rows, Weights
 from mvjax._core.compiled import Scratch, as_jit_argument
 from mvjax._core.host_types import NumpyOrJax
+from mvjax._core.options import target_chip
+from mvjax._native.in_place import NeedsCopyError, call_in_place
 from mvjax._rows.batch import Batch
 
 Summary = TypeVar("Summary")
@@ -37,12 +41,8 @@ class HostBatch(NamedTuple):
         return self.labels is not None and self.labels.ndim == 2
 
 
-class Chunk(NamedTuple):
-    """Consecutive rows of a batch, padded to one of a few lengths. ``n_rows`` omits the padding."""
-
-    n_rows: int
-    arrays: Sequence[NumpyOrJax | None]
-    weights: NumpyOrJax | None
+Arrays = Sequence[NumpyOrJax | None]
+"""The rows, followed by whatever comes one to a row. The last is the weights."""
 
 
 def reduce_rows(
@@ -51,12 +51,13 @@ def reduce_rows(
     """``summarise(batch, *args)``. Host rows go a chunk at a time, and their summaries merge."""
     if isinstance(rows, Batch):
         return summarise(rows, *args)
-    stager, total = Stager(), None
-    arrays = rows.X, rows.labels, rows.targets
-    for chunk in stager.chunks(arrays, rows.weights, mask=True):
-        X, labels, targets = chunk.arrays
-        part = summarise(Batch._make((X, labels, chunk.weights, targets)), *args)
-        total = stager.launched(merge_summaries(total, part))
+
+    def of_chunk(X: Any, labels: Any, targets: Any, weights: Any) -> Summary:
+        return summarise(Batch(X, labels, weights, targets), *args)
+
+    total, arrays = None, (rows.X, rows.labels, rows.targets, rows.weights)
+    for _, part in Stager().map(of_chunk, arrays, mask=True, traceable=True):
+        total = merge_summaries(total, part)
     return jax.block_until_ready(total)
 
 
@@ -132,49 +133,76 @@ class Stager:
     """Copies chunks into two sets of buffers in turn: the host fills one while the other is read.
 
     A CPU reads the buffers in place, since they are aligned. Casting, padding and reordering all
-    happen in the one copy, and the source may reuse its own memory as soon as that is made.
+    happen in the one copy, and the source may reuse its own memory as soon as that is made. Rows
+    that need none of these, and that only a CPU kernel reads, are not copied at all.
     """
 
     def __init__(self) -> None:
         self._buffers: list[dict[int, Scratch]] = [{}, {}]
         self._readers: list[object] = [None, None]
 
-    def chunks(
-        self, arrays: Sequence[NumpyOrJax | None], weights: NumpyOrJax | None, *, mask: bool
-    ) -> Iterator[Chunk]:
-        """Cut ``arrays``, of which the first is the rows, and ``weights`` into padded chunks.
+    def map(
+        self, function: Callable[..., Result], arrays: Arrays, *, mask: bool, traceable: bool
+    ) -> Iterator[tuple[int, Result]]:
+        """``function(*chunk)`` for each chunk of ``arrays``, after its number of rows.
 
-        With ``mask``, padding has zero weight. Pass what is computed to :meth:`launched`.
+        Args:
+            mask: Whether padding, which that number omits, must have zero weight.
+            traceable: Whether ``function`` may be traced, to see if it needs the rows copied.
         """
-        X = arrays[0]
+        X, given = arrays[0], [a for a in arrays if a is not None]
         assert X is not None
-        widest = max((a for a in arrays if a is not None), key=lambda a: math.prod(a.shape[1:]))
-        n, size = len(X), chunk_rows(widest, X)
-        given = [*arrays, weights]
-        if any(len(a) != n for a in given if a is not None):
-            lengths = [len(a) for a in given if a is not None]
+        n, size = len(X), chunk_rows(max(given, key=lambda a: math.prod(a.shape[1:])), X)
+        if any(len(a) != n for a in given):
+            lengths = [len(a) for a in given]
             raise ValueError(f"The arrays of a batch must have one length; got {lengths}.")
         if isinstance(X, jax.Array):
             # The source may refill a host array before the device has read it.
-            own = [a if a is None or isinstance(a, jax.Array) else _copy(a) for a in given]
-            yield from [Chunk(n, own[:-1], own[-1])] if n else []
+            own = [a if a is None or isinstance(a, jax.Array) else _copy(a) for a in arrays]
+            yield from [(n, function(*own))] if n else []
             return
-        for start in range(0, n, size):
-            jax.block_until_ready(self._readers[0])
+        done = 0
+        if traceable and _can_lend(X):
+            with contextlib.suppress(NeedsCopyError):
+                # Rows that are not copied cost no memory, and longer chunks cost fewer calls.
+                for length, most_bytes in (8 * size, CHUNK_BYTES), (size, math.inf):
+                    starts = range(done, n - length + 1, length)
+                    for result in self._in_place(function, arrays, starts, most_bytes):
+                        done += length
+                        yield length, result
+        for start in range(done, n, size):
             rows = min(size, n - start)
-            parts = [None if a is None else a[start : start + rows] for a in given]
+            parts = [None if a is None else a[start : start + rows] for a in arrays]
             # A small fit takes far longer to compile than to run, so all share one shape and type.
             length = padded_length(max(rows, min(256, size // 64)) if mask else rows)
-            if mask and weights is None and length > rows:
+            if mask and parts[-1] is None and length > rows:
                 parts[-1] = np.ones(rows)
-            staged = [None if a is None else self._fill(i, a, length) for i, a in enumerate(parts)]
-            yield Chunk(rows, staged[:-1], staged[-1])
+            result = function(*self._staged(parts, length))
+            self._readers = [self._readers[1], result]
+            self._buffers.reverse()
+            yield rows, result
 
-    def launched(self, result: Result) -> Result:
-        """Note that ``result`` reads the last chunk, whose buffers must wait for it."""
-        self._readers = [self._readers[1], result]
-        self._buffers.reverse()
-        return result
+    def _in_place(
+        self, function: Callable[..., Result], arrays: Arrays, starts: range, most_bytes: float
+    ) -> Iterator[Result]:
+        """``function`` of the chunks at ``starts``, if all but the rows fit in ``most_bytes``."""
+        trace = functools.cache(lambda chunk: jax.make_jaxpr(function, return_shape=True)(*chunk))
+        for start in starts:
+            X, *others = (None if a is None else a[start : start + starts.step] for a in arrays)
+            if _bytes(others) > most_bytes:
+                return
+            chunk = X, *self._staged([None, *others], starts.step)[1:]
+            shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), chunk)
+            program, result = trace(shapes)
+            if _bytes(jax.tree.leaves(result)) > most_bytes:
+                return
+            leaves = call_in_place(program, *jax.tree.leaves(chunk))
+            yield jax.tree.unflatten(jax.tree.structure(result), leaves)
+
+    def _staged(self, parts: Arrays, length: int) -> list[np.ndarray | None]:
+        """``parts`` in the next set of buffers, once the call that read those has finished."""
+        jax.block_until_ready(self._readers[0])
+        return [None if a is None else self._fill(i, a, length) for i, a in enumerate(parts)]
 
     def _fill(self, slot: int, part: NumpyOrJax, length: int) -> np.ndarray:
         """Copy ``part`` into buffer number ``slot``, and pad it with zeros to ``length`` rows."""
@@ -186,6 +214,18 @@ class Stager:
         staged = np.ndarray(shape, dtype, buffers[slot], -buffers[slot].ctypes.data % 64)
         staged[: len(part)], staged[len(part) :] = part, 0
         return staged
+
+
+def _can_lend(X: NumpyOrJax) -> bool:
+    """Whether a CPU kernel could read ``X`` as it is."""
+    if not isinstance(X, np.ndarray) or X.nbytes < CHUNK_BYTES or X.ndim != 2:
+        return False
+    is_plain = X.flags.c_contiguous and X.flags.aligned and X.dtype.kind == "f"
+    return is_plain and device_dtype(X) == X.dtype and target_chip() == "cpu"
+
+
+def _bytes(arrays: Sequence[Any]) -> int:
+    return sum(math.prod(a.shape) * a.dtype.itemsize for a in arrays if a is not None)
 
 
 def _copy(array: np.ndarray) -> np.ndarray:

@@ -246,12 +246,12 @@ class Estimator(BaseEstimator):
 
 
 def _score_on_host(
-    score: ScoreFunction, model: Record, X: np.ndarray, options: dict[str, Policy]
+    score: ScoreFunction, model: Record, X: np.ndarray, options: dict[str, Any]
 ) -> np.ndarray:
     """``score`` host rows, padded to one of a few lengths."""
     if len(X) == staging.padded_length(len(X)) <= 16:
         return np.array(score(model, X, **options))
-    return stream.apply(functools.partial(score, **options), model, X)
+    return stream.apply(score, model, X, **options)
 
 
 def status_of(record: Record) -> Status:

@@ -154,16 +154,20 @@ def read_labels(y: LabelsLike) -> tuple[np.ndarray, np.ndarray]:
     labels = column_or_1d(jax.device_get(y) if isinstance(y, jax.Array) else y, warn=True)
     try:
         assert_all_finite(labels, input_name="y")
-        # Asked for counts, NumPy sorts and does not hash: seven times quicker for integers.
-        seen = (
-            np.unique(labels, return_counts=True)[0]
-            if labels.dtype.kind in "iu"
-            else np.unique(labels)
-        )
+        seen = _distinct(labels)
     except TypeError as error:
         raise ValueError("y mixes types of label, or has missing ones.") from error
     check_classification_targets(seen.repeat(2))  # each once would look like a continuous target
     return labels, seen
+
+
+def _distinct(labels: np.ndarray) -> np.ndarray:
+    """``np.unique``, which for a million integers would outlast the fit."""
+    if labels.dtype.kind != "i" or not len(labels):
+        return np.unique(labels)
+    if labels.min() >= 0 and labels.max() < len(labels):
+        return np.flatnonzero(np.bincount(labels)).astype(labels.dtype)
+    return np.unique(labels, return_counts=True)[0]  # asked for counts, it sorts and does not hash
 
 
 def _check_two_classes(classes: np.ndarray) -> None:

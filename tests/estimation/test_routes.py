@@ -9,18 +9,30 @@ import os
 import warnings
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import pytest
 from scipy import linalg, special
 
 import mvjax as mv
 from mvjax import discriminant, gaussian, moments
+from mvjax._core.options import Choice, pinned
+from mvjax._native.library import instruction_sets
 from mvjax.estimators import GaussianDiscriminant
 
 HARD_SEEDS = [86, 92, 114, 117, 145, 337, 380]  # each combines three or more of the features
 SEEDS = sorted({*range(int(os.environ.get("MVJAX_SEEDS", "40"))), *HARD_SEEDS})
 SHAPES = {"tall": (120, 6), "wide": (18, 64)}
 EPS = float(np.finfo(np.float32).eps)
+NATIVE_PASSES = "class_moments", "distances", "linear_decisions", "affine"
+SETTINGS = {
+    "refine=False": functools.partial(mv.options, refine=False),
+    "xla": functools.partial(mv.options, kernels="xla"),
+} | {
+    build: functools.partial(pinned, *(Choice(name, "native", build) for name in NATIVE_PASSES))
+    for build in instruction_sets()[1:]  # the first is the default
+    if jax.default_backend() == "cpu"
+}
 
 
 class Problem(NamedTuple):
@@ -217,17 +229,17 @@ def wrong_outputs(found, expected, others, tolerance):
 
 
 @pytest.mark.rounding
-@pytest.mark.parametrize("route", ["rows", "refine=False", "moments", "streamed", "wrapper"])
+@pytest.mark.parametrize("route", ["rows", "moments", "streamed", "wrapper", *SETTINGS])
 @pytest.mark.parametrize("model", ["quadratic", "linear", "naive_bayes", "normal"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_route_is_right_or_says_that_it_is_not(shape, model, route):
     if (model, route) == ("normal", "wrapper"):
         pytest.skip("the covariance wrappers take no ridge")
     fit = normals if model == "normal" else functools.partial(classifier, kind=model)
-    one_pass, answered, failures = route not in ("rows", "wrapper"), 0, {}
+    one_pass, answered, failures = route in ("refine=False", "moments", "streamed"), 0, {}
     for seed in SEEDS:
         problem = draw(seed, *SHAPES[shape])
-        with mv.options(refine=False) if route == "refine=False" else contextlib.nullcontext():
+        with SETTINGS.get(route, contextlib.nullcontext)():
             found = fit(problem, route=route)
         if found is None:
             continue
@@ -243,6 +255,7 @@ def test_a_route_is_right_or_says_that_it_is_not(shape, model, route):
 
 
 @pytest.mark.rounding
+@pytest.mark.usefixtures("_each_form")
 @pytest.mark.parametrize("copies", [1, 10_000])
 @pytest.mark.parametrize("far", [40, 4000])
 def test_a_steep_shared_whitener_keeps_the_distances_near_a_far_class(far, copies):

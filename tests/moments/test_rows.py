@@ -40,6 +40,7 @@ def test_leading_axes_are_a_batch():
         (20_001, 40, 5, {"diagonal": True}),
     ],
 )
+@pytest.mark.usefixtures("_each_form")
 def test_class_moments_of_odd_uneven_blocks(n, d, k, form):
     rng = np.random.default_rng(0)
     y = np.minimum(rng.geometric(2 / k, n) - 1, k - 2)  # the last class is empty
@@ -63,6 +64,7 @@ def test_total_is_the_moments_of_all_rows():
 
 
 @pytest.mark.rounding
+@pytest.mark.usefixtures("_each_form")
 def test_a_misleading_sample_costs_no_digits():
     """Every row that the first centre is sampled from is an outlier of no weight."""
     X = blobs(8192, dtype=np.float32)[0] + np.float32(1e4)
@@ -73,6 +75,7 @@ def test_a_misleading_sample_costs_no_digits():
 
 @pytest.mark.rounding
 @pytest.mark.parametrize(("outlier", "weight"), [(1000.05, 1), (1000.05, 1e-6), (1e9, 1e-25)])
+@pytest.mark.usefixtures("_each_form")
 def test_a_last_row_far_from_the_rest_costs_no_digits(outlier, weight):
     X = np.float32(1000 + np.random.default_rng(0).standard_normal((1000, 2)) * [0, 1e-3])
     X[-1], weights = outlier, np.float32([1] * 999 + [weight])
@@ -82,12 +85,14 @@ def test_a_last_row_far_from_the_rest_costs_no_digits(outlier, weight):
 
 
 @pytest.mark.rounding
+@pytest.mark.usefixtures("_each_form")
 def test_repeated_values_do_not_drift_in_float32():
     X = np.eye(4, dtype=np.float32)[np.random.default_rng(0).integers(0, 4, 300_000)]
     close(mv.covariance(X), np.cov(X.T, ddof=0), 4e-6)
 
 
 @pytest.mark.rounding
+@pytest.mark.usefixtures("_each_form")
 def test_a_constant_column_has_no_variance_and_no_correlation():
     X = np.c_[IRIS[:, :3], np.full(150, 0.1)]
     assert not np.asarray(mv.covariance(X))[3].any()

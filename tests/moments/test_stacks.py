@@ -148,6 +148,7 @@ def test_reliability_reports_weights_that_have_faded_too_far_to_square():
 
 
 @pytest.mark.rounding
+@pytest.mark.usefixtures("_each_form")
 def test_a_huge_group_among_tiny_ones_does_not_drift():
     rng = np.random.default_rng(0)
     groups = np.where(rng.random(400_000) < 0.9, 7, rng.integers(0, 50_000, 400_000))
@@ -165,6 +166,7 @@ def test_integers_that_floats_cannot_tell_apart_are_reported():
     np.testing.assert_array_equal(found.status, (np.arange(6) == 1) * Status.LARGE_INTEGERS)
 
 
+@pytest.mark.usefixtures("_each_form")
 def test_a_row_in_no_group_spoils_all_unless_it_has_no_weight():
     groups = np.where(ROW == 3, -1, GROUPS)
     assert (by_group(IRIS, groups, 6, weights=WEIGHTS + 1).status == Status.BAD_LABEL).all()

@@ -1,6 +1,7 @@
 """Where the kernels run, and where XLA takes their place."""
 
 import jax
+import numpy as np
 import pytest
 from support import blobs, class_parameters, close, log_posterior
 
@@ -47,11 +48,23 @@ def test_a_derivative_takes_its_value_from_them():
     close(jax.jit(jax.grad(loss))(X), expected)
 
 
-def test_an_exported_program_and_vmap_do_without_them():
+def test_an_exported_program_does_without_them():
     exported = jax.export.export(jax.jit(fit_and_score))(X)
     assert "@mvjax_" not in exported.mlir_module()
     close(exported.call(X), EXPECTED)
+
+
+def test_vmap_gives_them_problems_of_many_rows_in_turn():
+    rng = np.random.default_rng(0)
+    rows, weights = rng.normal(size=(5000, 3)), rng.random((2, 3, 5000))
+    covariances = jax.vmap(lambda w: mv.covariance(rows, weights=w))
+    expected = np.array([[np.cov(rows.T, aweights=w, ddof=0) for w in each] for each in weights])
+    assert kernels_in(covariances, weights[0]) == {"class_moments"}
+    close(covariances(weights[0]), expected[0])
+    close(jax.export.export(jax.jit(covariances))(weights[0]).call(weights[0]), expected[0])
+    close(jax.vmap(covariances)(weights), expected)
     assert not kernels_in(jax.vmap(fit_and_score), X[None])
+    assert not kernels_in(mv.covariance, jax.ShapeDtypeStruct((2, 10**6, 3), float))
 
 
 def test_they_run_eagerly_and_inside_a_users_shard_map():

@@ -20,6 +20,8 @@ from mvjax import estimators as E
 LDA, QDA = E.LinearDiscriminantAnalysis, E.QuadraticDiscriminantAnalysis
 SCALE_FREE = {"quadratic": QDA, "linear": LDA, "naive_bayes": E.GaussianNB}
 
+pytestmark = pytest.mark.usefixtures("_each_form")
+
 
 def many_classes(layout, k=40, d=32, n=1000):
     """Float32 means and rows, a whitener, and exact squared distances."""

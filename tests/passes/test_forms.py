@@ -19,14 +19,14 @@ from jax.tree_util import Partial
 from support import close
 
 import mvjax._passes
-from mvjax._core.options import Choice, pinned
+from mvjax._core.options import Choice, pinned, target_chip
 from mvjax._linalg.arithmetic import Compensated, matmul
 from mvjax._linalg.structures import Diagonal, Full
 from mvjax._passes import mosaic
 from mvjax._passes.affine import Affine, affine
 from mvjax._passes.class_sums import Frame, MomentsOf, SumsAbout, class_sums
 from mvjax._passes.class_sums.moments import class_moments
-from mvjax._passes.dispatch import Pass, target_chip
+from mvjax._passes.dispatch import Pass
 from mvjax._passes.distances import Classes, distances
 from mvjax._passes.fourth_powers import ScaledMeans, fourth_powers
 from mvjax._passes.gaps.imputation import Normal, expected_sums, fill_gaps, observed_sums

@@ -21,6 +21,7 @@ from mvjax import discriminant
 
 
 @pytest.mark.parametrize("kind", ["quadratic", "linear", "naive_bayes"])
+@pytest.mark.usefixtures("_each_form")
 def test_top_k_of_many_classes_and_blocks(kind):
     X, y = blobs(20_001, 6, 40)
     X[y == 7] += 1e5

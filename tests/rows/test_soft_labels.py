@@ -30,6 +30,7 @@ def parameters(X, memberships):
     return means, covariances, weights.sum(1) / weights.sum()
 
 
+@pytest.mark.usefixtures("_each_form")
 def test_moments_leave_out_rows_with_no_weight():
     X, y = IRIS.copy(), SOFT.copy()
     y[7], X[7], X[WEIGHTS == 0], y[WEIGHTS == 0] = 0, np.nan, np.inf, np.nan
@@ -64,6 +65,7 @@ def test_leave_one_out_refuses_them():
 
 @pytest.mark.rounding
 @pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.usefixtures("_each_form")
 def test_float32_far_from_the_origin_and_from_each_other(pooled):
     rng = np.random.default_rng(0)
     labels = np.arange(20_000) % 4

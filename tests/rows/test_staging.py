@@ -26,10 +26,10 @@ def compilations():
 
 
 def test_staged_chunks_are_neither_copied_nor_waited_for():
-    (chunk,) = staging.Stager().chunks([IRIS], None, mask=False)
-    assert type(chunk.arrays[0].base) is Scratch
-    assert chunk.arrays[0].ctypes.data % 64 == 0
-    assert staged()(lambda x: x is chunk.arrays[0])(chunk.arrays[0])
+    ((_, X),) = staging.Stager().map(lambda X, _: X, [IRIS, None], mask=False, traceable=False)
+    assert type(X.base) is Scratch
+    assert X.ctypes.data % 64 == 0
+    assert staged()(lambda x: x is X)(X)
 
 
 def test_many_lengths_of_jax_rows_compile_little(monkeypatch):
