@@ -15,6 +15,13 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[1]
 
+# An editable install has an import hook, which would find the checkout in place of the copy.
+PYTEST_ON_THE_COPY = """
+import sys, pytest
+sys.meta_path[:] = [hook for hook in sys.meta_path if "mvjax" not in type(hook).__module__]
+sys.exit(pytest.main())
+"""
+
 
 class Fault(NamedTuple):
     """Text that occurs once in a file of mvjax, its replacement, and the test that should fail."""
@@ -194,7 +201,7 @@ def run_tests(tree, tests):
     report = tree / "report.xml"
     report.unlink(missing_ok=True)
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-rs", f"--junitxml={report}", *tests],
+        [sys.executable, "-c", PYTEST_ON_THE_COPY, "-q", "-rs", f"--junitxml={report}", *tests],
         cwd=tree,
         env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # stale bytecode could hide an edit
         capture_output=True,

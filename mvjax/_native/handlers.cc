@@ -38,10 +38,8 @@ int64_t Length(ffi::AnyBuffer array, size_t axis) {
 
 template <typename T>
 T* Data(ffi::AnyBuffer array, int64_t size) {
-  const ffi::DataType type = std::is_integral_v<T> ? ffi::S32
-                             : sizeof(T) == 4      ? ffi::F32
-                                                   : ffi::F64;
-  Require(array.element_type() == type, "an array has the wrong type");
+  const ffi::DataType real = sizeof(T) == 4 ? ffi::F32 : ffi::F64;
+  Require(array.element_type() == (std::is_integral_v<T> ? ffi::S32 : real), "a type is wrong");
   Require(Size(array) == size, "an array has the wrong size");
   return static_cast<T*>(array.untyped_data());
 }
@@ -73,8 +71,8 @@ void Scores(const Call& call) {
   const Rows rows = FeaturesOf(call);
   const ffi::AnyBuffer whiteners = call.argument(2);
   const int64_t d = rows.d, k = call.number("classes"), output = call.number("output");
-  const bool is_diagonal = whiteners.dimensions().size() == 2,
-             is_shared = Length(whiteners, 0) == 1;
+  const bool is_diagonal = whiteners.dimensions().size() == 2;
+  const bool is_shared = Length(whiteners, 0) == 1;
   auto array = [&](size_t i, int64_t size) { return DataOrNull<T>(call.argument(i), size); };
   const T* factors = array(2, (is_shared ? 1 : k) * (is_diagonal ? d : d * d));
   const Classes<T> classes{array(1, k * d), factors, array(3, k), k, d, is_diagonal, is_shared};
@@ -99,8 +97,7 @@ void ClassMoments(const Call& call) {
   const int64_t n = features.n, e = features.d + targets.d, k = Length(call.result(0), 0);
   const Batch<T> batch{features, targets, DataOrNull<int32_t>(call.argument(2), n),
                        DataOrNull<T>(call.argument(3), n * k), DataOrNull<T>(call.argument(4), n)};
-  Require(k > 0 && k <= std::numeric_limits<int32_t>::max(),
-          "there are too few or too many classes");
+  Require(k > 0 && k <= std::numeric_limits<int32_t>::max(), "the classes cannot be numbered");
   const bool is_diagonal = call.number("diagonal"), is_pooled = call.number("pooled");
   auto out = [&](size_t i, int64_t size) { return Data<T>(call.result(i), size); };
   T* scatter = out(4, (is_pooled ? 1 : k) * (is_diagonal ? e : e * e));

@@ -30,9 +30,7 @@ struct Moments {
 // Totals for k classes, all zero at first.
 struct Ledger {
   Ledger(int64_t k, int64_t columns, int64_t scatter_size, bool is_pooled)
-      : columns(columns),
-        scatter_step(is_pooled ? 0 : scatter_size),
-        means(k * (2 + 2 * columns)),
+      : columns(columns), scatter_step(is_pooled ? 0 : scatter_size), means(k * (2 + 2 * columns)),
         scatters((is_pooled ? 1 : k) * scatter_size) {}
 
   Totals operator[](int64_t c) const {
@@ -91,9 +89,7 @@ template <typename T>
 class MomentsJob {
  public:
   MomentsJob(Batch<T> batch, Moments<T> out, int64_t threads)
-      : batch_(batch),
-        out_(out),
-        n_(batch.features.n),
+      : batch_(batch), out_(out), n_(batch.features.n),
         shape_{batch.features.d + batch.targets.d, out.is_diagonal},
         steps_a_row_(shape_.steps() * (batch.memberships ? out.k : 1)) {
     const int64_t each = 8 * (2 + 2 * shape_.columns + (out.is_pooled ? 0 : shape_.size()));
@@ -101,19 +97,18 @@ class MomentsJob {
         std::clamp<int64_t>(n_ / DivideUp(kStepsWorthAThread, steps_a_row_), 1, threads);
     shares_classes_ = !out.is_pooled && out.k >= useful && out.k * each > kLedgerBytes &&
                       (n_ <= RowsByClass::kMostRows || !batch.labels);
-    // Totals are worth their memory only if each class adds some rows to them.
-    const int64_t most = n_ / (out.k + (out.is_diagonal ? 0 : 2 * shape_.columns));
+    // All the threads' totals together take no more memory than the rows do.
+    const int64_t most = n_ * shape_.columns * 4 / (out.k * each + 8 * shape_.size());
     ledgers_.resize(shares_classes_ ? useful : std::clamp<int64_t>(most, 1, useful));
   }
 
   int64_t shares() const { return static_cast<int64_t>(ledgers_.size()); }
 
   void Run(int64_t share) {
-    auto bound = [&](int64_t total, int64_t i) {
-      return std::min(DivideUp(total, shares()) * i, total);
-    };
-    if (shares_classes_) return SumClasses(bound(out_.k, share), bound(out_.k, share + 1));
-    ledgers_[share] = SumRows(bound(n_, share), bound(n_, share + 1));
+    const int64_t total = shares_classes_ ? out_.k : n_;
+    const int64_t first = total * share / shares(), last = total * (share + 1) / shares();
+    if (shares_classes_) return SumClasses(first, last);
+    ledgers_[share] = SumRows(first, last);
   }
 
   void Finish() {
@@ -133,7 +128,7 @@ class MomentsJob {
   }
 
  private:
-  static constexpr int64_t kLedgerBytes = 1 << 20;
+  static constexpr int64_t kLedgerBytes = 1 << 21;
 
   Ledger SumRows(int64_t first, int64_t last) const {
     Ledger ledger(out_.k, shape_.columns, shape_.size(), out_.is_pooled);
@@ -184,11 +179,11 @@ class MomentsJob {
       accumulator.Add(count, in_order, weight_of, totals);
     } else if (batch_.labels) {
       const char* data = static_cast<const char*>(batch_.features.data);
-      add(sorted.count(c),
-          [=, rows = sorted.rows(c), bytes = batch_.features.row_bytes()](int64_t i) {
-            __builtin_prefetch(data + (start + rows[i + RowsByClass::kLookAhead]) * bytes);
-            return start + rows[i];
-          });
+      const int64_t bytes = batch_.features.row_bytes();
+      add(sorted.count(c), [=, rows = sorted.rows(c)](int64_t i) {
+        __builtin_prefetch(data + (start + rows[i + RowsByClass::kLookAhead]) * bytes);
+        return start + rows[i];
+      });
     } else {
       add(count, in_order);
     }

@@ -28,18 +28,20 @@ struct Best {
   Vector<T> score;
 };
 
-// For vector v of a tile's rows, the first best of the classes that are eligible. A NaN wins.
+// For vector v of a tile's rows, the first best of the classes that are eligible. Its score is
+// NaN if any is.
 template <typename T, typename Eligible>
 MVJAX_INLINE Best<T> FindBest(const Column<T>* scores, int64_t k, int v, Eligible eligible) {
   Best<T> best{{}, Broadcast(-kInfinity<T>)};
-  Integers<T> label = best.label + static_cast<Integer<T>>(k);
+  Integers<T> label = best.label + static_cast<Integer<T>>(k), has_nan = {};
   for (int64_t c = k - 1; c >= 0; --c) {
     label -= 1;
-    const Vector<T> score = scores[c][v];
-    const Integers<T> wins = ((score >= best.score) & eligible(label, score)) | (score != score);
-    best = {wins ? label : best.label, wins ? score : best.score};
+    const Vector<T> score = eligible(label, scores[c][v]) ? scores[c][v] : kNaN<T>;
+    has_nan |= scores[c][v] != scores[c][v];
+    best.label = score >= best.score ? label : best.label;
+    best.score = score > best.score ? score : best.score;
   }
-  return best;
+  return {best.label, has_nan ? kNaN<T> : best.score};
 }
 
 template <typename T>

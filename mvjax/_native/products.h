@@ -13,8 +13,9 @@ struct Classes {
   int64_t k, d;
   bool is_diagonal, is_shared;
 
-  int64_t whitener_size() const { return is_diagonal ? d : d * d; }
-  const T* whitener(int64_t c) const { return whiteners + (is_shared ? 0 : c * whitener_size()); }
+  const T* whitener(int64_t c) const {
+    return whiteners + (is_shared ? 0 : is_diagonal ? d : d * d) * c;
+  }
 
   // How many times scoring one tile steps its Prefetcher.
   int64_t steps() const {
@@ -22,12 +23,12 @@ struct Classes {
   }
 };
 
-// Calls use(i, v, z) with each entry i of z = W(x − mean), for a lower triangle W. The zeros are
-// skipped. x − mean is left in u, which may be x itself.
-template <typename T, typename Use>
-MVJAX_INLINE void Whiten(const T* whitener, int64_t d, const Column<T>* x, const T* mean,
-                         Column<T>* u, Prefetcher& ahead, Use use) {
-  auto whiten_block = [&](int64_t i, auto height) MVJAX_INLINE_LAMBDA {
+// ‖W(x − mean)‖² for a lower triangle W, whose zeros are skipped. u is scratch, and may be x.
+template <typename T>
+MVJAX_INLINE Column<T> SquaredDistance(const T* whitener, int64_t d, const Column<T>* x,
+                                       const T* mean, Column<T>* u, Prefetcher& ahead) {
+  Column<T> squares = {};
+  auto add_block = [&](int64_t i, auto height) MVJAX_INLINE_LAMBDA {
     constexpr int kHeight = decltype(height)::value;
     MVJAX_UNROLL
     for (int a = 0; a < kHeight; ++a) {
@@ -35,26 +36,16 @@ MVJAX_INLINE void Whiten(const T* whitener, int64_t d, const Column<T>* x, const
       for (int v = 0; v < kVectors; ++v) u[i + a][v] = x[i + a][v] - centre;
     }
     Vector<T> z[kHeight][kVectors] = {};
-    MultiplyAdd<T>({whitener + i * d, d, 1}, u->entries(), kTileRows<T>, i + kHeight, ahead, z);
+    MultiplyAdd(whitener + i * d, d, 1, u->entries(), kTileRows<T>, i + kHeight, ahead, z);
     MVJAX_UNROLL
     for (int a = 0; a < kHeight; ++a) {
-      for (int v = 0; v < kVectors; ++v) use(i + a, v, z[a][v]);
+      for (int v = 0; v < kVectors; ++v) squares[v] += z[a][v] * z[a][v];
     }
   };
   const int64_t odd = d % kOutputs;  // taken first, where the rows of W are shortest
-  if (odd) WithConstant<kOutputs - 1>(odd, [&](auto height) { whiten_block(0, height); });
-  for (int64_t i = odd; i < d; i += kOutputs) whiten_block(i, Constant<kOutputs>());
-}
-
-template <typename T>
-void ScoreFull(Classes<T> classes, const Column<T>* x, Column<T>* u, Prefetcher ahead,
-               Column<T>* scores) {
-  for (int64_t c = 0, d = classes.d; c < classes.k; ++c) {
-    Column<T> squares = {};
-    Whiten(classes.whitener(c), d, x, classes.means + c * d, u, ahead,
-           [&](int64_t, int v, Vector<T> z) { squares[v] += z * z; });
-    for (int v = 0; v < kVectors; ++v) scores[c][v] = classes.offsets[c] - squares[v] / 2;
-  }
+  if (odd) WithConstant<kOutputs - 1>(odd, [&](auto height) { add_block(0, height); });
+  for (int64_t i = odd; i < d; i += kOutputs) add_block(i, Constant<kOutputs>());
+  return squares;
 }
 
 template <typename T>
@@ -95,7 +86,10 @@ template <typename T>
 void Score(Classes<T> classes, const Column<T>* x, Column<T>* u, Prefetcher ahead,
            Column<T>* scores) {
   if (classes.is_diagonal) return ScoreDiagonal(classes, x, ahead, scores);
-  ScoreFull(classes, x, u, ahead, scores);
+  for (int64_t c = 0, d = classes.d; c < classes.k; ++c) {
+    Column<T> squares = SquaredDistance(classes.whitener(c), d, x, classes.means + c * d, u, ahead);
+    for (int v = 0; v < kVectors; ++v) scores[c][v] = classes.offsets[c] - squares[v] / 2;
+  }
 }
 
 // The map slopes · (x − centre) + offsets, from d columns to k.
@@ -116,8 +110,8 @@ void Project(Planes<T> planes, const Column<T>* u, Prefetcher ahead, Column<T>* 
       WithConstant<kOutputs>(k - c, [&](auto height) MVJAX_INLINE_LAMBDA {
         constexpr int kHeight = decltype(height)::value;
         Vector<T> sums[kHeight][kVectors] = {};
-        MultiplyAdd<T>({planes.slopes + c * d + j, d, 1}, u[j].entries(), kTileRows<T>,
-                       std::min(kShortSum, d - j), ahead, sums);
+        MultiplyAdd(planes.slopes + c * d + j, d, 1, u[j].entries(), kTileRows<T>,
+                    std::min(kShortSum, d - j), ahead, sums);
         MVJAX_UNROLL
         for (int a = 0; a < kHeight; ++a) {
           const Vector<T> offset = Broadcast(planes.offsets[c + a]);

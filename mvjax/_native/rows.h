@@ -44,13 +44,13 @@ template <typename T>
 class RowReader {
  public:
   RowReader(Rows rows, int64_t most_at_once)
-      : rows_(rows),
-        converts_(rows.type != kTypeOf<T>),
+      : rows_(rows), converts_(rows.type != kTypeOf<T>),
         copied_(converts_ ? most_at_once
                           : std::min(rows.n, DivideUp(kLanes<T>, std::max<int64_t>(rows.d, 1)))),
-        copies_(copied_ * rows.d + kLanes<T>),
-        found_(most_at_once) {
-    if (!converts_) Copy(rows.n - copied_, copied_, copies_.data());
+        copies_(copied_ * rows.d + kLanes<T>), found_(most_at_once) {
+    if (converts_) return;
+    const T* last = static_cast<const T*>(rows.data) + (rows.n - copied_) * rows.d;
+    std::copy_n(last, copied_ * rows.d, copies_.data());
   }
 
   // The rows numbered number_of(0) to number_of(count − 1), which last until the next call.
@@ -60,7 +60,13 @@ class RowReader {
     const T** found = found_.data();
     T* copies = copies_.data();
     if (converts_) {
-      for (int64_t i = 0; i < count; ++i) found[i] = Copy(number_of(i), 1, copies + i * d);
+      rows_.Visit([&](auto* data) {
+        for (int64_t i = 0; i < count; ++i) {
+          const auto* row = data + number_of(i) * d;
+          found[i] = copies + i * d;
+          for (int64_t j = 0; j < d; ++j) copies[i * d + j] = static_cast<T>(row[j]);
+        }
+      });
       return found;
     }
     const T* data = static_cast<const T*>(rows_.data);
@@ -72,11 +78,6 @@ class RowReader {
   }
 
  private:
-  T* Copy(int64_t first, int64_t count, T* to) const {
-    rows_.Visit([&](auto* data) { std::copy_n(data + first * rows_.d, count * rows_.d, to); });
-    return to;
-  }
-
   Rows rows_;
   bool converts_;
   int64_t copied_;

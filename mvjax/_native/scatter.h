@@ -59,8 +59,8 @@ class Panel {
   }
 
   void Flush() {
-    for (int64_t j = 0; j < shape_.columns && filled_;
-         j += shape_.is_diagonal ? 4 * kLanes<T> : kBand) {
+    const int64_t band = shape_.is_diagonal ? 4 * kLanes<T> : kBand;
+    for (int64_t j = 0; j < shape_.columns && filled_; j += band) {
       shape_.is_diagonal ? AddSquares(j) : AddProducts(j);
     }
     filled_ = 0;
@@ -75,7 +75,8 @@ class Panel {
   MVJAX_INLINE static void AddTo(double* __restrict totals, const Vector<T> (&sums)[kWidth]) {
     T entries[kWidth * kLanes<T>];
     for (int v = 0; v < kWidth; ++v) Store(entries + v * kLanes<T>, sums[v]);
-    _Pragma("GCC unroll 1") for (int j = 0; j < kWidth * kLanes<T>; ++j) totals[j] += entries[j];
+#pragma GCC unroll 1  // left as a loop, it is vectorised
+    for (int j = 0; j < kWidth * kLanes<T>; ++j) totals[j] += entries[j];
   }
 
   // The squares of a few vectors of columns from `first`.
@@ -107,7 +108,7 @@ class Panel {
         WithConstant<kVectors>(vectors, [&](auto count) MVJAX_INLINE_LAMBDA {
           constexpr int kWidth = decltype(count)::value;
           Vector<T> sums[kOutputs][kWidth] = {};
-          MultiplyAdd<T>({&rows_[i], 1, stride_}, &rows_[j], stride_, filled_, ahead, sums);
+          MultiplyAdd(&rows_[i], 1, stride_, &rows_[j], stride_, filled_, ahead, sums);
           double* corner = scatter_ + i * width + j;
           MVJAX_UNROLL
           for (int a = 0; a < kOutputs; ++a) AddTo(corner + a * width, sums[a]);
@@ -128,15 +129,9 @@ template <typename T>
 class Accumulator {
  public:
   Accumulator(Rows features, Rows targets, ScatterShape<T> shape)
-      : panel(shape),
-        shape_(shape),
-        d_(features.d),
-        features_(features, shape.run_rows()),
-        targets_(targets, shape.run_rows()),
-        numbers_(shape.run_rows()),
-        weights_(shape.run_rows()),
-        roots_(shape.run_rows()),
-        pivot_(shape.width() + kLanes<T>),
+      : panel(shape), shape_(shape), d_(features.d), features_(features, shape.run_rows()),
+        targets_(targets, shape.run_rows()), numbers_(shape.run_rows()), weights_(shape.run_rows()),
+        roots_(shape.run_rows()), pivot_(shape.width() + kLanes<T>),
         shift_(shape.width() + kLanes<T>) {}
 
   // Adds the rows numbered number_of(0) to number_of(count − 1). weight_of takes a row's number,

@@ -119,10 +119,7 @@ class ScoringJob {
 
   struct Scratch {
     explicit Scratch(Classes<T> classes)
-        : x(classes.d),
-          u(classes.d),
-          scores(classes.k),
-          zeros(classes.d),
+        : x(classes.d), u(classes.d), scores(classes.k), zeros(classes.d),
           means({classes.means, kTypeOf<T>, classes.means ? classes.k : 0, classes.d},
                 kTileRows<T>) {}
     Buffer<Column<T>> x, u, scores;

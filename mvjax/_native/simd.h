@@ -118,25 +118,19 @@ struct Prefetcher {
   }
 };
 
-// A matrix whose entries are read one at a time.
-template <typename T>
-struct Strided {
-  const T* data;
-  int64_t row_step, column_step;
-};
-
-// sums[i] += Σ a[i, t] · b[t] over `terms` values of t, where b's rows lie `b_step` apart.
+// sums[i] += Σ a[i · a_row + t · a_step] · (the vectors at b + t · b_step), over `terms` values of
+// t.
 template <typename T, int kHeight, int kWidth>
-MVJAX_INLINE void MultiplyAdd(Strided<T> a, const T* b, int64_t b_step, int64_t terms,
-                              Prefetcher& ahead, Vector<T> (&sums)[kHeight][kWidth]) {
+MVJAX_INLINE void MultiplyAdd(const T* a, int64_t a_row, int64_t a_step, const T* b, int64_t b_step,
+                              int64_t terms, Prefetcher& ahead,
+                              Vector<T> (&sums)[kHeight][kWidth]) {
   Prefetcher walk = ahead;
-  for (; terms > 0; --terms, a.data += a.column_step, b += b_step) {
+  for (; terms > 0; --terms, a += a_step, b += b_step) {
     walk.Step();
     MVJAX_UNROLL
     for (int i = 0; i < kHeight; ++i) {
       MVJAX_UNROLL
-      for (int v = 0; v < kWidth; ++v)
-        sums[i][v] += a.data[i * a.row_step] * Load(b + v * kLanes<T>);
+      for (int v = 0; v < kWidth; ++v) sums[i][v] += a[i * a_row] * Load(b + v * kLanes<T>);
     }
   }
   ahead = walk;
