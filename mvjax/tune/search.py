@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from mvjax._core.options import Choice
-from mvjax._passes.evidence import TuningRecord, Winner
+from mvjax._passes.evidence import TuningRecord, Winner, trial_label
 from mvjax.tune.jobs import PASSES, Job
 from mvjax.tune.trials import WRONG, Outcome
 
@@ -46,11 +46,11 @@ def search(
     for name, choice in trials:
         choices = PASSES[choice.pass_name].choices()
         own = [other for other in choices if other.form == choice.form]
-        label = f"{name}, {choice.form} config {own.index(choice)}"
+        label = trial_label(name, choice.form, own.index(choice))
         winner = next((each for each in record.winners.values() if each.job == name), None)
         is_default = choice == choices[0]
         # Nothing is shown faster without the default's time, but a wrong default loses to any.
-        open_to_all = record.tried.get(f"{name}, xla config 0", "").startswith(WRONG)
+        open_to_all = record.tried.get(trial_label(name, "xla", 0), "").startswith(WRONG)
         has_yardstick = winner is not None or open_to_all
         if has_yardstick if is_default else (not has_yardstick or label in record.tried):
             continue

@@ -135,8 +135,8 @@ class TestTrust:
             b"[]",
             b"\xff\xfe",
             {"chip": "Another GPU"},
-            {"jax": "0.0.1"},
-            {"code": "0"},
+            {"kernels": {"affine mosaic": "0"}},
+            {"kernels": "0"},
             {"winners": []},
             {"tried": 3},
             {"winners": {PROBLEM: {"form": "mosaic"}}},
@@ -256,6 +256,13 @@ class TestSearch:
         self.tune(second)
         assert second.asked[0] == first.asked[-1]
         assert {*first.asked, *second.asked} == {choice.config for choice in PROBE.choices()}
+
+    def test_a_changed_kernel_is_tried_again(self, monkeypatch):
+        self.tune(ScriptedWorker(4.0, 1.0))
+        monkeypatch.setitem(evidence.SOURCES, "affine mosaic", ("_passes/split.py",))
+        with pytest.warns(UserWarning, match="have changed"):
+            self.tune(ScriptedWorker(4.0, 2.0))
+        assert "2.0 times as fast" in plan().reason
 
     def test_a_rehearsal_records_nothing_even_on_a_gpu(self, tmp_path):
         assert self.tune(ScriptedWorker(4.0, 1.0), rehearsal=True)

@@ -1,0 +1,125 @@
+"""When a tuning record's verdicts lapse, and that those of the shipped records have not."""
+
+import json
+import shutil
+
+import jax
+import pytest
+
+from mvjax._passes import evidence, mosaic
+from mvjax.tune.jobs import PASSES
+
+CHIP = "Imaginary GPU"
+FITS, SCORES, SPLIT = "class_sums(a)", "distances(a)", "distances(b)"
+WINNERS = {
+    FITS: evidence.Winner("fit", "mosaic", "", 1, 2),
+    SCORES: evidence.Winner("scores", "mosaic", "", 1, 2),
+    SPLIT: evidence.Winner("wide scores", "split", "", 1, 2),
+    "affine(a)": evidence.Winner("planes", "xla", "", 1, 2),
+}
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """A copy of the source to edit, with a shipped record that was made from it."""
+    for folder in "_passes", "_linalg":
+        shutil.copytree(evidence.PACKAGE / folder, tmp_path / folder)
+    monkeypatch.setattr(evidence, "PACKAGE", tmp_path)
+    monkeypatch.setattr(evidence, "SHIPPED", tmp_path / "shipped")
+    monkeypatch.setenv("MVJAX_CACHE_DIR", str(tmp_path / "shipped"))
+    use_jax(monkeypatch, mosaic.MIN_JAX)
+    tried = {evidence.trial_label(winner.job, "xla", 0): "" for winner in WINNERS.values()}
+    evidence.save(evidence.new_record(CHIP)._replace(winners=WINNERS, tried=tried))
+    return tmp_path
+
+
+def use_jax(monkeypatch, version):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    monkeypatch.setattr(jax, "__version__", ".".join(map(str, version)))
+
+
+def reloaded():
+    evidence.source_digest.cache_clear()
+    return evidence.load(evidence.user_path(CHIP), CHIP)
+
+
+def edit(path, old, new):
+    source = path.read_text("utf-8")
+    assert old in source
+    path.write_text(source.replace(old, new, 1), "utf-8")
+
+
+@pytest.mark.filterwarnings("error")  # a shipped record lapses in silence
+class TestLapsing:
+    @pytest.mark.parametrize(
+        ("file", "lapsed"),
+        [
+            ("_passes/mosaic/fitting_kernel.py", {FITS}),
+            ("_passes/mosaic/scoring_models.py", {SCORES}),
+            ("_passes/split.py", {SPLIT}),
+            ("_linalg/halves.py", {SCORES, SPLIT}),
+            ("_passes/dispatch.py", set()),
+            ("_passes/distances/xla.py", set()),
+        ],
+    )
+    def test_an_edit_costs_only_the_kernels_that_it_touches(self, package, file, lapsed):
+        edit(package / file, "\ndef ", "\nchanged = True\ndef ")
+        record = reloaded()
+        assert WINNERS.keys() - record.winners.keys() == lapsed
+        assert len(record.tried) == len(record.winners)
+
+    @pytest.mark.parametrize(("old", "new"), [("GROUP = 32", "GROUP = 33"), ("else 0", "else 0.0")])
+    def test_a_constant_counts(self, package, old, new):
+        edit(package / "_passes/mosaic/fitting_tiles.py", old, new)
+        assert FITS not in reloaded().winners
+
+    def test_words_imports_and_layout_do_not_count(self, package):
+        path = package / "_passes/mosaic/fitting_tiles.py"
+        edit(path, '"""', '"""Other words. ')
+        edit(path, "\nTILE = 64", "\nimport os\n\nTILE = (\n    64  # a comment\n)")
+        assert reloaded().winners == WINNERS
+
+    @pytest.mark.parametrize(
+        ("version", "lapsed"),
+        [
+            ((0, 10, 2), {FITS, SCORES}),
+            ((*mosaic.NEWEST_CHECKED_JAX, 9), set()),
+            ((9, 0, 0), {FITS, SCORES}),
+        ],
+    )
+    @pytest.mark.usefixtures("package")
+    def test_hopper_kernels_need_a_jax_that_builds_them(self, monkeypatch, version, lapsed):
+        use_jax(monkeypatch, version)
+        assert WINNERS.keys() - reloaded().winners.keys() == lapsed
+
+    @pytest.mark.usefixtures("package")
+    def test_a_record_made_under_a_later_jax_holds_there(self, monkeypatch):
+        use_jax(monkeypatch, (9, 0, 0))
+        evidence.save(evidence.new_record(CHIP)._replace(winners=WINNERS))
+        assert reloaded().winners == WINNERS
+
+
+@pytest.mark.quick
+def test_every_gpu_kernel_and_kernel_file_is_listed(monkeypatch):
+    use_jax(monkeypatch, mosaic.MIN_JAX)
+    choices = [choice for each in PASSES.values() for choice in each.choices("NVIDIA H100")]
+    assert {f"{c.pass_name} {c.form}" for c in choices if c.form != "xla"} == {*evidence.SOURCES}
+    patterns = {pattern for each in evidence.SOURCES.values() for pattern in each}
+    files = [set(evidence.PACKAGE.glob(pattern)) for pattern in patterns]
+    assert all(files)
+    assert set().union(*files) >= set(evidence.PACKAGE.glob("_passes/mosaic/[a-z]*.py"))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("path", sorted(evidence.SHIPPED.glob("*.json")), ids=lambda p: p.stem)
+def test_a_shipped_record_is_up_to_date(path, monkeypatch):
+    """If this fails, tune on that chip and ship the new record, or take its lapsed winners out."""
+    use_jax(monkeypatch, mosaic.MIN_JAX)
+    stored = json.loads(path.read_text("utf-8"))
+    chip = stored["chip"]
+    assert path.name == evidence.user_path(chip).name
+    assert stored["winners"]
+    assert evidence.winners_at.__wrapped__(path, chip).keys() == stored["winners"].keys()
+    for problem, winner in stored["winners"].items():
+        choices = PASSES[problem.partition("(")[0]].choices(chip)
+        assert (winner["form"], winner["config"]) in [(c.form, repr(c.config)) for c in choices]
