@@ -58,7 +58,7 @@ def report(lines: list[dict[str, Any]]) -> str:
                 speed_up,
                 f"{line['error']:.0e}",
                 f"{line['compile']:.1f}",
-                "" if line["accurate"] else "NOT float32-accurate",
+                line.get("form", "") if line["accurate"] else "NOT float32-accurate",
             ]
         rows.append([line["job"], line["by"], *(" ".join(cell.split()) for cell in cells)])
     times = ["queued, ms", "alone, ms", "over best peer"]

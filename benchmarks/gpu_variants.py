@@ -27,6 +27,7 @@ SCORING = {
 }
 FITTING = "covariance", "quadratic_fit", "linear_fit", "naive_bayes_fit", "least_squares"
 PASS_OF = SCORING | dict.fromkeys(FITTING, "class_sums")
+PEERS = {"torch": "PyTorch", "cupy": "CuPy", "jax.numpy": "plain JAX"}
 MANY_CLASSES = 100  # from this many, the classes share one covariance
 ENDS = 2048  # rows checked at each end of the input
 
@@ -70,39 +71,50 @@ def variants(small: bool) -> Iterator[Variant]:
 
     yield Variant("device", "", device, (small,))
     for problem in standard + wide:
-        yield from _forms(problem, defaults=True)
-        yield _peer(problem, "jax.numpy", "plain JAX")
-    for problem in huge:
-        yield from _forms(problem, defaults=True)
+        if not small or problem == standard[1]:
+            yield _by_default(problem)
+        for library, by in PEERS.items():
+            yield _peer(problem, library, by)
+            if problem == standard[0]:
+                yield _peer(problem, library, f"{by}, one product", "quadratic_scores_at_once")
+    for problem in standard + wide:
+        yield _in_form(problem, PASSES[PASS_OF[problem.job]].choices()[0])
+    yield from map(_by_default, huge)
     for name, dtype, precision in (
         ("float32", "float32", "highest"),
         ("tf32", "float32", "high"),
         ("bf16", "bfloat16", None),
     )[: 1 if small else None]:
         yield Variant("ceilings", name, ceilings, (64 if small else 8192, dtype, precision))
-    for library in "jax.numpy", "torch", "cupy":
-        yield _peer(standard[0], library, f"{library}, one product", "quadratic_scores_at_once")
-    for library in "torch", "cupy":
-        yield from (_peer(problem, library, library) for problem in standard + wide)
     for job in "covariance", "least_squares", "naive_bayes_fit":
         yield Variant(job, "cuML", by_cuml, (job, case))
+    for problem in standard + wide + huge:
+        choices = PASSES[PASS_OF[problem.job]].choices()[1:]
+        yield from (_in_form(problem, choice) for choice in choices if not _config_number(choice))
     for label, job, size in standard[1:2] if small else standard + wide:
-        yield Variant(label, "mvjax, auto", by_mvjax, (job, size))
         for products in ("tf32", "bf16x6") if job in SCORING else ():
             by_products = functools.partial(by_mvjax, kernels="xla", products=products)
             yield Variant(label, f"mvjax, xla, {products}", by_products, (job, size))
     for problem in standard[1:2] if small else standard + wide:
-        yield from _forms(problem, defaults=False)
+        choices = PASSES[PASS_OF[problem.job]].choices()
+        yield from (_in_form(problem, choice) for choice in choices if _config_number(choice))
 
 
-def _forms(problem: Problem, *, defaults: bool) -> Iterator[Variant]:
-    """Each form of the problem's pass: with its default config, or with each of its others."""
-    choices = PASSES[PASS_OF[problem.job]].choices()
-    for form in dict.fromkeys(choice.form for choice in choices):
-        for index, choice in enumerate(each for each in choices if each.form == form):
-            if defaults == (index == 0):
-                by = f"mvjax, {form}" + f" config {index}" * (index > 0)
-                yield Variant(problem.label, by, by_mvjax, (problem.job, problem.case, choice))
+def _by_default(problem: Problem) -> Variant:
+    """The call with no options, and so with any tuning record in force."""
+    return Variant(problem.label, "mvjax, auto", by_mvjax, (problem.job, problem.case))
+
+
+def _in_form(problem: Problem, choice: Choice) -> Variant:
+    number = _config_number(choice)
+    by = f"mvjax, {choice.form}" + f" config {number}" * (number > 0)
+    return Variant(problem.label, by, by_mvjax, (problem.job, problem.case, choice))
+
+
+def _config_number(choice: Choice) -> int:
+    """The config's place among those of its form, where 0 is the default."""
+    choices = PASSES[choice.pass_name].choices()
+    return [each for each in choices if each.form == choice.form].index(choice)
 
 
 def _peer(problem: Problem, library: str, by: str, formula: str | None = None) -> Variant:
@@ -211,8 +223,10 @@ def _expected(job: str, case: Case) -> np.ndarray:
     X, y, p = data(case)
     if job in SCORING:
         return getattr(plain, job)(np, _ends(X).astype(float), None, parameters(case))
+    formula = functools.partial(getattr(plain, job), jnp)
+    untuned = jax.jit(formula, compiler_options={"xla_gpu_autotune_level": 0})  # compiles sooner
     with jax.enable_x64(True):
-        return np.asarray(getattr(plain, job)(jnp, X.astype(float), y, p))
+        return np.asarray(untuned(X.astype(float), y, p))
 
 
 def _timed(
