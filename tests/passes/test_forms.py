@@ -512,7 +512,7 @@ def test_the_cases_cover_every_pass_and_kernel():
     }
     names = sorted(each.name for each in passes)
     assert names == sorted({case.the_pass.name for case in CASES if case.gradients})
-    kernels = {kernel for each in passes for kernel in each.kernels}
+    kernels = {kernel for each in passes for kernel in each.kernels if kernel.configs}  # if built
     assert kernels == {run.values[1] for run in KERNEL_RUNS}
 
 
