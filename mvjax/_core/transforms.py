@@ -8,6 +8,8 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
 
+from mvjax._core import options
+
 Result = TypeVar("Result")
 
 
@@ -21,7 +23,28 @@ def differentiate_as(
     the result. That result has derivatives itself, so higher ones are right too. Neither function
     may close over a traced value.
     """
-    return lambda *args: _with_rule(find, plain)(*_in_jax(args)) if is_traced(args) else find(*args)
+
+    def call(*args: PyTree) -> Result:
+        if not is_traced(args):
+            return find(*args)
+        return _with_rule(with_present_options(find), with_present_options(plain))(*_in_jax(args))
+
+    return call
+
+
+def with_present_options(function: Callable[..., Result]) -> Callable[..., Result]:
+    """``function``, under the options and the ``enable_x64`` of now, whenever it is called.
+
+    JAX calls a rule when it transforms or lowers a program, which may be after a ``with`` block
+    inside that program has ended.
+    """
+    chosen, has_x64 = options.current(), jax.enable_x64.value
+
+    def call(*args: PyTree) -> Result:
+        with options.restored(chosen), jax.enable_x64(has_x64):
+            return function(*args)
+
+    return call
 
 
 _identity = jax.jit(lambda array: array, inline=True)
@@ -73,6 +96,7 @@ def batch_as(single: Callable[..., Result], plain: Callable[..., Result]) -> Cal
     function = jax.custom_batching.custom_vmap(single)
 
     @function.def_vmap
+    @with_present_options
     def _(size: int, batched: Sequence[PyTree], *args: PyTree) -> tuple[Result, PyTree]:
         result = vmap_where(plain, batched, size)(*args)
         return result, jax.tree.map(lambda _: True, result)

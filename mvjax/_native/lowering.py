@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 from jaxtyping import Array
 
-from mvjax._core import options
+from mvjax._core.transforms import with_present_options
 
 Result = TypeVar("Result")
 Flat = Callable[..., list[Array]]
@@ -32,11 +32,10 @@ def on_this_cpu(
 
     def call(*args: Any) -> Result:
         leaves, tree = jax.tree.flatten(args)
-        chosen, has_x64 = options.current(), jax.enable_x64.value
 
+        @with_present_options
         def flat_elsewhere(*leaves: Array) -> list[Array]:
-            with options.restored(chosen), jax.enable_x64(has_x64):
-                return jax.tree.leaves(elsewhere(*jax.tree.unflatten(tree, leaves)))
+            return jax.tree.leaves(elsewhere(*jax.tree.unflatten(tree, leaves)))
 
         jaxpr, shapes = jax.make_jaxpr(kernel, return_shape=True)(*args)
         results = _on_this_cpu.bind(*leaves, kernel=jaxpr, elsewhere=flat_elsewhere)

@@ -11,7 +11,13 @@ from jaxtyping import PyTree
 
 from mvjax._core import options
 from mvjax._core.options import Choice, Plan, target_chip
-from mvjax._core.transforms import batch_as, differentiate_as, varying_like, vmap_where
+from mvjax._core.transforms import (
+    batch_as,
+    differentiate_as,
+    varying_like,
+    vmap_where,
+    with_present_options,
+)
 from mvjax._native.lowering import on_this_cpu
 from mvjax._passes import evidence
 from mvjax._passes.problems import is_second_pass, kind_of_problem, ranks_classes
@@ -228,6 +234,7 @@ def _natively(run: Callable[..., Result], by_xla: Callable[..., Result]) -> Call
     function = jax.custom_batching.custom_vmap(on_this_cpu(run, by_xla))
 
     @function.def_vmap
+    @with_present_options
     def _(size: int, batched: PyTree, operands: PyTree, rows: PyTree) -> tuple[Result, PyTree]:
         X, is_own = (jax.tree.leaves(tree)[0] for tree in (rows, batched[1]))
         one = jax.ShapeDtypeStruct(X.shape[is_own:], X.dtype)

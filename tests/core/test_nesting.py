@@ -107,3 +107,23 @@ def test_a_batch_of_covariances_too_large_to_hold_is_refused():
 def test_an_option_that_is_not_a_boolean_is_refused():
     with pytest.raises(ValueError, match="fused must be"), mv.options(fused="no"):
         pass
+
+
+@pytest.mark.parametrize("wrap", ["jit", "checkpoint", "scan", "vmap"])
+def test_options_set_inside_a_loss_hold_when_it_is_transformed_later(wrap):
+    rows, labels = blobs()
+
+    def loss(rows):
+        with mv.options(refine=False):
+            model = mv.discriminant.fit(rows, labels, 3, kind="linear", ridge=0.1)
+            return mv.discriminant.predict_log_proba(model, rows)[:, 0].mean()
+
+    wrapped = {
+        "jit": jax.jit(loss),
+        "checkpoint": jax.checkpoint(loss),
+        "scan": lambda rows: jax.lax.map(loss, rows[None])[0],
+        "vmap": lambda rows: jax.vmap(jax.jit(loss))(rows[None])[0],
+    }[wrap]
+    gradient = jax.jit(jax.grad(wrapped))
+    close(gradient(rows), jax.jit(jax.grad(loss))(rows))
+    assert "stablehlo.case" not in gradient.lower(rows).as_text()
