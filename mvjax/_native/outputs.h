@@ -108,7 +108,7 @@ class Epilogue {
           return (score < best.score) | ((score == best.score) & (label > best.label));
         };
         if (rank > 0) best = FindBest(scores, k, v, ranks_lower);
-        labels_[rank][v] = is_scored ? best.label : -1;
+        labels_[rank][v] = is_scored & (best.score > -kInfinity<T>) ? best.label : -1;
         ranked_[rank][v] = best.score - top - excess;
       }
     }

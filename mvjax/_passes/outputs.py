@@ -37,7 +37,10 @@ def is_decision(output: Output) -> bool:
 
 
 class Ranking(NamedTuple):
-    """Each point's most probable classes, the best first, and their log posteriors."""
+    """Each point's most probable classes, the best first, and their log posteriors.
+
+    Places beyond the classes that are possible, such as those that have rows, hold −1 and −∞.
+    """
 
     labels: Int[Array, "*n k"]
     log_proba: Float[Array, "*n k"]
@@ -72,7 +75,7 @@ def from_scores(scores: Scores, output: Output, config: XlaConfig = SMALL) -> An
             # Differences from the best score keep digits that large scores would lose.
             total = jnp.exp(scores - best[:, :1]).sum(1, keepdims=True)
             log_proba = best - best[:, :1] - jnp.log(total)
-            return Ranking(jnp.where(jnp.isnan(total), -1, labels), log_proba)
+            return Ranking(jnp.where(log_proba > -jnp.inf, labels, -1), log_proba)
 
 
 # Any: as above.

@@ -129,12 +129,12 @@ def test_a_bad_row_spoils_itself_alone(build, shared, output):
         np.testing.assert_array_equal(found, expected)
 
 
-def test_ties_go_to_the_first_class_and_absent_ones_come_last(build):
+def test_ties_go_to_the_first_class_and_absent_ones_get_no_rank(build):
     intercepts = np.float32([-np.inf, 1, 2, -np.inf, 2])
     model = calls.Model(centre=np.zeros(1), slopes=np.zeros((5, 1)), intercepts=intercepts)
     log_proba, labels = calls.score(build, np.zeros((1, 1), "f"), model, "top", top=5)
-    assert labels.tolist() == [[2, 4, 1, 0, 3]]
-    np.testing.assert_allclose(log_proba[0], special.log_softmax(intercepts)[labels[0]], 1e-6)
+    assert labels.tolist() == [[2, 4, 1, -1, -1]]
+    np.testing.assert_allclose(log_proba[0], -np.sort(-special.log_softmax(intercepts)), 1e-6)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

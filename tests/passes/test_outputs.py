@@ -53,6 +53,17 @@ def test_a_model_with_a_fault_ranks_nothing():
         discriminant.top_k(discriminant.fit(IRIS, SPECIES, 3), IRIS, 4)
 
 
+@pytest.mark.usefixtures("_each_form")
+@pytest.mark.parametrize("kind", ["quadratic", "linear", "inner_product"])
+def test_a_class_with_no_rows_is_never_ranked(kind):
+    labels, log_proba = discriminant.top_k(
+        discriminant.fit(IRIS, SPECIES + 1, 4, kind=kind), IRIS, 4
+    )
+    assert (np.sort(labels[:, :3]) == [[1, 2, 3]]).all()
+    assert (labels[:, 3] == -1).all()
+    assert (log_proba[:, 3] == -np.inf).all()
+
+
 def test_derivatives_of_a_ranking():
     def log_proba(X):
         model = discriminant.fit(X, SPECIES, 3, kind="linear")
