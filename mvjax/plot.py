@@ -17,6 +17,8 @@ from matplotlib.colors import ListedColormap, to_rgb
 
 from mvjax import discriminant, fisher, gaussian
 from mvjax._core import checks
+from mvjax._core.arrays import as_numbers
+from mvjax._core.feature_names import agreed, columns_of
 from mvjax._core.host_types import LabelsLike, RowsLike
 from mvjax._core.records import Record
 from mvjax._core.status import check
@@ -73,7 +75,7 @@ def ellipses(
         lines[0].set_label(str(names[k]))
         x, y = means[k]
         ax.scatter(x, y, color=colour(k), marker="P", edgecolors="black", s=60, zorder=3)
-    _name_axes(ax, model)
+    _name_axes(ax, record)
     return ax
 
 
@@ -115,7 +117,7 @@ def decision_regions(
         rows, codes = np.empty((0, 2)), np.empty(0, int)
         shown = np.vstack([_outline(means[k], covariances[k], 0.99) for k in present])
     else:
-        rows = _validate_rows(X, 2, model)
+        rows = _validate_rows(X, 2, record)
         codes = _label_indices(y, len(rows), getattr(model, "classes_", range(len(means))))
         shown = np.vstack([rows[np.isfinite(rows).all(1)], means[present]])
     box = _limits_around(shown) if limits is None else np.asarray(limits, float)
@@ -141,7 +143,7 @@ def decision_regions(
     for k in np.union1d(present, codes):
         _scatter(ax, rows[codes == k], k, names[k])
     ax.set(xlim=box[0], ylim=box[1])
-    _name_axes(ax, model)
+    _name_axes(ax, record)
     return ax
 
 
@@ -182,7 +184,7 @@ def fisher_projection(
     most = min(len(model.eigenvalues), 2)
     r = most if n_components is None else n_components
     checks.whole_number("n_components", r, 1, most)
-    rows, known = _validate_rows(X, len(model.mean), wrapper), getattr(wrapper, "classes_", None)
+    rows, known = _validate_rows(X, len(model.mean), model), getattr(wrapper, "classes_", None)
     codes, classes = _label_indices(y, len(rows), known), known if classes is None else classes
     if classes is not None and len(classes) <= codes.max():
         raise ValueError(f"classes has {len(classes)} names, but y goes up to {codes.max()}.")
@@ -246,7 +248,8 @@ def _unwrap(model: object, types: tuple[type, ...], classes: _Names | None) -> t
     names = getattr(model, "classes_", range(k)) if classes is None else list(classes)
     if len(names) != k:
         raise ValueError(f"classes must have a name for each of {k} classes; got {len(names)}.")
-    check(record, classes=names, features=getattr(model, "feature_names_in_", None))
+    columns = columns_of(record, "model")
+    check(record, classes=names, features=columns.names if columns else None)
     return record, names
 
 
@@ -287,14 +290,12 @@ def _evaluate(
         return np.asarray(function(model, points.astype(dtype)))
 
 
-def _validate_rows(X: RowsLike, d: int, model: object) -> np.ndarray:
+def _validate_rows(X: RowsLike, d: int, model: Record) -> np.ndarray:
     """``X`` as floats, once its columns are seen to be the model's."""
-    rows = np.asarray(X, float)
+    agreed([columns_of(model, "model"), columns_of(X, "X")])
+    rows = np.asarray(as_numbers(X), float)
     if rows.ndim != 2 or rows.shape[1] != d or not len(rows):
         raise ValueError(f"X must be rows × {d} features, as the model is; got shape {rows.shape}.")
-    names = list(getattr(model, "feature_names_in_", []))
-    if names and (columns := list(getattr(X, "columns", names))) != names:
-        raise ValueError(f"X must have the columns {names}, in order; got {columns}.")
     return rows
 
 
@@ -320,6 +321,6 @@ def _scatter(ax: Axes, points: np.ndarray, k: int, name: object) -> None:
     ax.scatter(x, y, s=14, color=colour(k), edgecolors="white", lw=0.3, label=str(name))
 
 
-def _name_axes(ax: Axes, model: object) -> None:
-    if hasattr(model, "feature_names_in_"):
-        ax.set(xlabel=model.feature_names_in_[0], ylabel=model.feature_names_in_[1])
+def _name_axes(ax: Axes, model: Record) -> None:
+    for axis, name in zip((ax.xaxis, ax.yaxis), model.feature_names or (), strict=False):
+        axis.set_label_text(str(name))

@@ -7,8 +7,9 @@
 """
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -17,9 +18,11 @@ from jaxtyping import PyTree
 
 from mvjax._core.arrays import as_numbers, column_names, is_array, reads_by_slice
 from mvjax._core.compiled import is_compiled
+from mvjax._core.feature_names import agreed, columns_in, columns_of, named
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._core.records import Record
+from mvjax._core.records import Names, Record
 from mvjax._rows.staging import Arrays, Stager, merge_summaries
+from mvjax.regression import joint_moments
 
 __all__ = ["apply", "reduce"]
 
@@ -52,17 +55,17 @@ def reduce(
         **options: Passed to ``summarise``.
 
     Returns:
-        The moments or counts of all the rows, as if they had been summarised at once.
+        The moments or counts of all the rows, as if they had been summarised at once. They have
+        the frames' ``feature_names``, unless ``summarise`` is a function of your own.
 
     >>> mv.stream.reduce(mv.moments.compute, [X[:100], X[100:]]).mean.shape
     (4,)
     """
     if "weights" in options:
         raise TypeError("Weights go last in each batch: pass (X, y, weights) and weighted=True.")
-    stager, total = Stager(), None
-    source, n_rows = _measured(source, axis=-2)
-    with _progress_bar(n_rows, progress) as advance:
-        for batch in _batches(source):
+    stager, total, batches = Stager(), None, _Batches(source, axis=-2)
+    with _progress_bar(batches.n_rows, progress) as advance:
+        for batch in batches:
             if weighted and len(batch) < 2:
                 raise ValueError(
                     "With weighted=True, each batch must be a tuple ending in weights."
@@ -79,7 +82,8 @@ def reduce(
                 advance(rows)
     if total is None:
         raise ValueError("The source has no rows.")
-    return jax.block_until_ready(total)
+    names = batches.names_for(summarise)
+    return jax.block_until_ready(named(total, names) if names else total)
 
 
 def apply(
@@ -109,8 +113,8 @@ def apply(
     >>> mv.stream.apply(mv.gaussian.logpdf, mv.gaussian.fit(X), [X[:100], X[100:]]).shape
     (150,)
     """
-    stager, parts, done = Stager(), [], 0
-    source, n_rows = _measured(source)
+    stager, parts, batches = Stager(), [], _Batches(source, axis=0, model=model)
+    done, n_rows = 0, batches.n_rows
     for array in jax.tree.leaves(out):
         if n_rows is not None and len(array) != n_rows:
             raise ValueError(f"out has {len(array)} rows, but the source has {n_rows}.")
@@ -119,7 +123,7 @@ def apply(
         return _one_line_a_row(score(model, X, **options), len(X))
 
     def launch() -> Iterator[tuple[int, PyTree]]:
-        for X, *_ in _batches(source):
+        for X, *_ in batches:
             yield from stager.map(of_chunk, (X, None), mask=False, traceable=is_compiled(score))
 
     with _progress_bar(n_rows, progress) as advance:
@@ -168,29 +172,49 @@ def _can_hold(dtype: np.dtype, values: np.ndarray) -> bool:
     return values.dtype.kind != "f" and np.array_equal(values.astype(dtype), values)
 
 
-def _measured(source: _Source, axis: int = 0) -> tuple[Iterable[_OneBatch], int | None]:
-    """``source`` as an iterable of batches and, if it is one batch, its length along ``axis``."""
-    if isinstance(source, tuple) or is_array(source) or reads_by_slice(source):
-        batch = next(_batches([cast(_OneBatch, source)]))
-        return [batch], batch[0].shape[axis]
-    return cast(Iterable[_OneBatch], source), None
+class _Batches:
+    """The batches of a source, as tuples of arrays that can be sliced.
 
+    Attributes:
+        n_rows: If the source is one batch, its length along ``axis``.
+        columns: For each place in a batch, the columns that the frames there have had so far.
+    """
 
-def _batches(source: _Source) -> Iterator[tuple[NumpyOrJax, ...]]:
-    """Each batch of an iterable, as a tuple of arrays that can be sliced."""
-    first_names: dict[int, list[Hashable]] = {}
-    for number, batch in enumerate(cast(Iterable[_OneBatch], source)):
+    def __init__(self, source: _Source, *, axis: int, model: object = None) -> None:
+        self.columns = {0: columns_in(model, "model")}
+        self.n_rows: int | None = None
+        self._batches: Iterable[tuple[NumpyOrJax, ...]]
+        if isinstance(source, tuple) or is_array(source) or reads_by_slice(source):
+            self._batches = [batch := self._read(0, cast(_OneBatch, source))]
+            self.n_rows = batch[0].shape[axis]
+        else:
+            self._batches = map(self._read, itertools.count(), cast(Iterable[_OneBatch], source))
+
+    def __iter__(self) -> Iterator[tuple[NumpyOrJax, ...]]:
+        return iter(self._batches)
+
+    def _read(self, number: int, batch: _OneBatch) -> tuple[NumpyOrJax, ...]:
         parts = _parts(batch)
-        for position, part in enumerate(parts):
-            if (names := column_names(part)) is not None:
-                _check_columns(names, first_names.setdefault(position, names), number)
+        for place, part in enumerate(parts):
+            if place == 0 or column_names(part):  # a series beside the rows is indexed by row
+                found = columns_of(part, f"batch {number}")
+                self.columns[place] = agreed([self.columns.get(place), found])
         arrays = tuple(part if reads_by_slice(part) else as_numbers(part) for part in parts)
         if len(shape := getattr(arrays[0], "shape", ())) < 2:
             raise ValueError(
                 f"Batch {number} must start with rows × features; got shape {shape}. "
                 "A list is a source of batches: pass one batch as a tuple, (X, y)."
             )
-        yield arrays
+        return arrays
+
+    def names_for(self, summarise: Callable[..., Record]) -> Names | None:
+        """The columns of what ``summarise`` gives. A user's function may have changed them."""
+        while isinstance(summarise, functools.partial):
+            summarise = summarise.func
+        features, targets = self.columns[0], self.columns.get(1)
+        if features is None or not is_compiled(summarise):
+            return None
+        return features.names + (targets.names if targets and summarise is joint_moments else ())
 
 
 def _parts(batch: _OneBatch) -> Sequence[Any]:
@@ -199,17 +223,6 @@ def _parts(batch: _OneBatch) -> Sequence[Any]:
         first = batch[0] if reads_by_slice(batch[0]) else as_numbers(batch[0])
         return batch if len(first.shape) >= 2 else (batch,)
     return batch if isinstance(batch, tuple) else (batch,)
-
-
-def _check_columns(names: list[Hashable], expected: list[Hashable], number: int) -> None:
-    """Refuse a frame whose columns are not those of the first, in their order."""
-    for column, pair in enumerate(itertools.zip_longest(names, expected)):
-        if pair[0] is not pair[1] and pair[0] != pair[1]:
-            found, wanted = ("missing" if name is None else repr(name) for name in pair)
-            raise ValueError(
-                f"Column {column} is {found} in batch {number}, but was {wanted} before. "
-                "Select the same columns, in the same order, from every frame."
-            )
 
 
 def _summaries(

@@ -263,7 +263,7 @@ def test_a_wrapper_is_projected_with_its_own_labels_and_columns():
     last = plot.fisher_projection(wrapper, frame, SPECIES[Y]).collections[-1]
     assert last.get_label() == "virginica"
     np.testing.assert_allclose(last.get_offsets(), wrapper.transform(frame)[100:], atol=1e-12)
-    with pytest.raises(ValueError, match="must have the columns"):
+    with pytest.raises(ValueError, match="Column 0 is 'b' in X, but 'a' in model"):
         plot.fisher_projection(wrapper, frame[list("bacd")], SPECIES[Y])
 
 

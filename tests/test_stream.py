@@ -108,9 +108,9 @@ def test_streamed_float32_correlations_at_a_large_offset():
 def test_a_stream_of_frames_keeps_its_columns(library):
     frame = library.DataFrame(dict(zip("abcd", IRIS.T, strict=True)))
     close(stream.reduce(mv.moments.compute, [frame, frame]).mean, IRIS.mean(0))
-    with pytest.raises(ValueError, match="Column 1 is 'c' in batch 1, but was 'b'"):
+    with pytest.raises(ValueError, match="Column 1 is 'c' in batch 1, but 'b' in batch 0"):
         stream.reduce(mv.moments.compute, [frame, frame[list("acbd")]])
-    with pytest.raises(ValueError, match="Column 3 is missing in batch 1, but was 'd'"):
+    with pytest.raises(ValueError, match="Column 3 is missing in batch 1, but 'd' in batch 0"):
         stream.apply(lambda _, X: X, None, [frame, frame[list("abc")]])
 
 

@@ -3,6 +3,7 @@
 Any: these take whatever a user passes, and return unchanged what they do not recognise.
 """
 
+import numbers
 import sys
 from collections.abc import Hashable
 from typing import Any
@@ -12,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 _NO_STRINGS = "JAX has no strings: number the labels from 0, or use mvjax.estimators."
+_NO_TIMES = "Subtract an origin from dates, and divide durations by a unit such as one day."
+_NUMBERS = numbers.Number, np.bool_, type(None)
 
 
 def is_array(value: object) -> bool:
@@ -27,22 +30,19 @@ def as_numbers(value: Any) -> Any:
         if _is_sparse(value):
             raise TypeError("Sparse input is not supported: convert it with .toarray().")
         if type(value) in (list, tuple, range):
-            if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+            kinds = set(map(type, jax.tree.leaves(value)))
+            if any(map(_may_hide_gaps, kinds)):
+                value = jax.tree.map(_with_gaps_as_nan, value)
+            if any(issubclass(kind, jax.core.Tracer) for kind in kinds):
                 return jnp.asarray(value)
         elif not is_array(value):
             return value
-        if isinstance(value := from_tensor(value), jax.Array):
+        if isinstance(value := _with_gaps_as_nan(value), jax.Array):
             return value
     array = np.asarray(value)
     if array.dtype.kind in "SUT":
         raise TypeError(_NO_STRINGS)
-    if array.dtype == object:  # a frame of mixed or nullable columns
-        try:
-            return (
-                value.to_numpy(float, na_value=np.nan) if _is_pandas(value) else array.astype(float)
-            )
-        except ValueError as error:
-            raise ValueError(f"{error}. {_NO_STRINGS}") from None
+    array = _only_numbers(array, "The array")
     if array.dtype.kind in "iu" and array.itemsize == 8 and not fits_int32(array):
         return array.astype(float)  # without x64, JAX would wrap these to plausible small integers
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
@@ -65,6 +65,15 @@ def from_tensor(value: Any) -> Any:
 
 
 def in_standard_types(value: Any) -> Any:
+    """Numbers in a form that scikit-learn's checks read rightly, with NaN for every gap."""
+    if type(value) in (list, tuple) and any(map(_may_hide_gaps, set(map(type, value)))):
+        value = list(map(_with_gaps_as_nan, value))
+    value = labels_in_standard_types(_with_gaps_as_nan(value))
+    is_time = isinstance(value, np.ndarray) and value.dtype.kind in "Mm"
+    return _only_numbers(value, "The array") if is_time else value
+
+
+def labels_in_standard_types(value: Any) -> Any:
     """Like :func:`from_tensor`, with floats that NumPy lacks, such as bfloat16, as float32."""
     value = from_tensor(value)
     is_extension = isinstance(value, np.ndarray) and value.dtype.isbuiltin == 2
@@ -79,7 +88,7 @@ def fits_int32(array: np.ndarray) -> bool:
 def reads_by_slice(value: object) -> bool:
     """Whether ``value`` holds NumPy's numbers, perhaps on disk, to be read a slice at a time."""
     dtype = getattr(value, "dtype", None)
-    if not isinstance(dtype, np.dtype) or dtype.kind in "OSUT" or np.ma.isMaskedArray(value):
+    if not isinstance(dtype, np.dtype) or dtype.kind in "OSUTMm" or np.ma.isMaskedArray(value):
         return False
     if isinstance(value, np.ndarray | jax.Array):
         return True
@@ -87,16 +96,100 @@ def reads_by_slice(value: object) -> bool:
     return hasattr(value, "__getitem__") and not special
 
 
+def native_frame(value: Any) -> Any:
+    """``value``, but for an Arrow record batch, which becomes a frame that narwhals knows."""
+    if not (hasattr(type(value), "column_names") and hasattr(value, "__arrow_c_stream__")):
+        return value
+    import narwhals.stable.v2 as narwhals
+
+    backend = "pyarrow" if "pyarrow" in sys.modules else "polars"
+    return narwhals.from_arrow(value, backend=backend).to_native()  # type: ignore[arg-type]
+
+
 def column_names(value: Any) -> list[Hashable] | None:
     """The names of a data frame's columns, or None for anything else."""
-    if value is None or isinstance(value, np.ndarray | jax.Array):
+    if not _may_be_frame(value):
         return None
+    if _is_pandas(value):
+        return value.columns.tolist() if value.ndim == 2 else None
+    return getattr(_in_narwhals(value), "columns", None)
+
+
+def entry_names(value: Any) -> list[Hashable] | None:
+    """The index of a pandas series, if it holds strings as that of one row of a frame does."""
+    if not (_may_be_frame(value) and _is_pandas(value) and value.ndim == 1):
+        return None
+    return value.index.tolist() if value.index.inferred_type == "string" else None
+
+
+def _may_be_frame(value: object) -> bool:
+    return not isinstance(value, np.ndarray | np.generic | jax.Array) and is_array(value)
+
+
+def _may_hide_gaps(kind: type) -> bool:
+    """Whether NumPy might drop the masks or nulls of a list's items of this type."""
+    if issubclass(kind, np.ndarray | np.generic | jax.core.Tracer):
+        return issubclass(kind, np.ma.MaskedArray)
+    return hasattr(kind, "__array__")
+
+
+# Any: a narwhals frame or series, or None.
+def _in_narwhals(value: Any) -> Any:
     import narwhals.stable.v2 as narwhals
 
     if narwhals.dependencies.is_pandas_like_dataframe(value):
-        return list(value.columns)  # narwhals refuses the repeated names that pandas allows
-    frame = narwhals.from_native(value, eager_only=True, pass_through=True)
-    return list(frame.columns) if isinstance(frame, narwhals.DataFrame) else None
+        if not value.columns.is_unique or value.columns.nlevels > 1:  # narwhals refuses these
+            value = value.set_axis(range(value.shape[1]), axis=1)
+        return narwhals.from_native(value)
+    found = narwhals.from_native(native_frame(value), pass_through=True, allow_series=True)
+    return found if isinstance(found, narwhals.DataFrame | narwhals.Series) else None
+
+
+def _with_gaps_as_nan(value: Any) -> Any:
+    """A frame or a series as NumPy's numbers; otherwise as :func:`from_tensor` gives it."""
+    if not _may_be_frame(value):
+        return from_tensor(value)
+    if _is_pandas(value) and _holds_numpy_numbers(value):
+        return value.to_numpy()
+    if (frame := _in_narwhals(value)) is None:
+        return from_tensor(value)
+    if not hasattr(frame, "columns"):
+        return _of_column(frame, f"The series {frame.name!r}" if frame.name else "The series")
+    is_numeric = all(kind.is_float() or kind.is_integer() for kind in frame.schema.values())
+    if is_numeric and (array := frame.to_numpy()).dtype != object:
+        return array
+    columns = zip(frame.iter_columns(), column_names(value) or (), strict=True)
+    return np.column_stack([_of_column(column, f"Column {name!r}") for column, name in columns])
+
+
+def _holds_numpy_numbers(value: Any) -> bool:
+    """Whether pandas has nothing to convert. To ask narwhals would outlast scoring a few rows."""
+    kinds = set(value.dtypes.tolist()) if value.ndim == 2 else {value.dtype}
+    return all(isinstance(kind, np.dtype) and kind.kind in "fiu" for kind in kinds)
+
+
+def _of_column(column: Any, what: str) -> np.ndarray:
+    """A narwhals series as numbers. Nulls are set aside first, since no integer can hold one."""
+    if not column.null_count():
+        return _only_numbers(column.to_numpy(), what)
+    present = _only_numbers(column.drop_nulls().to_numpy(), what)
+    dtype = present.dtype if present.dtype.kind == "f" else float
+    values = np.full((len(column), *present.shape[1:]), np.nan, dtype)
+    values[~column.is_null().to_numpy()] = present
+    return values
+
+
+def _only_numbers(array: np.ndarray, what: str) -> np.ndarray:
+    """``array``, with objects as floats. NumPy would also cast times, and strings such as "1"."""
+    if array.dtype.kind not in "OSUTMm":
+        return array
+    for kind in set(map(type, array.flat)) if array.dtype == object else [array.dtype.type]:
+        if issubclass(kind, str | bytes):
+            raise ValueError(f"{what} holds strings, not numbers. {_NO_STRINGS}")
+        if issubclass(kind, np.timedelta64) or not issubclass(kind, _NUMBERS):
+            remedy = _NO_TIMES if array.dtype != object else "Convert it, or leave it out."
+            raise ValueError(f"{what} holds values of type {kind.__name__}, not numbers. {remedy}")
+    return array.astype(float)
 
 
 def _is_pandas(value: object) -> bool:

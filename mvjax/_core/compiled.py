@@ -11,6 +11,7 @@ from jax import lax
 
 from mvjax._core import checks
 from mvjax._core.arrays import as_numbers
+from mvjax._core.feature_names import Rule, keeps_names
 from mvjax._core.records import RECORDS, Struct, is_concrete
 from mvjax._core.sharded_batches import call_batching_on_shards
 from mvjax._core.transforms import is_traced, worst_case
@@ -95,12 +96,15 @@ def _unshared(result: Any, arguments: list[np.ndarray]) -> Any:
     return result.copy() if any(np.may_share_memory(memory, a) for a in arguments) else result
 
 
-def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """``jax.jit`` that also takes lists, data frames and strings. ``static`` names the rest."""
-    return lambda function: staged(*static)(jax.jit(function, static_argnames=static))
+def compiled(*static: str, names: Rule | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """``jax.jit`` that also takes lists, data frames and strings. ``static`` names the rest.
+
+    A record that it returns gets its arguments' column names, or what ``names`` makes of them.
+    """
+    return lambda function: staged(*static, names=names)(jax.jit(function, static_argnames=static))
 
 
-def staged(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def staged(*static: str, names: Rule | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Like :func:`compiled`, for a function that only chains compiled stages.
 
     It is not compiled as a whole, so that :func:`refine_if` can skip a stage without compiling it.
@@ -108,7 +112,7 @@ def staged(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         parameters = inspect.signature(function).parameters
-        names = list(parameters)
+        order = list(parameters)
         records = {
             n: p.annotation for n, p in parameters.items() if p.annotation in RECORDS.values()
         }
@@ -126,12 +130,13 @@ def staged(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
         @functools.wraps(inspect.unwrap(function))
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            positional = [*map(prepare, names, args), *args[len(names) :]]
+            positional = [*map(prepare, order, args), *args[len(order) :]]
             named = {name: prepare(name, value) for name, value in kwargs.items()}
             return guarded(*positional, **named)  # type: ignore[arg-type]
 
-        _COMPILED.append(call)
-        return call
+        public = keeps_names(call, names)
+        _COMPILED.append(public)
+        return public
 
     return decorate
 

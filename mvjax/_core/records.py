@@ -1,6 +1,7 @@
 """Frozen dataclasses that are pytrees: the base of every model, summary and pass's operands."""
 
 import dataclasses
+from collections.abc import Hashable, Iterable
 from typing import Any, Self, dataclass_transform
 
 import jax
@@ -11,6 +12,21 @@ from mvjax._core.status import Fault, Status
 
 RECORDS: dict[str, type["Record"]] = {}
 """mvjax's records by name, which is how saved files refer to them."""
+
+Names = tuple[str | int | None, ...]
+"""A name for each column, in order. None stands for a target that came with no name."""
+
+
+def as_names(labels: Iterable[Hashable]) -> Names:
+    """A frame's column labels as plain data: any but a whole number or None becomes a string."""
+    names = tuple(labels)
+    return names if set(map(type, names)) <= {str, int} else tuple(map(_as_name, names))  # type: ignore[return-value]
+
+
+def _as_name(label: Hashable) -> str | int | None:
+    if isinstance(label, int | np.integer):
+        return int(label)
+    return None if label is None else str(label)
 
 
 def static(*, default: object = dataclasses.MISSING) -> Any:
@@ -64,13 +80,36 @@ class Struct:
 
 
 class Record(Struct):
-    """A result that users hold and save, with the fault, if any, met while computing it."""
+    """A result that users hold and save, with the fault, if any, met while computing it.
+
+    Attributes:
+        feature_names: The columns of the frame that it was made from, or None. Any frame or record
+            that it later meets must have the same, in the same order.
+    """
 
     fault: Fault
+    feature_names: Names | None = static(default=None)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         RECORDS.setdefault(cls.__name__, cls)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        if "feature_names" not in changes:
+            return super().replace(**changes)
+        names = changes.pop("feature_names")
+        return super().replace(**changes)._with_names(None if names is None else as_names(names))
+
+    def _with_names(self, names: Names | None) -> Self:
+        """A copy in which it, and any record that it holds, has these ``feature_names``."""
+        copy = object.__new__(type(self))  # several times quicker than ``replace``
+        fields = vars(copy)
+        fields.update(vars(self), feature_names=names)
+        for field, value in fields.items():
+            if isinstance(value, Record):
+                fields[field] = value._with_names(names)
+        return copy
 
     @property
     def status(self) -> Int[Array, "*batch"]:

@@ -14,6 +14,7 @@ from jaxtyping import Array, PyTree, Real
 from mvjax._core import checks
 from mvjax._core.checks import Rows
 from mvjax._core.compiled import compiled
+from mvjax._core.feature_names import agreed, columns_in, columns_of
 from mvjax._core.records import Record, Struct
 from mvjax._rows.config import CPU
 from mvjax._rows.groups import tile_by_label
@@ -56,6 +57,7 @@ def per_group(
             "models must be a stack with one leading axis, as jax.vmap gives; "
             f"got leading axes {sorted(lengths)}."
         )
+    agreed([columns_in(models, "models"), columns_of(X, "X")])
     return _per_group(score, _Stack(models=models), X, groups)
 
 

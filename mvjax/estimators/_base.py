@@ -18,10 +18,11 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from mvjax import stream
 from mvjax._core import checks
-from mvjax._core.arrays import in_standard_types
+from mvjax._core.arrays import column_names, in_standard_types, native_frame
 from mvjax._core.checks import Policy
+from mvjax._core.feature_names import named
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._core.records import Record
+from mvjax._core.records import Names, Record, as_names
 from mvjax._core.status import Status, check
 from mvjax._rows import staging
 from mvjax._rows.staging import HostBatch
@@ -70,7 +71,9 @@ def atomic(method: Method) -> Method:
         draft = copy.copy(self)
         if method.__name__ != "partial_fit":
             draft.__dict__ = {name: v for name, v in vars(self).items() if name not in FITTED_STATE}
+        draft._name_records(None)  # as in the functions, no compiled code sees the names
         method(draft, *args, **kwargs)
+        draft._name_records(draft._feature_names())
         self.__dict__ = draft.__dict__
         return self
 
@@ -90,7 +93,7 @@ def attribute(getter: Callable[[Any], object]) -> Any:
     def read(self: "Estimator") -> object:
         check_is_fitted(self)
         with self._precision_scope():
-            return jax.tree.map(read_only, getter(self))
+            return jax.tree.map(read_only, named(getter(self), self._feature_names()))
 
     return property(read)
 
@@ -118,12 +121,29 @@ class Estimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return "model_" in vars(self)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        self._name_records(self._feature_names())  # those of an earlier release were stored bare
+
+    def _feature_names(self) -> Names | None:
+        """``feature_names_in_``, as records hold them."""
+        names = vars(self).get("feature_names_in_")
+        return None if names is None else as_names(names)
+
+    def _name_records(self, names: Names | None) -> None:
+        """Give ``model_``, and every other record that the wrapper holds, these column names."""
+        records = {name: v for name, v in vars(self).items() if isinstance(v, Record)}
+        vars(self).update({name: named(record, names) for name, record in records.items()})
+
     def _validate_rows(self, X: RowsLike, *, reset: bool) -> NumpyOrJax:
         """Check shape and names, with no copy. The pass itself finds values that are not finite."""
         unnamed = not reset and "feature_names_in_" not in vars(self)
         if type(X) is np.ndarray and unnamed and self._is_ready_to_score(X):
             return X  # the full check would outlast scoring one row
-        X = in_standard_types(X)
+        if column_names(X) is not None:
+            validate_data(self, native_frame(X), reset=reset, skip_check_array=True)
+            return check_array(in_standard_types(X), ensure_all_finite=False, estimator=self)
+        X = X if getattr(X, "ndim", None) == 1 else in_standard_types(X)  # refused below, by type
         if isinstance(X, jax.Array):
             return validate_data(self, checks.rows(X), reset=reset, skip_check_array=True)
         array = validate_data(self, X, reset=reset, ensure_all_finite=False)

@@ -10,7 +10,7 @@ from sklearn.utils import Tags, assert_all_finite, check_consistent_length, colu
 from sklearn.utils.multiclass import check_classification_targets
 
 from mvjax._core import checks
-from mvjax._core.arrays import in_standard_types
+from mvjax._core.arrays import labels_in_standard_types
 from mvjax._core.checks import PerClass, Policy
 from mvjax._core.compiled import as_jit_argument
 from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
@@ -150,7 +150,7 @@ def read_labels(y: LabelsLike) -> tuple[np.ndarray, np.ndarray]:
     """``y`` as checked labels, and the distinct ones; on the host, since JAX has no strings."""
     if y is None:
         raise ValueError("A classifier requires y to be passed, but the target y is None.")
-    y = in_standard_types(y)
+    y = labels_in_standard_types(y)
     labels = column_or_1d(jax.device_get(y) if isinstance(y, jax.Array) else y, warn=True)
     try:
         assert_all_finite(labels, input_name="y")
