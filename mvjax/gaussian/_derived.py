@@ -11,13 +11,14 @@ from jaxtyping import Real
 from mvjax._core import checks, status
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats
+from mvjax._core.feature_names import all_but, dropped, picked
 from mvjax._core.status import Status
 from mvjax._linalg.arithmetic import matmul
 from mvjax.gaussian._model import of_definite
 from mvjax.gaussian._record import Gaussian
 
 
-@compiled()
+@compiled(names=dropped)
 def project(g: Gaussian, W: Real[ArrayLike, "d *r"]) -> Gaussian:
     """The distribution of Wᵀx.
 
@@ -41,7 +42,7 @@ def project(g: Gaussian, W: Real[ArrayLike, "d *r"]) -> Gaussian:
     return of_definite(matmul(mean, W), matmul(covariance.times(W.T), W), g.fault)
 
 
-@compiled("features")
+@compiled("features", names=picked("features"))
 def marginal(g: Gaussian, features: Sequence[int]) -> Gaussian:
     """The distribution of some features alone.
 
@@ -62,7 +63,7 @@ def marginal(g: Gaussian, features: Sequence[int]) -> Gaussian:
     return of_definite(g.mean[chosen], g.structure.first().times(picks)[:, chosen], g.fault)
 
 
-@compiled("features")
+@compiled("features", names=all_but("features"))
 def condition(g: Gaussian, features: Sequence[int], values: Real[ArrayLike, " r"]) -> Gaussian:
     """The distribution of the other features, once some are known.
 
