@@ -11,6 +11,7 @@ from jaxtyping import Array, Int
 
 from mvjax._core import checks, status
 from mvjax._core.compiled import compiled, staged
+from mvjax._core.feature_names import picked
 from mvjax._core.positions import check_positions, from_start
 from mvjax._linalg.arithmetic import Compensated
 from mvjax.moments._record import (
@@ -82,7 +83,7 @@ def _of_class(moments: Moments, k: ArrayLike) -> Moments:
     return one.replace(fault=status.first(moments.fault, outside))
 
 
-@staged()
+@staged(names=picked("columns"))
 def select(moments: Moments, columns: Sequence[int] | Int[ArrayLike, " r"]) -> Moments:
     """The moments of some columns alone.
 
