@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from mvjax import mixture
 from mvjax._core import checks
+from mvjax._core.feature_names import keeps_names
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Record
 from mvjax._estimation.regularisation import Regularisation
@@ -156,6 +157,7 @@ class GaussianMixture(DensityMixin, Estimator):
         order = np.argsort(labels[:n_samples], stable=True)
         return X[order], labels[order]
 
+    @keeps_names
     @atomic
     def _fit_from(self, earlier: Mixture | None, X: RowsLike, weights: NumbersLike | None) -> Self:
         rows = self._training_batch(X, weights)

@@ -15,6 +15,7 @@ from mvjax._core import checks, status
 from mvjax._core.checks import Rows, Weights
 from mvjax._core.compiled import as_jit_argument, borrows_arrays
 from mvjax._core.dtypes import epsilon
+from mvjax._core.feature_names import keeps_names
 from mvjax._core.options import current
 from mvjax._core.sharded_batches import call_batching_on_shards
 from mvjax._core.transforms import varying_like, worst_case
@@ -53,6 +54,7 @@ class Run(NamedTuple):
     history: list[Array]
 
 
+@keeps_names
 @borrows_arrays
 def fit(
     key: PRNGKeyArray,
@@ -112,6 +114,7 @@ def fit(
     return call_batching_on_shards(from_key, key, Job(rows, options, as_jit_argument(tol)))
 
 
+@keeps_names
 @borrows_arrays
 def step(
     model: Mixture,

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mvjax._core import checks, status
 from mvjax._core.checks import Rows, Weights
 from mvjax._core.compiled import borrows_arrays
+from mvjax._core.feature_names import keeps_names
 from mvjax._core.sharded_batches import call_batching_on_shards
 from mvjax._core.transforms import varying_like
 from mvjax._estimation.regularisation import Regularisation
@@ -30,6 +31,7 @@ from mvjax.moments._internal import summarise
 _KMEANS_STEPS = 10
 
 
+@keeps_names
 @borrows_arrays
 def init(
     key: PRNGKeyArray,

@@ -14,6 +14,7 @@ from mvjax._core import checks
 from mvjax._core.checks import Rows, Weights
 from mvjax._core.compiled import as_jit_argument, compiled, staged
 from mvjax._core.dtypes import working_dtype
+from mvjax._core.feature_names import with_targets, without_targets
 from mvjax._estimation import estimator, least_squares
 from mvjax._estimation.problem import Estimate, Task
 from mvjax._estimation.refinement import resolved_directions
@@ -66,7 +67,7 @@ def fit(
     return solve(task, None, rows, ridge, penalty_factor, vector=jnp.ndim(y) == 1).model
 
 
-@compiled("between_targets")
+@compiled("between_targets", names=with_targets)
 def joint_moments(
     X: Rows, y: Targets, *, weights: Weights = None, between_targets: bool = True
 ) -> Moments:
@@ -88,7 +89,7 @@ def joint_moments(
     return summarise(rows, n_targets=0 if between_targets or t == 1 else t)
 
 
-@staged("n_targets", "intercept")
+@staged("n_targets", "intercept", names=without_targets)
 def from_moments(
     moments: Moments,
     *,
