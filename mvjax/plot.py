@@ -72,7 +72,7 @@ def ellipses(
     ax = ax or plt.gca()
     for k in present:
         lines = [ax.plot(*_outline(means[k], covariances[k], p).T, c=colour(k))[0] for p in levels]
-        lines[0].set_label(str(names[k]))
+        lines[0].set_label(_as_given(names[k]))
         x, y = means[k]
         ax.scatter(x, y, color=colour(k), marker="P", edgecolors="black", s=60, zorder=3)
     _name_axes(ax, record)
@@ -195,9 +195,9 @@ def fisher_projection(
     ax = ax or plt.gca()
     bins = np.histogram_bin_edges(points[:, 0], 40).tolist()
     for k in np.unique(codes):
-        own, name = points[codes == k], str(k if classes is None else classes[k])
+        own, name = points[codes == k], k if classes is None else classes[k]
         if r == 1:
-            ax.hist(own[:, 0], bins, color=colour(k), alpha=0.6, label=name)
+            ax.hist(own[:, 0], bins, color=colour(k), alpha=0.6, label=_as_given(name))
         else:
             _scatter(ax, own, k, name)
     values = np.asarray(model.eigenvalues)
@@ -318,9 +318,17 @@ def _label_indices(y: LabelsLike | None, n: int, known: _Names | None) -> np.nda
 
 def _scatter(ax: Axes, points: np.ndarray, k: int, name: object) -> None:
     x, y = points.T
-    ax.scatter(x, y, s=14, color=colour(k), edgecolors="white", lw=0.3, label=str(name))
+    ax.scatter(x, y, s=14, color=colour(k), edgecolors="white", lw=0.3, label=_as_given(name))
+
+
+def _as_given(name: object) -> str:
+    """A label that shows ``name``. Matplotlib reads $…$ as mathematics, and hides a leading _."""
+    text = str(name)
+    if plt.rcParams["text.parse_math"]:
+        text = text.replace("$", r"\$")
+    return "\N{ZERO WIDTH SPACE}" * text.startswith("_") + text
 
 
 def _name_axes(ax: Axes, model: Record) -> None:
     for axis, name in zip((ax.xaxis, ax.yaxis), model.feature_names or (), strict=False):
-        axis.set_label_text(str(name))
+        axis.set_label_text(_as_given(name))

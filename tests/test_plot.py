@@ -267,6 +267,25 @@ def test_a_wrapper_is_projected_with_its_own_labels_and_columns():
         plot.fisher_projection(wrapper, frame[list("bacd")], SPECIES[Y])
 
 
+@pytest.mark.filterwarnings("error")
+def test_names_are_drawn_as_given():
+    names, frame = ["$0_$10", "_other", "$5 to $9"], pd.DataFrame(X, columns=["$a_$", "b"])
+    model, projection = mv.discriminant.fit(frame, Y, 3), mv.fisher.fit(X, Y, 3)
+    for ax in [
+        plot.ellipses(model, classes=names, ax=new_axis()),
+        plot.decision_regions(model, frame, Y, classes=names, ax=new_axis()),
+        plot.fisher_projection(projection, X, Y, classes=names, ax=new_axis()),
+        plot.fisher_projection(projection, X, Y, classes=names, n_components=1, ax=new_axis()),
+    ]:
+        texts = ax.legend().get_texts()
+        ax.figure.canvas.draw()
+        for text, name in zip(texts, names, strict=True):
+            plain = ax.text(0, 0, name, parse_math=False, font=text.get_fontproperties())
+            assert text.get_window_extent().width == pytest.approx(
+                plain.get_window_extent().width, abs=1
+            )
+
+
 def test_imports_stay_apart():
     script = """
 import sys
