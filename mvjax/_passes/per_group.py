@@ -16,6 +16,7 @@ from mvjax._core.checks import Rows
 from mvjax._core.compiled import compiled
 from mvjax._core.feature_names import agreed, columns_in, columns_of
 from mvjax._core.records import Record, Struct
+from mvjax._rows.blocks import map_blocks
 from mvjax._rows.config import CPU
 from mvjax._rows.groups import tile_by_label
 from mvjax._rows.shards import on_shards
@@ -50,7 +51,7 @@ def per_group(
     >>> mv.per_group(mv.gaussian.logpdf, normals, X, y).shape
     (150,)
     """
-    parts = jax.tree.leaves(models, is_leaf=lambda part: isinstance(part, Record))
+    parts = jax.tree.leaves(models, is_leaf=_is_record)
     lengths = {p.fault.shape[:-1] if isinstance(p, Record) else np.shape(p)[:1] for p in parts}
     if [len(length) for length in lengths] != [1]:
         raise ValueError(
@@ -71,7 +72,7 @@ def _per_group(score: Callable[..., Result], stack: _Stack, X: Rows, groups: Arr
     if X.ndim != 2:
         raise ValueError(f"X must be rows × features; got shape {X.shape}.")
     groups = checks.per_row("groups", groups, X)
-    if not len(X):
+    if X.shape[0] == 0:
         return score(jax.tree.map(lambda a: a[0], stack.models), X)
     return on_shards(functools.partial(_on_one_device, score), stack.models, (X, groups))
 
@@ -80,8 +81,39 @@ def _on_one_device(
     score: Callable[[Model, Array], Result], models: Model, rows: tuple[Array, Array]
 ) -> Result:
     (X, groups), k = rows, len(jax.tree.leaves(models)[0])
-    labels = jnp.clip(groups.astype(jnp.int32), 0, k - 1)
-    deal = functools.partial(tile_by_label, k=k, d=X.shape[1])
+    labels, sound = jnp.clip(groups.astype(jnp.int32), 0, k - 1), jnp.ones(k, bool)
+    for record in filter(_is_record, jax.tree.leaves(models, is_leaf=_is_record)):
+        sound &= record.status == 0
+    known = labels.astype(groups.dtype) == groups
+    # A row of no group borrows a sound model, since a faulty one would put NaN in the gradient.
+    labels = jnp.where(known, labels, lax.argmax(sound, 0, jnp.int32))
+
+    def masked(result: Array) -> Array:
+        is_known, is_sound = (
+            lax.expand_dims(holds, range(1, result.ndim)) for holds in (known, sound[labels])
+        )
+        if (unknown := {"i": -1, "u": 0, "b": False}.get(result.dtype.kind)) is not None:
+            return jnp.where(is_known & is_sound, result, unknown)
+        factors = jnp.where(is_sound, 1, jnp.nan).astype(result.dtype)  # for derivatives too
+        return jnp.where(is_known, result * factors, jnp.nan)
+
+    visit = _row_by_row if jax.export.is_symbolic_dim(X.shape[0]) else _in_tiles
+    return jax.tree.map(masked, visit(functools.partial(_of_own_rows, score), models, X, labels))
+
+
+def _of_own_rows(score: Callable[[Model, Array], Result], model: Model, X: Array) -> Result:
+    result = score(model, X)
+    for shape in map(jnp.shape, jax.tree.leaves(result)):
+        if shape[:1] != X.shape[:1]:
+            raise ValueError(f"score must give an entry for each row; got shape {shape}.")
+    return result
+
+
+def _in_tiles(
+    score: Callable[[Model, Array], Result], models: Model, X: Array, labels: Array
+) -> Result:
+    """Deal the rows into tiles that each hold one group, and score a block of tiles at a time."""
+    deal = functools.partial(tile_by_label, k=len(jax.tree.leaves(models)[0]), d=X.shape[1])
     tiles = lax.platform_dependent(
         labels,
         cpu=functools.partial(deal, config=CPU),
@@ -96,14 +128,22 @@ def _on_one_device(
     own_models = jax.tree.map(lambda a: a[tiles.labels[numbers]], models)
     own_rows = X[tiles.padded_with_leaders()[numbers]]
     results = lax.map(lambda block: jax.vmap(score)(*block), (own_models, own_rows))
+    return jax.tree.map(lambda result: lax.collapse(result, 0, 3)[tiles.places], results)
 
-    def in_order(result: Array) -> Array:
-        if result.shape[:3] != own_rows.shape[:3]:
-            raise ValueError(
-                f"score must give an entry for each row; got shape {result.shape[2:]}."
-            )
-        known = lax.expand_dims(labels.astype(groups.dtype) == groups, range(1, result.ndim - 2))
-        unknown = {"i": -1, "u": 0, "b": False}.get(result.dtype.kind, jnp.nan)
-        return jnp.where(known, lax.collapse(result, 0, 3)[tiles.places], unknown)
 
-    return jax.tree.map(in_order, results)
+def _row_by_row(
+    score: Callable[[Model, Array], Result], models: Model, X: Array, labels: Array
+) -> Result:
+    """Give each row a copy of its model, a block at a time: tiles need the number of rows."""
+
+    def of_block(models: Model, rows: tuple[Array, Array]) -> Result:
+        X, labels = rows
+        results = jax.vmap(score)(jax.tree.map(lambda a: a[labels], models), X[:, None])
+        return jax.tree.map(lambda result: result[:, 0], results)
+
+    entries = sum(a.size // len(a) for a in jax.tree.leaves(models))
+    return map_blocks(of_block, models, (X, labels), max(_BLOCK_ENTRIES // entries, 1))
+
+
+def _is_record(part: object) -> bool:
+    return isinstance(part, Record)

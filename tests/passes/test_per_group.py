@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from support import IRIS, SPECIES, check_derivatives, close
 
@@ -79,3 +80,23 @@ def test_a_tuple_of_stacks_gives_each_group_its_own_settings():
     stack = normals(), SHARES.sum(1)
     every = jax.vmap(tail, (0, None))(stack, IRIS)
     close(mv.per_group(tail, stack, IRIS, GROUPS), np.asarray(every)[GROUPS, np.arange(150)])
+
+
+def test_a_users_function_gets_nothing_from_a_faulty_member():
+    def offsets(own, X):
+        return X - own[0].mean[None], (X[:, 0] > own[0].mean[0]).astype(int)
+
+    groups = np.r_[2, GROUPS[1:]]
+    steps, signs = mv.per_group(offsets, (normals(), np.ones(4)), IRIS, groups)
+    assert (np.isnan(steps[0]).all(), signs[0]) == (True, -1)
+    close(steps[1:], (IRIS - pd.DataFrame(IRIS).groupby(GROUPS).transform("mean"))[1:])
+
+
+@pytest.mark.parametrize("score", [mv.gaussian.logpdf, mv.gaussian.whiten])
+def test_it_is_exported_for_any_number_of_rows(score):
+    models, (n,) = normals(), jax.export.symbolic_shape("n")
+    shapes = jax.ShapeDtypeStruct((n, 4), float), jax.ShapeDtypeStruct((n,), int)
+    program = jax.export.export(jax.jit(functools.partial(mv.per_group, score, models)))(*shapes)
+    groups, every = np.r_[2, GROUPS[1:]], np.asarray(jax.vmap(score, (0, None))(models, IRIS))
+    for rows in np.arange(3), np.arange(150):
+        close(program.call(IRIS[rows], groups[rows]), every[groups[rows], rows])
