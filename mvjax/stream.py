@@ -17,11 +17,12 @@ import numpy as np
 from jaxtyping import PyTree
 
 from mvjax._core.arrays import as_numbers, column_names, is_array, reads_by_slice
-from mvjax._core.compiled import is_compiled
+from mvjax._core.compiled import is_compiled, refusing
 from mvjax._core.feature_names import agreed, columns_in, columns_of, named
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Names, Record
 from mvjax._rows.staging import Arrays, Stager, merge_summaries
+from mvjax.moments import rolling, running
 from mvjax.regression import joint_moments
 
 __all__ = ["apply", "reduce"]
@@ -31,6 +32,14 @@ _Item = TypeVar("_Item")
 
 _OneBatch = RowsLike | tuple[NumbersLike | None, ...]
 _Source = _OneBatch | Iterable[_OneBatch]
+
+_ACROSS_CHUNKS: dict[object, str] = {
+    function: (
+        f"moments.{function.__name__} cannot be streamed: its windows would not reach from one "
+        "chunk into the next. Call it on the rows themselves, in pieces that overlap if need be."
+    )
+    for function in (rolling, running)
+}
 
 
 def reduce(
@@ -120,7 +129,8 @@ def apply(
             raise ValueError(f"out has {len(array)} rows, but the source has {n_rows}.")
 
     def of_chunk(X: NumpyOrJax, _: None) -> PyTree:
-        return _one_line_a_row(score(model, X, **options), len(X))
+        with refusing(_ACROSS_CHUNKS):
+            return _one_line_a_row(score(model, X, **options), len(X))
 
     def launch() -> Iterator[tuple[int, PyTree]]:
         for X, *_ in batches:
@@ -237,7 +247,8 @@ def _summaries(
         *arrays, weights = map(_move_axis, chunk, itertools.repeat(0), axes)
         if len(lead) > 1 and batch[-1] is None and weights is not None:
             weights = np.broadcast_to(weights, (*lead[:-1], len(weights)))
-        return summarise(*arrays, weights=weights, **options)
+        with refusing(_ACROSS_CHUNKS):
+            return summarise(*arrays, weights=weights, **options)
 
     by_row = list(map(_move_axis, batch, axes, itertools.repeat(0)))
     return stager.map(of_chunk, by_row, mask=True, traceable=is_compiled(summarise))

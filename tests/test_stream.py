@@ -1,5 +1,6 @@
 import tracemalloc
 
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -127,3 +128,19 @@ def test_a_stream_with_axes_of_problems():
     source = [(X[:, half], w[:, half]) for half in HALVES]
     found = stream.reduce(mv.moments.compute, source, weighted=True).covariance()
     close(found, [np.cov(x.T, fweights=v, ddof=0) for x, v in zip(X, w, strict=True)])
+
+
+def test_windows_are_refused_however_they_are_wrapped():
+    def latest(X, weights):
+        return jax.tree.map(lambda a: a[-1], mv.moments.running(X, decay=0.9, weights=weights))
+
+    for call in [
+        lambda: stream.reduce(mv.moments.rolling, IRIS, window=10),
+        lambda: stream.reduce(mv.moments.running, [IRIS, IRIS]),
+        lambda: stream.reduce(latest, [IRIS, IRIS]),
+        lambda: stream.apply(lambda _, X: mv.moments.running(X).mean, None, [IRIS, IRIS]),
+    ]:
+        with pytest.raises(ValueError, match="cannot be streamed"):
+            call()
+    windows = (mv.moments.rolling(X, 10).mean for X in (IRIS, IRIS))  # a source may use them
+    assert stream.reduce(mv.moments.compute, windows).count == 282

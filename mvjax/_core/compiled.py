@@ -1,8 +1,10 @@
 """`jit` for public functions, which also take lists, data frames and strings."""
 
+import contextlib
+import contextvars
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -22,6 +24,7 @@ R = TypeVar("R")
 _READY = (Struct, jax.Array)
 _COMPILED: list[object] = []
 _COPIED_BYTES = 2**16  # to copy so little is quicker than to wait for the result
+_refusals = contextvars.ContextVar[Mapping[object, str] | None]("refusals", default=None)
 
 
 class Scratch(np.ndarray):
@@ -130,6 +133,8 @@ def staged(*static: str, names: Rule | None = None) -> Callable[[Callable[P, R]]
 
         @functools.wraps(inspect.unwrap(function))
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            if (refusals := _refusals.get()) and public in refusals:
+                raise ValueError(refusals[public])
             positional = [*map(prepare, order, args), *args[len(order) :]]
             named = {name: prepare(name, value) for name, value in kwargs.items()}
             return guarded(*positional, **named)  # type: ignore[arg-type]
@@ -139,6 +144,16 @@ def staged(*static: str, names: Rule | None = None) -> Callable[[Callable[P, R]]
         return public
 
     return decorate
+
+
+@contextlib.contextmanager
+def refusing(reasons: Mapping[object, str]) -> Iterator[None]:
+    """Have these functions of mvjax's raise, for these reasons, inside a ``with`` block."""
+    token = _refusals.set(reasons)
+    try:
+        yield
+    finally:
+        _refusals.reset(token)
 
 
 def is_compiled(function: object) -> bool:
