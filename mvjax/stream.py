@@ -8,8 +8,9 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -21,6 +22,7 @@ from mvjax._core.compiled import is_compiled, refusing
 from mvjax._core.feature_names import agreed, columns_in, columns_of, named
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Names, Record
+from mvjax._passes.per_group import per_group
 from mvjax._rows.staging import Arrays, Stager, merge_summaries
 from mvjax.moments import rolling, running
 from mvjax.regression import joint_moments
@@ -33,6 +35,7 @@ _Item = TypeVar("_Item")
 _OneBatch = RowsLike | tuple[NumbersLike | None, ...]
 _Source = _OneBatch | Iterable[_OneBatch]
 
+_BY_ROW = "groups", "weights"  # the options of a score that have a value for each row
 _ACROSS_CHUNKS: dict[object, str] = {
     function: (
         f"moments.{function.__name__} cannot be streamed: its windows would not reach from one "
@@ -110,11 +113,13 @@ def apply(
         score: A function with a result for each row, such as ``discriminant.predict``. It may
             return several arrays in any pytree, as ``discriminant.nearest`` does.
         model: The fitted model that ``score`` takes.
-        source: As in :func:`reduce`. Only the first array of each batch is read.
+        source: As in :func:`reduce`. The first array of each batch holds the rows. The next are
+            passed on only if ``score`` needs them, as ``functools.partial(mv.per_group, logpdf)``
+            needs the groups.
         out: An array or a writable memory map, with a line for each row; or one for each array of
             the result, in the same order.
         progress: Show a progress bar, which needs the ``progress`` extra.
-        **options: Passed to ``score``.
+        **options: Passed to ``score``. ``groups`` and ``weights`` are cut up as the rows are.
 
     Returns:
         ``out`` or, without one, the result as new NumPy arrays with a line for each row.
@@ -128,13 +133,31 @@ def apply(
         if n_rows is not None and len(array) != n_rows:
             raise ValueError(f"out has {len(array)} rows, but the source has {n_rows}.")
 
-    def of_chunk(X: NumpyOrJax, _: None) -> PyTree:
+    if score is per_group:
+        raise TypeError("Give per_group its own score first: functools.partial(per_group, score).")
+    by_row = {n: as_numbers(options.pop(n)) for n in _BY_ROW if options.get(n) is not None}
+    in_batch = _unfilled(score, (*options, *by_row))
+
+    def of_chunk(X: NumpyOrJax, *others: NumpyOrJax | None) -> PyTree:
+        own = dict(zip(by_row, others[len(in_batch) :], strict=False))
         with refusing(_ACROSS_CHUNKS):
-            return _one_line_a_row(score(model, X, **options), len(X))
+            result = score(model, X, *others[: len(in_batch)], **own, **options)
+        return _one_line_a_row(result, len(X))
 
     def launch() -> Iterator[tuple[int, PyTree]]:
-        for X, *_ in batches:
-            yield from stager.map(of_chunk, (X, None), mask=False, traceable=is_compiled(score))
+        start = 0
+        for X, *others in batches:
+            if len(others) < len(in_batch):
+                raise TypeError(
+                    f"score also needs {', '.join(in_batch)}. Pass that by keyword or, if it has "
+                    "a value for each row, after the rows in each batch."
+                )
+            own = [_lines(name, values, start, len(X)) for name, values in by_row.items()]
+            arrays, start = (X, *others[: len(in_batch)], *own, None), start + len(X)
+            yield from stager.map(of_chunk, arrays, mask=False, traceable=is_compiled(score))
+        for name, values in by_row.items():
+            if len(values) > start:
+                raise ValueError(f"{name} has {len(values)} values, but the source {start} rows.")
 
     with _progress_bar(n_rows, progress) as advance:
         for rows, result in _prefetch_one(launch()):
@@ -153,6 +176,25 @@ def apply(
         if done < len(array):
             raise ValueError(f"out has {len(array)} rows, but the source had only {done}.")
     return jax.tree.map(lambda *each: np.concatenate(each), *parts) if out is None else out
+
+
+def _unfilled(score: Callable[..., PyTree], given: Collection[str]) -> list[str]:
+    """The positional arguments that ``score`` needs after the rows, but for those ``given``."""
+    if is_compiled(score):  # none of these takes a second array by position
+        return []
+    later = list(inspect.signature(score).parameters.values())[2:]
+    return [
+        p.name
+        for p in later
+        if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty and p.name not in given
+    ]
+
+
+def _lines(name: str, values: NumpyOrJax, start: int, n: int) -> NumpyOrJax:
+    """The part of an option that goes with the ``n`` rows from ``start``."""
+    if not np.ndim(values) or len(values) < start + n:
+        raise ValueError(f"{name} must hold one value a row; got shape {np.shape(values)}.")
+    return values[start : start + n]
 
 
 def _one_line_a_row(result: PyTree, n: int) -> PyTree:

@@ -1,3 +1,4 @@
+import functools
 import tracemalloc
 
 import jax
@@ -144,3 +145,23 @@ def test_windows_are_refused_however_they_are_wrapped():
             call()
     windows = (mv.moments.rolling(X, 10).mean for X in (IRIS, IRIS))  # a source may use them
     assert stream.reduce(mv.moments.compute, windows).count == 282
+
+
+def test_groups_and_weights_are_cut_up_with_the_rows():
+    normals = jax.vmap(mv.gaussian.from_moments)(mv.moments.by_group(IRIS, SPECIES, 3))
+    score = functools.partial(mv.per_group, mv.gaussian.logpdf)
+    expected = np.asarray(jax.vmap(mv.gaussian.logpdf, (0, None))(normals, IRIS))
+    parts, labels = np.split(IRIS, [70]), np.split(SPECIES, [70])
+    for source, options in [
+        ((IRIS, SPECIES), {}),
+        (zip(parts, labels, strict=True), {}),
+        (parts, {"groups": SPECIES}),
+    ]:
+        close(stream.apply(score, normals, source, **options), expected[SPECIES, np.arange(150)])
+    with pytest.raises(TypeError, match="also needs groups"):
+        stream.apply(score, normals, IRIS)
+    for groups in SPECIES[1:], np.r_[SPECIES, 0]:
+        with pytest.raises(ValueError, match="groups"):
+            stream.apply(score, normals, parts, groups=groups)
+    model = mv.regression.fit(IRIS, SPECIES, weights=WEIGHTS)
+    close(stream.apply(mv.regression.leverage, model, parts, weights=WEIGHTS).sum(), 5.0)
