@@ -1,10 +1,13 @@
 """Choices that change how a result is computed, and not what it means."""
 
+import numbers
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Literal, NamedTuple, TypedDict, Unpack, get_args
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import PyTree
 
 Products = Literal["float32", "bf16x6", "tf32"]
 Kernels = Literal["auto", "xla", "native", "mosaic", "split"]
@@ -34,15 +37,8 @@ class Plan(NamedTuple):
         return f"{self.pass_name}: the {self.form} form, since {self.reason}"
 
 
-class PlanLog:
-    """Collects the plans made while tracing. Each log is a new cache key, so tracing repeats."""
-
-    def __init__(self) -> None:
-        self.plans: list[Plan] = []
-
-
 class Options(NamedTuple):
-    """The settings of :func:`options`, the choices of :func:`pinned`, and the log in use."""
+    """The settings of :func:`options`, :func:`pinned` and :func:`marking_plans`."""
 
     products: Products = "float32"
     kernels: Kernels = "auto"
@@ -50,7 +46,7 @@ class Options(NamedTuple):
     refine: bool = True
     max_entries: int = 2**29
     pinned: tuple[Choice, ...] = ()
-    log: PlanLog | None = None
+    marks_plans: bool = False
 
 
 class _Changes(TypedDict, total=False):
@@ -113,6 +109,8 @@ def options(**changes: Unpack[_Changes]) -> Iterator[None]:
     ]:
         if (value := getattr(chosen, name)) not in allowed:
             raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}; got {value!r}.")
+    if not isinstance(chosen.max_entries, numbers.Real) or not chosen.max_entries >= 1:
+        raise ValueError(f"max_entries must be a number of at least 1; got {chosen.max_entries!r}.")
     with _current(chosen):
         yield
 
@@ -133,12 +131,27 @@ def restored(earlier: Options) -> AbstractContextManager[None]:
     return _current(earlier)
 
 
-@contextmanager
-def logged() -> Iterator[list[Plan]]:
-    """Collect the plan of every pass that is traced inside a ``with`` block."""
-    log = PlanLog()
-    with _current(current()._replace(log=log)):
-        yield log.plans
+def marking_plans() -> AbstractContextManager[None]:
+    """Have each pass that is traced inside a ``with`` block leave its plan in the program.
+
+    There :func:`plans_in` finds it, even if the trace came from JAX's cache.
+    """
+    return _current(current()._replace(marks_plans=True))
+
+
+def marked(rows: PyTree, plan: Plan) -> PyTree:
+    """``rows``, through an operation that does nothing but hold ``plan``."""
+    return checkpoint_name(rows, plan)  # type: ignore[arg-type]
+
+
+def plans_in(program: object) -> Iterator[Plan]:
+    """The plans marked in a jaxpr, and in those that it calls."""
+    for equation in getattr(program, "eqns", ()):
+        for value in equation.params.values():
+            if isinstance(value, Plan):
+                yield value
+            for inner in value if type(value) in (tuple, list) else (value,):
+                yield from plans_in(inner)
 
 
 def explain(function: Callable[..., object], *args: object, **kwargs: object) -> list[Plan]:
@@ -157,9 +170,9 @@ def explain(function: Callable[..., object], *args: object, **kwargs: object) ->
     ...     print(*mv.explain(mv.discriminant.predict, mv.discriminant.fit(X, y, 3), X))
     distances: the xla form, since it was asked for
     """
-    with logged() as plans:
-        jax.eval_shape(lambda: function(*args, **kwargs))
-    return list(dict.fromkeys(plans))
+    with marking_plans():
+        program = jax.make_jaxpr(lambda: function(*args, **kwargs))()
+    return list(dict.fromkeys(plans_in(program)))
 
 
 def target_chip() -> str:
