@@ -14,7 +14,7 @@ import numpy as np
 import mvjax as mv
 from benchmarks import harness, jobs, plain
 from benchmarks.jobs import JOBS, Case
-from mvjax._core.options import Choice, logged, pinned
+from mvjax._core.options import Choice, marking_plans, pinned, plans_in
 from mvjax._passes.dispatch import target_chip
 from mvjax.tune.jobs import PASSES
 from mvjax.tune.timing import time_calls
@@ -150,10 +150,10 @@ def by_mvjax(job: str, case: Case, choice: Choice | None = None, **options: Any)
     X, y, p = data(case)
     model = JOBS[job].model(p)
     run = jax.jit(lambda model, X, y: JOBS[job].run(model, X, y, case.k))
-    with pinned(*[choice] if choice else []), mv.options(**options), logged() as plans:
+    with pinned(*[choice] if choice else []), mv.options(**options), marking_plans():
         start = time.perf_counter()
         traced = run.trace(model, X, y)
-        plan = next(plan for plan in plans if plan.pass_name == PASS_OF[job])
+        plan = next(plan for plan in plans_in(traced.jaxpr) if plan.pass_name == PASS_OF[job])
         if kernel and plan.form != kernel.name:
             return {"skipped": f"needs {kernel.needs}"}
         program = traced.lower().compile()

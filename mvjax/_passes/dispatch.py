@@ -97,9 +97,10 @@ class Pass(Generic[Operands, Rows, Result]):
 
     def _on_one_device(self, operands: Operands, rows: Rows) -> Result:
         on_cpu, on_gpu = self._plans(operands, rows)
-        if (log := options.current().log) is not None:
+        if options.current().marks_plans:
             plan = on_cpu if target_chip() == "cpu" else on_gpu
-            log.plans.append(plan._replace(problem=kind_of_problem(self.name, operands, rows)))
+            problem = kind_of_problem(self.name, operands, rows)
+            rows = options.marked(rows, plan._replace(problem=problem))
         if on_cpu[:3] == on_gpu[:3] or (on_cpu.form == "native" and target_chip() == "cpu"):
             return self._form(on_cpu.form, on_cpu.config)(operands, rows)
         # The platform is known only when the program is lowered.

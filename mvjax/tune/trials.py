@@ -84,9 +84,9 @@ def _compile(
     job: Job, shape: Shape, choice: Choice, arguments: tuple[Any, ...]
 ) -> tuple[Callable[..., Any] | None, str]:
     """The job's program, or None if another form took the chosen one's place; and its problem."""
-    with options.logged() as plans:
+    with options.marking_plans():
         traced = jax.jit(job.function(shape)).trace(*arguments)
-    ours = [plan for plan in plans if plan.pass_name == choice.pass_name]
+    ours = [plan for plan in options.plans_in(traced.jaxpr) if plan.pass_name == choice.pass_name]
     (problem,) = {str(plan.problem) for plan in ours}
     served = all(plan.form == choice.form for plan in ours)
     return traced.lower().compile() if served else None, problem
