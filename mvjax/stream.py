@@ -18,7 +18,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from mvjax._core.arrays import as_numbers, column_names, is_array, reads_by_slice
-from mvjax._core.compiled import is_compiled, refusing
+from mvjax._core.compiled import is_compiled, on_host, refusing
 from mvjax._core.feature_names import agreed, columns_in, columns_of, named
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Names, Record
@@ -161,7 +161,7 @@ def apply(
 
     with _progress_bar(n_rows, progress) as advance:
         for rows, result in _prefetch_one(launch()):
-            values = jax.tree.map(lambda a, rows=rows: np.asarray(a)[:rows], result)
+            values = jax.tree.map(lambda a, rows=rows: np.asarray(a)[:rows], on_host(result))
             if out is None and n_rows is not None:
                 out = jax.tree.map(lambda a: np.empty((n_rows, *a.shape[1:]), a.dtype), values)
             if out is None:

@@ -79,7 +79,9 @@ def borrows_arrays(function: Callable[P, R]) -> Callable[P, R]:
         result = function(*map(guarded, args), **{name: guarded(v) for name, v in kwargs.items()})  # type: ignore[arg-type]
         if not in_place:
             return result
-        return jax.block_until_ready(jax.tree.map(lambda a: _unshared(a, in_place), result))
+        # Waiting raises if a result could not be allocated. To read it first would abort.
+        ready = jax.block_until_ready(result)
+        return jax.block_until_ready(jax.tree.map(lambda a: _unshared(a, in_place), ready))
 
     return call
 
@@ -156,6 +158,14 @@ def refusing(reasons: Mapping[object, str]) -> Iterator[None]:
         _refusals.reset(token)
 
 
+def on_host(result: R) -> R:
+    """``jax.device_get``, after a wait that raises if ``result`` could not be allocated.
+
+    To read such a result on a CPU would abort the process.
+    """
+    return jax.device_get(jax.block_until_ready(result))
+
+
 def is_compiled(function: object) -> bool:
     """Whether ``function`` is one of mvjax's own, which can be traced to no other effect."""
     return function in _COMPILED
@@ -169,7 +179,7 @@ def refine_if(needed: jax.Array, refine: Callable[..., R], result: R, *args: obj
     """
     needed = needed if is_concrete(needed) else worst_case(needed)
     if is_concrete(needed):
-        return refine(result, *args) if jax.device_get(needed) else result
+        return refine(result, *args) if on_host(needed) else result
     return _traced_branch(refine, needed, result, *args)
 
 

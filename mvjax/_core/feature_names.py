@@ -34,7 +34,8 @@ class Columns(NamedTuple):
     record_type: type | None = None
 
 
-def columns_of(value: object, owner: str) -> Columns | None:
+# Any: it takes whatever a user passes.
+def columns_of(value: Any, owner: str) -> Columns | None:
     """The columns of a record, a frame, a row of one or a list of those, if they have names."""
     if isinstance(value, Record):
         if (names := value.feature_names) is None:
@@ -42,8 +43,8 @@ def columns_of(value: object, owner: str) -> Columns | None:
         # Joint moments, and a normal made of them, may end with targets that have no names.
         width = value.mean.shape[-1] if hasattr(value, "mean") else len(names)
         return Columns(names + (None,) * (width - len(names)), owner, type(value))
-    if type(value) in (list, tuple) and value and columns_of(value[0], owner):  # type: ignore[index]
-        return agreed(columns_of(item, f"{owner}[{i}]") for i, item in enumerate(value))  # type: ignore[arg-type]
+    if type(value) in (list, tuple) and value and columns_of(value[0], owner):
+        return agreed(columns_of(item, f"{owner}[{i}]") for i, item in enumerate(value))
     found = column_names(value) or entry_names(value)
     return Columns(as_names(found), owner) if found else None
 
@@ -84,10 +85,11 @@ def _listed(names: Names) -> str:
     return f"[{', '.join(map(repr, names[:12]))}{', ...' * (len(names) > 12)}]"
 
 
-def named(result: R, names: Names | None) -> R:
+# Any: the result is of the type that was given.
+def named(result: Any, names: Names | None) -> Any:
     """``result`` with these names, if it is a record; or with its records so, if it is a tuple."""
     if type(result) is tuple:
-        return tuple(named(part, names) for part in result)  # type: ignore[return-value]
+        return tuple(named(part, names) for part in result)
     if not isinstance(result, Record):
         return result
     while names and names[-1] is None:

@@ -20,6 +20,7 @@ from mvjax import stream
 from mvjax._core import checks
 from mvjax._core.arrays import column_names, in_standard_types, native_frame
 from mvjax._core.checks import Policy
+from mvjax._core.compiled import on_host
 from mvjax._core.feature_names import named
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Names, Record, as_names
@@ -85,7 +86,7 @@ def attribute(getter: Callable[[Any], object]) -> Any:
     """A fitted attribute, worked out from the model when it is read, as read-only NumPy."""
 
     def read_only(value: NumbersLike) -> np.ndarray | np.generic:
-        array = np.array(value)
+        array = np.array(jax.block_until_ready(value))
         array.flags.writeable = False  # a write would change nothing but this copy
         return array[()]
 
@@ -133,7 +134,7 @@ class Estimator(BaseEstimator):
     def _name_records(self, names: Names | None) -> None:
         """Give ``model_``, and every other record that the wrapper holds, these column names."""
         records = {name: v for name, v in vars(self).items() if isinstance(v, Record)}
-        vars(self).update({name: named(record, names) for name, record in records.items()})
+        self.__dict__.update({name: named(record, names) for name, record in records.items()})
 
     def _validate_rows(self, X: RowsLike, *, reset: bool) -> NumpyOrJax:
         """Check shape and names, with no copy. The pass itself finds values that are not finite."""
@@ -227,7 +228,7 @@ class Estimator(BaseEstimator):
             elif staging.stays_on_device(X):
                 result = score(model, X, **options)
                 # The one value that leaves the device.
-                bad = jax.device_get(_any_failed(failed, result))
+                bad = on_host(_any_failed(failed, result))
             else:
                 with jax.transfer_guard("allow"):
                     values = _score_on_host(score, model, np.asarray(X), options)
@@ -270,13 +271,13 @@ def _score_on_host(
 ) -> np.ndarray:
     """``score`` host rows, padded to one of a few lengths."""
     if len(X) == staging.padded_length(len(X)) <= 16:
-        return np.array(score(model, X, **options))
+        return np.array(jax.block_until_ready(score(model, X, **options)))
     return stream.apply(score, model, X, **options)
 
 
 def status_of(record: Record) -> Status:
     """A record's status, on the host."""
-    return Status(jax.device_get(record.fault)[0])
+    return Status(int(on_host(record.fault)[0]))
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -1,12 +1,14 @@
 """A caller's buffers may be refilled, and its arrays are freed."""
 
 import gc
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import IRIS, SPECIES, close
+from support import IRIS, ROOT, SPECIES, close
 
 import mvjax as mv
 from mvjax import stream
@@ -75,3 +77,35 @@ def test_arrays_are_freed_without_the_cycle_collector(job):
         assert len(jax.live_arrays()) <= before
     finally:
         gc.enable()
+
+
+OUT_OF_MEMORY = """
+import pathlib, resource
+import jax, jax.numpy as jnp, numpy as np
+import mvjax as mv
+from mvjax.estimators import EmpiricalCovariance
+
+X = np.random.default_rng(0).standard_normal((1_000_000, 2), np.float32)
+model, wide = mv.discriminant.from_parameters(X[:4000], kind="nearest_mean"), X.reshape(100, -1)
+mv.discriminant.scores(model, X[:9]).block_until_ready()
+used = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**30,) * 2)
+for call in [
+    lambda: mv.discriminant.scores(model, X),
+    lambda: mv.stream.apply(mv.discriminant.scores, model, X),
+    lambda: mv.gaussian.fit(jnp.asarray(wide)),
+    lambda: mv.check(mv.moments.compute(jnp.asarray(wide))),
+    lambda: EmpiricalCovariance().fit(wide),
+]:
+    try:
+        call()
+    except jax.errors.JaxRuntimeError as error:
+        print("Out of memory" in str(error))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads its size from /proc")
+def test_a_result_that_does_not_fit_raises():
+    command = [sys.executable, "-c", OUT_OF_MEMORY]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.split() == ["True"] * 5, done.stderr
