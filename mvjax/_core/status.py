@@ -318,7 +318,7 @@ def check(
     record = model.model_ if hasattr(model, "model_") else model
     if isinstance(record.fault, jax.core.Tracer):
         raise TypeError("check cannot read a traced model: return the model, and check it outside.")
-    faults = jax.device_get(record.fault)
+    faults = jax.device_get(jax.block_until_ready(record.fault))  # raises if memory ran out
     if not faults[..., 0].any():
         return
     where = np.argwhere(faults[..., 0])[0]
