@@ -18,7 +18,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from mvjax._core.arrays import as_numbers, column_names, is_array, reads_by_slice
-from mvjax._core.compiled import is_compiled, on_host, refusing
+from mvjax._core.compiled import is_compiled, refusing
 from mvjax._core.feature_names import agreed, columns_in, columns_of, named
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Names, Record
@@ -161,7 +161,7 @@ def apply(
 
     with _progress_bar(n_rows, progress) as advance:
         for rows, result in _prefetch_one(launch()):
-            values = jax.tree.map(lambda a, rows=rows: np.asarray(a)[:rows], on_host(result))
+            values = jax.tree.map(functools.partial(_first_lines, rows), result)
             if out is None and n_rows is not None:
                 out = jax.tree.map(lambda a: np.empty((n_rows, *a.shape[1:]), a.dtype), values)
             if out is None:
@@ -195,6 +195,12 @@ def _lines(name: str, values: NumpyOrJax, start: int, n: int) -> NumpyOrJax:
     if not np.ndim(values) or len(values) < start + n:
         raise ValueError(f"{name} must hold one value a row; got shape {np.shape(values)}.")
     return values[start : start + n]
+
+
+def _first_lines(n: int, result: NumpyOrJax) -> np.ndarray:
+    if isinstance(result, jax.Array):
+        result.block_until_ready()  # raises if memory ran out, where to read it would abort
+    return np.asarray(result)[:n]
 
 
 def _one_line_a_row(result: PyTree, n: int) -> PyTree:

@@ -112,7 +112,9 @@ def column_names(value: Any) -> list[Hashable] | None:
         return None
     if _is_pandas(value):
         return value.columns.tolist() if value.ndim == 2 else None
-    return getattr(_in_narwhals(value), "columns", None)
+    from narwhals.dependencies import is_polars_dataframe
+
+    return getattr(value if is_polars_dataframe(value) else _in_narwhals(value), "columns", None)
 
 
 def entry_names(value: Any) -> list[Hashable] | None:
@@ -149,21 +151,24 @@ def _with_gaps_as_nan(value: Any) -> Any:
     """A frame or a series as NumPy's numbers; otherwise as :func:`from_tensor` gives it."""
     if not _may_be_frame(value):
         return from_tensor(value)
-    if _is_pandas(value) and _holds_numpy_numbers(value):
+    if _holds_plain_numbers(value):
         return value.to_numpy()
     if (frame := _in_narwhals(value)) is None:
         return from_tensor(value)
     if not hasattr(frame, "columns"):
         return _of_column(frame, f"The series {frame.name!r}" if frame.name else "The series")
-    is_numeric = all(kind.is_float() or kind.is_integer() for kind in frame.schema.values())
-    if is_numeric and (array := frame.to_numpy()).dtype != object:
-        return array
     columns = zip(frame.iter_columns(), column_names(value) or (), strict=True)
     return np.column_stack([_of_column(column, f"Column {name!r}") for column, name in columns])
 
 
-def _holds_numpy_numbers(value: Any) -> bool:
-    """Whether pandas has nothing to convert. To ask narwhals would outlast scoring a few rows."""
+def _holds_plain_numbers(value: Any) -> bool:
+    """Whether a frame's own conversion is right. To ask narwhals would outlast scoring few rows."""
+    from narwhals.dependencies import is_polars_dataframe
+
+    if is_polars_dataframe(value):
+        return all(kind.is_float() or kind.is_integer() for kind in value.dtypes)
+    if not _is_pandas(value):
+        return False
     kinds = set(value.dtypes.tolist()) if value.ndim == 2 else {value.dtype}
     return all(isinstance(kind, np.dtype) and kind.kind in "fiu" for kind in kinds)
 

@@ -25,6 +25,8 @@ Rule = Callable[[Names, Any, Mapping[str, Any]], Names | None]
 _BY_FEATURE = frozenset({"X", "mean", "means", "cov", "covariance", "covariances", "precision"})
 """The arguments whose last axis runs over the features."""
 
+_UNNAMED = np.ndarray, jax.Array
+
 
 class Columns(NamedTuple):
     """The names of some columns, and what an error should call their owner."""
@@ -103,20 +105,21 @@ def keeps_names(function: Callable[P, R], rule: Rule | None = None) -> Callable[
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        arguments = dict(zip(parameters, args, strict=False), **kwargs)
-        found = [
-            columns_of(value, name)
-            for name, value in arguments.items()
-            if (
-                value.feature_names
-                if isinstance(value, Record)
-                else name in _BY_FEATURE and type(value) is not np.ndarray
-            )
-        ]
-        if not any(found) or (columns := agreed(found)) is None:
+        columns = None
+        for name, value in (*zip(parameters, args, strict=False), *kwargs.items()):
+            if isinstance(value, Record):
+                if value.feature_names is None:
+                    continue
+            elif name not in _BY_FEATURE or isinstance(value, _UNNAMED):
+                continue
+            columns = agreed([columns, columns_of(value, name)])
+        if columns is None:
             return function(*args, **kwargs)
         result = function(*map(_unnamed, args), **{n: _unnamed(v) for n, v in kwargs.items()})  # type: ignore[arg-type]
-        return named(result, rule(columns.names, result, arguments) if rule else columns.names)
+        if rule is None:
+            return named(result, columns.names)
+        arguments = dict(zip(parameters, args, strict=False), **kwargs)
+        return named(result, rule(columns.names, result, arguments))
 
     return call
 

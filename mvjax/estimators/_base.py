@@ -271,7 +271,7 @@ def _score_on_host(
 ) -> np.ndarray:
     """``score`` host rows, padded to one of a few lengths."""
     if len(X) == staging.padded_length(len(X)) <= 16:
-        return np.array(jax.block_until_ready(score(model, X, **options)))
+        return np.array(score(model, X, **options))
     return stream.apply(score, model, X, **options)
 
 
