@@ -100,3 +100,52 @@ def test_it_is_exported_for_any_number_of_rows(score):
     groups, every = np.r_[2, GROUPS[1:]], np.asarray(jax.vmap(score, (0, None))(models, IRIS))
     for rows in np.arange(3), np.arange(150):
         close(program.call(IRIS[rows], groups[rows]), every[groups[rows], rows])
+
+
+def _normals_of(X, groups):
+    return jax.vmap(mv.gaussian.from_moments)(mv.moments.by_group(X, groups, 4))
+
+
+def _regressions_of(X, groups):
+    return jax.vmap(mv.regression.from_moments)(mv.moments.by_group(X, groups, 4))
+
+
+def _of_classes(fit, X, groups):
+    def one(weights):
+        return fit(mv.moments.by_class(X, SPECIES % 2, 2, weights=weights))
+
+    return jax.vmap(one)(1.0 * (np.arange(4)[:, None] == groups))
+
+
+@pytest.mark.parametrize(
+    ("fit", "score", "d"),
+    [
+        (_normals_of, mv.gaussian.mahalanobis_sq, 4),
+        (_regressions_of, mv.regression.predict, 3),
+        (functools.partial(_of_classes, mv.fisher.from_moments), mv.fisher.transform, 4),
+        (functools.partial(_of_classes, mv.discriminant.from_moments), mv.discriminant.scores, 4),
+    ],
+    ids=["normal", "regression", "fisher", "classifier"],
+)
+def test_a_faulty_member_spoils_the_gradient_only_if_it_is_used(fit, score, d):
+    fitted = np.arange(150) % 2 + 2
+    fitted[[0, 50]] = 0  # group 0 is singular, and group 1 is empty
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(shift, groups):
+        scores = mv.per_group(score, fit(IRIS + shift * IRIS[::-1], fitted), IRIS[:, :d], groups)
+        return jnp.where(groups >= 0, scores.reshape(150, -1)[:, 0], 0).sum()
+
+    groups = np.where(fitted, fitted, -1)
+    ahead, behind = (loss(0.1 + step, groups)[0] for step in (1e-6, -1e-6))
+    close(loss(0.1, groups)[1], (ahead - behind) / 2e-6, 1e-6)
+    if fit(IRIS, fitted).status[0]:  # a regression takes singular rows
+        assert np.isnan(loss(0.1, fitted)).all()
+
+
+def test_the_slopes_of_a_faulty_regression_have_no_derivative():
+    def slope(shift):
+        return mv.regression.fit(IRIS + shift * IRIS[::-1], SPECIES, ridge=-1e-3).coef[0]
+
+    assert np.isnan([jax.grad(slope)(0.1), jax.jacfwd(slope)(0.1)]).all()
