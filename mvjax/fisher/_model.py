@@ -12,6 +12,7 @@ from mvjax import moments as _moments
 from mvjax._core import checks, status
 from mvjax._core.checks import Labels, PerClass, Points, Rows, Weights
 from mvjax._core.compiled import compiled, staged
+from mvjax._core.faulty_fields import nan_field_if_faulty
 from mvjax._core.records import Record
 from mvjax._estimation.estimator import estimate
 from mvjax._estimation.layout import locate
@@ -166,7 +167,7 @@ def of_classifier(model: Discriminant, n_components: int | None, scale: ArrayLik
     (directions,) = jax.vjp(within.whiten, weighted[:r])[1](axes[:, :r].T)
     loadings = directions * safe_sqrt(within.variances)[None]
     directions *= jnp.where(loadings.max(1) >= -loadings.min(1), 1.0, -1.0)[:, None]
-    unless_faulty = functools.partial(status.nan_if_faulty, model.fault)
+    unless_faulty = functools.partial(nan_field_if_faulty, model.fault)
     return Fisher(
         directions=unless_faulty(directions.T),
         eigenvalues=unless_faulty(values[:r]),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mvjax._core import status
@@ -56,4 +57,6 @@ class Gaussian(Record):
 
 def with_nan_if_faulty(structure: Covariances, fault: Fault) -> Covariances:
     """``structure``, with a determinant of NaN after a fault. That is what makes scores NaN."""
-    return structure.replace(log_dets=status.nan_if_faulty(fault, structure.log_det))
+    # A sum, since a product would put NaN in the gradient of a stack that never uses this member.
+    zeros = jnp.zeros_like(structure.log_det)
+    return structure.replace(log_dets=structure.log_det + status.nan_if_faulty(fault, zeros))

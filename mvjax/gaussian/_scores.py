@@ -204,6 +204,7 @@ def _unwhiten(g: Gaussian, z: Array) -> Array:
 
 def _score(g: Gaussian, X: Points, output: Output, missing: Policy) -> Array:
     X = checks.points(X, g, g.mean.shape[-1])
-    offsets = 0 * g.structure.log_det  # NaN if the normal has a fault
+    # Zero or, if the normal has a fault, NaN in both value and derivative.
+    offsets = jax.lax.stop_gradient(0 * g.structure.log_det) * g.structure.log_det
     one_class = Classes(means=g.mean[None], covariances=g.structure, offsets=offsets, output=output)
     return score_classes(one_class, X, missing, g.null_space, normalised=output == "scores")[..., 0]
