@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int, Real
 from mvjax._core import checks, status
 from mvjax._core.checks import Points, Rows, Weights
 from mvjax._core.compiled import compiled
+from mvjax._core.faulty_fields import nan_field_if_faulty
 from mvjax._core.records import Record, static
 from mvjax._passes.affine import Affine, affine
 from mvjax._rows.batch import Batch
@@ -83,7 +84,7 @@ def finished(model: Regression, factors: Array | None, *, vector: bool) -> Regre
             fault=status.first(status.of_options(penalties=[factors]), model.fault)
         )
     names = "coef", "intercept", "level", "residual_ss", "total_ss"
-    fields = {name: status.nan_if_faulty(model.fault, getattr(model, name)) for name in names}
+    fields = {name: nan_field_if_faulty(model.fault, getattr(model, name)) for name in names}
     return model.replace(
         **{name: jnp.squeeze(a, -1) if vector else a for name, a in fields.items()}
     )
