@@ -1,5 +1,7 @@
+import functools
 import tracemalloc
 
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -108,9 +110,9 @@ def test_streamed_float32_correlations_at_a_large_offset():
 def test_a_stream_of_frames_keeps_its_columns(library):
     frame = library.DataFrame(dict(zip("abcd", IRIS.T, strict=True)))
     close(stream.reduce(mv.moments.compute, [frame, frame]).mean, IRIS.mean(0))
-    with pytest.raises(ValueError, match="Column 1 is 'c' in batch 1, but was 'b'"):
+    with pytest.raises(ValueError, match="Column 1 is 'c' in batch 1, but 'b' in batch 0"):
         stream.reduce(mv.moments.compute, [frame, frame[list("acbd")]])
-    with pytest.raises(ValueError, match="Column 3 is missing in batch 1, but was 'd'"):
+    with pytest.raises(ValueError, match="Column 3 is missing in batch 1, but 'd' in batch 0"):
         stream.apply(lambda _, X: X, None, [frame, frame[list("abc")]])
 
 
@@ -127,3 +129,39 @@ def test_a_stream_with_axes_of_problems():
     source = [(X[:, half], w[:, half]) for half in HALVES]
     found = stream.reduce(mv.moments.compute, source, weighted=True).covariance()
     close(found, [np.cov(x.T, fweights=v, ddof=0) for x, v in zip(X, w, strict=True)])
+
+
+def test_windows_are_refused_however_they_are_wrapped():
+    def latest(X, weights):
+        return jax.tree.map(lambda a: a[-1], mv.moments.running(X, decay=0.9, weights=weights))
+
+    for call in [
+        lambda: stream.reduce(mv.moments.rolling, IRIS, window=10),
+        lambda: stream.reduce(mv.moments.running, [IRIS, IRIS]),
+        lambda: stream.reduce(latest, [IRIS, IRIS]),
+        lambda: stream.apply(lambda _, X: mv.moments.running(X).mean, None, [IRIS, IRIS]),
+    ]:
+        with pytest.raises(ValueError, match="cannot be streamed"):
+            call()
+    windows = (mv.moments.rolling(X, 10).mean for X in (IRIS, IRIS))  # a source may use them
+    assert stream.reduce(mv.moments.compute, windows).count == 282
+
+
+def test_groups_and_weights_are_cut_up_with_the_rows():
+    normals = jax.vmap(mv.gaussian.from_moments)(mv.moments.by_group(IRIS, SPECIES, 3))
+    score = functools.partial(mv.per_group, mv.gaussian.logpdf)
+    expected = np.asarray(jax.vmap(mv.gaussian.logpdf, (0, None))(normals, IRIS))
+    parts, labels = np.split(IRIS, [70]), np.split(SPECIES, [70])
+    for source, options in [
+        ((IRIS, SPECIES), {}),
+        (zip(parts, labels, strict=True), {}),
+        (parts, {"groups": SPECIES}),
+    ]:
+        close(stream.apply(score, normals, source, **options), expected[SPECIES, np.arange(150)])
+    with pytest.raises(TypeError, match="also needs groups"):
+        stream.apply(score, normals, IRIS)
+    for groups in SPECIES[1:], np.r_[SPECIES, 0]:
+        with pytest.raises(ValueError, match="groups"):
+            stream.apply(score, normals, parts, groups=groups)
+    model = mv.regression.fit(IRIS, SPECIES, weights=WEIGHTS)
+    close(stream.apply(mv.regression.leverage, model, parts, weights=WEIGHTS).sum(), 5.0)

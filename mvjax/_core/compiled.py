@@ -1,8 +1,10 @@
 """`jit` for public functions, which also take lists, data frames and strings."""
 
+import contextlib
+import contextvars
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -11,6 +13,7 @@ from jax import lax
 
 from mvjax._core import checks
 from mvjax._core.arrays import as_numbers
+from mvjax._core.feature_names import Rule, keeps_names
 from mvjax._core.records import RECORDS, Struct, is_concrete
 from mvjax._core.sharded_batches import call_batching_on_shards
 from mvjax._core.transforms import is_traced, worst_case
@@ -21,6 +24,7 @@ R = TypeVar("R")
 _READY = (Struct, jax.Array)
 _COMPILED: list[object] = []
 _COPIED_BYTES = 2**16  # to copy so little is quicker than to wait for the result
+_refusals = contextvars.ContextVar[Mapping[object, str] | None]("refusals", default=None)
 
 
 class Scratch(np.ndarray):
@@ -75,7 +79,9 @@ def borrows_arrays(function: Callable[P, R]) -> Callable[P, R]:
         result = function(*map(guarded, args), **{name: guarded(v) for name, v in kwargs.items()})  # type: ignore[arg-type]
         if not in_place:
             return result
-        return jax.block_until_ready(jax.tree.map(lambda a: _unshared(a, in_place), result))
+        # Waiting raises if a result could not be allocated. To read it first would abort.
+        ready = jax.block_until_ready(result)
+        return jax.block_until_ready(jax.tree.map(lambda a: _unshared(a, in_place), ready))
 
     return call
 
@@ -95,12 +101,15 @@ def _unshared(result: Any, arguments: list[np.ndarray]) -> Any:
     return result.copy() if any(np.may_share_memory(memory, a) for a in arguments) else result
 
 
-def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """``jax.jit`` that also takes lists, data frames and strings. ``static`` names the rest."""
-    return lambda function: staged(*static)(jax.jit(function, static_argnames=static))
+def compiled(*static: str, names: Rule | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """``jax.jit`` that also takes lists, data frames and strings. ``static`` names the rest.
+
+    A record that it returns gets its arguments' column names, or what ``names`` makes of them.
+    """
+    return lambda function: staged(*static, names=names)(jax.jit(function, static_argnames=static))
 
 
-def staged(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def staged(*static: str, names: Rule | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Like :func:`compiled`, for a function that only chains compiled stages.
 
     It is not compiled as a whole, so that :func:`refine_if` can skip a stage without compiling it.
@@ -108,7 +117,7 @@ def staged(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         parameters = inspect.signature(function).parameters
-        names = list(parameters)
+        order = list(parameters)
         records = {
             n: p.annotation for n, p in parameters.items() if p.annotation in RECORDS.values()
         }
@@ -126,14 +135,35 @@ def staged(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
         @functools.wraps(inspect.unwrap(function))
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            positional = [*map(prepare, names, args), *args[len(names) :]]
+            if (refusals := _refusals.get()) and public in refusals:
+                raise ValueError(refusals[public])
+            positional = [*map(prepare, order, args), *args[len(order) :]]
             named = {name: prepare(name, value) for name, value in kwargs.items()}
             return guarded(*positional, **named)  # type: ignore[arg-type]
 
-        _COMPILED.append(call)
-        return call
+        public = keeps_names(call, names)
+        _COMPILED.append(public)
+        return public
 
     return decorate
+
+
+@contextlib.contextmanager
+def refusing(reasons: Mapping[object, str]) -> Iterator[None]:
+    """Have these functions of mvjax's raise, for these reasons, inside a ``with`` block."""
+    token = _refusals.set(reasons)
+    try:
+        yield
+    finally:
+        _refusals.reset(token)
+
+
+def on_host(result: R) -> R:
+    """``jax.device_get``, after a wait that raises if ``result`` could not be allocated.
+
+    To read such a result on a CPU would abort the process.
+    """
+    return jax.device_get(jax.block_until_ready(result))
 
 
 def is_compiled(function: object) -> bool:
@@ -149,7 +179,7 @@ def refine_if(needed: jax.Array, refine: Callable[..., R], result: R, *args: obj
     """
     needed = needed if is_concrete(needed) else worst_case(needed)
     if is_concrete(needed):
-        return refine(result, *args) if jax.device_get(needed) else result
+        return refine(result, *args) if on_host(needed) else result
     return _traced_branch(refine, needed, result, *args)
 
 
