@@ -4,24 +4,26 @@ One QR factorisation gives an orthonormal basis of the rows' span. The estimator
 covariances in that basis with its usual care, and off it there is only the regularisation's floor.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mvjax._core import checks, options, status
 from mvjax._core.dtypes import working_dtype
-from mvjax._core.records import Struct
+from mvjax._core.records import Struct, to_device
 from mvjax._core.status import Fault, Status
 from mvjax._estimation.factoring import varying_columns
 from mvjax._estimation.layout import locate
 from mvjax._estimation.problem import Estimate, Factors, Problem, Task
 from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
-from mvjax._linalg import lapack, rank
-from mvjax._linalg.arithmetic import matmul, safe_sqrt
+from mvjax._linalg import lapack, mixing, rank
+from mvjax._linalg.arithmetic import Compensated, gram, matmul, safe_sqrt
 from mvjax._linalg.low_rank import LowRank
 from mvjax._linalg.structures import Full
 from mvjax._rows.batch import Batch
@@ -33,17 +35,55 @@ Estimator = Callable[[Task, Blend, Batch, Moments], Estimate]
 
 
 class WideScatter(Struct):
-    """Class k's scatter is Σ uuᵀ over its rows u of ``centred``, plus diag(extra[k]).
+    """Class k's scatter is Σ w·uuᵀ over its rows u of ``centred``, plus diag(extra[k]).
 
     Attributes:
         moments: The diagonal moments of the classes.
-        centred: Each row less its class's mean, times the square root of its weight.
+        centred: Each row less its class's mean.
     """
 
     moments: Moments
     centred: Float[Array, "n d"]
     labels: Int[Array, " n"]
+    weights: Float[Array, " n"]
     extra: Float[Array, "#k d"] | None = None
+
+    @classmethod
+    def behind(cls, covariances: LowRank, moments: Moments, rows: HostBatch) -> "WideScatter":
+        """The scatters from which ``covariances`` were fitted, given their diagonal ``moments``."""
+        dtype = covariances.rows.dtype
+        weights = np.ones(len(rows.X)) if rows.weights is None else jax.device_get(rows.weights)
+        return cls(
+            moments=moments,
+            centred=covariances.rows,
+            labels=to_device(np.asarray(jax.device_get(rows.labels), np.int32)),
+            weights=to_device(np.asarray(weights, dtype)),
+        )
+
+    def members(self) -> Float[Array, "#k n"]:
+        """The weight of each row in each scatter."""
+        k = len(self.moments.scatter)
+        is_member = jnp.arange(k, dtype=self.labels.dtype)[:, None] == self.labels[None] % k
+        return jnp.where(is_member, self.weights[None], 0)
+
+    def without_rows(self) -> "WideScatter":
+        """The same scatters, in arrays that depend on nothing else."""
+        with jax.enable_x64(True):
+            rows, members = jax.device_get((self.centred, self.members()))
+        centred, shares = mixing.mixed(rows, members)
+        if mixing.are_same(centred, rows) and mixing.are_same(shares, members):
+            return self
+        return self.replace(
+            centred=to_device(centred),
+            labels=to_device(shares.argmax(0).astype(np.int32)),
+            weights=to_device(shares.max(0)),
+        )
+
+    def __getstate__(self) -> dict[str, object]:
+        return jax.device_get(vars(self.without_rows()))
+
+    def __deepcopy__(self, _: object) -> "WideScatter":
+        return jax.tree.map(copy.copy, self)
 
     def summed(self) -> "WideScatter":
         """The same, with the classes' scatters summed."""
@@ -73,9 +113,27 @@ def wide_scatter(rows: Batch, n_classes: int, pooled: bool) -> WideScatter:
     labels, mean = rows.label_indices(n_classes), totals_of(moments).mean
     centred = rows.zero_unweighted_extremes().X.astype(dtype) - mean.value[labels]
     centred -= lax.stop_gradient(mean.error)[labels]
+    weights = rows.weights_or_ones(dtype)
     if rows.weights is not None:
-        centred *= safe_sqrt(rows.weights.astype(dtype))[:, None]
-    return WideScatter(moments=moments, centred=centred, labels=labels)
+        # A row of no weight stays, for the derivative in that weight, unless its products with the
+        # others could overflow. It would be the mean of a class that has no other.
+        sizes, counts = jnp.abs(lax.stop_gradient(centred)).max(1), weights != 0
+        limit = float(jnp.finfo(dtype).max) ** 0.15 * jnp.where(counts, sizes, 0).max()
+        stays = counts | ((sizes <= limit) & (moments.weight[labels] != 0))
+        centred = jnp.where(stays[:, None], centred, 0)
+    return WideScatter(moments=moments, centred=centred, labels=labels, weights=weights)
+
+
+@jax.jit
+def full_moments(wide: WideScatter) -> Moments:
+    """The moments with their d × d scatters."""
+    members, rows = wide.members(), wide.centred
+    shape = (len(members), rows.shape[1], rows.shape[1])
+    checks.size_limit("The scatter", shape, rows.dtype, "Use fewer features")
+    weighted = jnp.sqrt(members)[..., None] * rows[None]
+    totals = totals_of(wide.moments)._replace(scatter=Compensated.exactly(gram(weighted.mT)))
+    lost = tuple(total.error for total in totals)
+    return wide.moments.replace(scatter=totals.scatter.value, _lost=lost, diagonal=False)
 
 
 def estimate_in_span(
@@ -128,8 +186,7 @@ def _change_basis(wide: WideScatter, options: Regularisation) -> tuple[Problem, 
     moments, n = wide.moments, len(wide.labels)
     blend, causes = blend_of(moments, options)
     layout = locate(moments.weight, moments.mean, moments.scatter)
-    members = jax.nn.one_hot(wide.labels, len(moments.weight), dtype=moments.mean.dtype, axis=0)
-    shares = blend.mix(jnp.ones_like(members[:1]) if moments.pooled else members)
+    shares = blend.mix(wide.members())
     floors = blend.added if wide.extra is None else blend.variances(wide.extra)
     count = max(len(shares), len(floors))
     shares = jnp.broadcast_to(shares, (count, n))

@@ -3,19 +3,26 @@
 In an orthonormal basis of the rows' span such a covariance is small and full. Off the span there is
 only the floor. The basis is a way to find values, and a constant to derivatives: the span moves
 with the rows, so those come in closed form from the rows, their shares and the floor.
+
+A fit holds the centred training rows, which its derivatives need. What is saved or pickled holds
+a mixture of them that the covariances determine.
 """
 
+import copy
+import operator
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mvjax._core import checks
-from mvjax._core.transforms import differentiate_as
-from mvjax._linalg import lapack
+from mvjax._core.records import to_device
+from mvjax._core.transforms import differentiate_as, valued_as
+from mvjax._linalg import lapack, mixing
 from mvjax._linalg.arithmetic import (
     diagonal,
     diagonal_along,
@@ -40,7 +47,7 @@ class LowRank(Covariances):
     Attributes:
         rows: What all the covariances are made from. It alone has no class axis.
         scales: The units in which the floor is spherical; 0 for a column that is left out.
-        basis: Orthonormal rows that span the scaled rows, and the differences between the means.
+        basis: Orthonormal rows that span the scaled rows, and perhaps more; then any of zeros.
         coordinates: The scaled rows, in the basis.
         inner: The whitener of each covariance, in the basis.
     """
@@ -86,10 +93,15 @@ class LowRank(Covariances):
         return self.map_classes(lambda one, _: one._triangle(), None, len(self))
 
     def whiten(self, u: Rows) -> Float[Array, "n e"]:
-        return self._solve(u) * jnp.append(safe_sqrt(self.floors), jnp.ones_like(self.shares))[None]
+        # A share of zero has no root to differentiate, so its effect Δ goes through the solution:
+        # in whitened units, √(I + Δ) is I + Δ/2 − Δ²/8 to second order.
+        v, products = self._solve(u, part=1 / 2, bend=1 / 8)
+        return jnp.hstack(
+            [v * safe_sqrt(self.floors)[None], products * safe_sqrt(self.shares)[None]]
+        )
 
     def solve(self, u: Rows) -> Rows:
-        return self._solve(u)[:, : u.shape[1]]
+        return self._solve(u)[0]
 
     def times(self, u: Rows) -> Rows:
         loadings = matmul(u, self.rows.T) * self.shares[None]
@@ -99,7 +111,12 @@ class LowRank(Covariances):
         """``n`` normal rows with a mean of zero and this covariance."""
         r, d = self.rows.shape
         own, shared = jnp.split(jax.random.normal(key, (n, d + r), self.rows.dtype), [d], 1)
-        return own * safe_sqrt(self.floors)[None] + matmul(shared, self._factor())
+        x = own * safe_sqrt(self.floors)[None] + matmul(
+            shared * safe_sqrt(self.shares)[None], self.rows
+        )
+        # As in whiten, with √(I + Δ) taken as I + (Δ/2)(I + Δ/4)⁻¹.
+        amounts = self._solve(x, part=1 / 4)[1] * self._absent_shares()[None] / 2
+        return valued_as(x, x + matmul(amounts, self.rows))
 
     def split(self, scaled: Rows) -> tuple[Float[Array, "n r"], Rows]:
         """Scaled rows' coordinates in the basis, and their parts off its span."""
@@ -136,27 +153,66 @@ class LowRank(Covariances):
         log_dets, _ = differentiate_as(_log_dets, _log_dets_change)(self.replace(log_dets=None))
         return self.replace(log_dets=log_dets)
 
-    def _factor(self) -> Float[Array, "n d"]:
-        """F, for which Σ is the floor plus FᵀF."""
-        return safe_sqrt(self.shares)[:, None] * self.rows
+    def without_rows(self) -> Self:
+        """The same covariances, or stack of them, in arrays that depend on nothing else."""
+        leaves = vars(self).values()
+        if not all(isinstance(a, jax.Array | np.ndarray) for a in leaves):
+            return self  # a tree of placeholders, such as vmap's in_axes
+        batch_axes = _batch_axes(self)
+        leading = range(len(batch_axes))
+        arrays = jax.tree.map(lambda a: np.moveaxis(np.array(a), batch_axes, leading), self)
+        for index in np.ndindex(arrays.levels.shape[:-1]):
+            _overwrite_rows(jax.tree.map(operator.itemgetter(index), arrays))
 
-    def _solve(self, u: Rows) -> Float[Array, "n e"]:
-        """v = Σ⁻¹u beside a = Fv. They are found together, since the product Fv would cancel."""
-        (m, d), factor, fixed = self.rows.shape, self._factor(), lax.stop_gradient(self)
-        loadings = matmul(safe_sqrt(fixed.shares)[:, None] * fixed.coordinates, fixed.inner.T)
+        def as_given(array: np.ndarray, given: Array) -> Array | np.ndarray:
+            array = np.moveaxis(array, leading, batch_axes)
+            return to_device(array) if isinstance(given, jax.Array) else array
+
+        return jax.tree.map(as_given, arrays, self)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(jax.device_get(self).without_rows())
+
+    def __deepcopy__(self, _: object) -> Self:
+        return jax.tree.map(copy.copy, self)
+
+    def _solve(self, u: Rows, part: float = 1, bend: float = 0) -> tuple[Rows, Float[Array, "n m"]]:
+        """v = Σ⁻¹u, and its products with the rows. They are found together, or those would cancel.
+
+        The other arguments change only the derivatives in shares of zero. With Δ what those shares
+        add to Σ, they take it to be part·Δ − bend·ΔΣ⁻¹Δ.
+        """
+        (m, d), fixed = self.rows.shape, lax.stop_gradient(self)
+        loadings = matmul(fixed.coordinates, fixed.inner.T)
+        shares = self.shares if part == 1 else self.shares - (1 - part) * self._absent_shares()
 
         def times(both: Array) -> Array:
-            v, a = both[:, :d], both[:, d:]
-            return jnp.hstack([v * self.floors[None] + matmul(a, factor), matmul(v, factor.T) - a])
+            v, products = both[:, :d], both[:, d:]
+            amounts = products * shares[None]
+            if bend:
+                absent = self._absent_shares()[:, None] * loadings
+                amounts -= bend * matmul(matmul(products, absent), absent.T)
+            by_sigma = v * self.floors[None] + matmul(amounts, self.rows)
+            return jnp.hstack([by_sigma, matmul(v, self.rows.T) - products])
 
-        def in_basis(_: object, both: Array) -> Array:
+        def in_basis(both: Array, before: Array, after: Array) -> Array:
             inside, off = fixed.split(both[:, :d] * fixed.scales[None])
-            whitened = matmul(inside, fixed.inner.T) + matmul(both[:, d:], loadings)
+            whitened = matmul(inside, fixed.inner.T) + matmul(both[:, d:], before)
             v = off / fixed.levels + matmul(matmul(whitened, fixed.inner), fixed.basis)
-            return jnp.hstack([v * fixed.scales[None], matmul(whitened, loadings.T) - both[:, d:]])
+            return jnp.hstack([v * fixed.scales[None], matmul(whitened, after.T) - both[:, d:]])
 
-        padded = jnp.pad(u, ((0, 0), (0, m)))
-        return lax.custom_linear_solve(times, padded, in_basis, symmetric=True)
+        weighted = fixed.shares[:, None] * loadings
+        both = lax.custom_linear_solve(
+            times,
+            jnp.pad(u, ((0, 0), (0, m))),
+            lambda _, both: in_basis(both, weighted, loadings),
+            lambda _, both: in_basis(both, loadings, weighted),
+        )
+        return both[:, :d], both[:, d:]
+
+    def _absent_shares(self) -> Float[Array, " n"]:
+        """Zeros, with the derivatives of the shares that are zero."""
+        return jnp.where(self.shares == 0, self.shares, 0)
 
     def _triangle(self) -> Float[Array, "d d"]:
         """The triangular whitener. Factoring Σ as a matrix would lose a small floor to rounding."""
@@ -165,14 +221,49 @@ class LowRank(Covariances):
         root = lax.stop_gradient(self).whiten(from_diagonal(kept.astype(self.scales.dtype)))
         rough = lapack.as_lower_triangle(jnp.concatenate([root.T, left_out]))
         rough = jnp.where(kept[:, None] & kept[None], rough, 0)
-        turned = matmul(rough, self._factor().T)
-        along_rough = matmul(turned, turned.T) + diagonal_along(rough, self.floors) + left_out
+        along_rough = diagonal_along(matmul(rough, self.rows.T), self.shares) + left_out
+        along_rough += diagonal_along(rough, self.floors)
         return matmul(inverse_cholesky(along_rough), rough)
 
     def _check_size(self) -> None:
         d = self.rows.shape[-1]
         shape = (*self.levels.shape, d, d)
         checks.size_limit("The covariances", shape, self.rows.dtype, "Use fewer features")
+
+
+def _batch_axes(stack: LowRank) -> range:
+    """Where ``vmap`` put its axes, if it made a stack of fits."""
+    count = stack.levels.ndim - 1
+    for first in 0, -count, 1, -count - 1:
+        axes = range(first, first + count)
+        shapes = {name: tuple(np.delete(a.shape, axes)) for name, a in vars(stack).items()}
+        (n, d), (b, r, _), (k,) = shapes["rows"], shapes["basis"], shapes["levels"]
+        expected = {"basis": (b, r, d), "coordinates": (b, n, r), "inner": (k, r, r)}
+        if shapes == shapes | expected | {"shares": (k, n), "scales": (b, d)}:
+            return axes
+    raise ValueError("The arrays of these low-rank covariances have shapes that disagree.")
+
+
+def _overwrite_rows(stack: Any) -> None:
+    """In a :class:`LowRank` of NumPy arrays, mix the rows and redo all that was found from them."""
+    rows, shares = mixing.mixed(stack.rows, stack.shares)
+    if mixing.are_same(rows, stack.rows) and mixing.are_same(shares, stack.shares):
+        return
+    stack.rows[:], stack.shares[:] = rows, shares
+    if not all(np.isfinite(a).all() for a in (rows, stack.scales, stack.levels)):
+        stack.basis[:] = stack.coordinates[:] = stack.inner[:] = np.nan
+        return
+    m, r = shares.any(0).sum(), stack.basis.shape[1]
+    basis, triangle = np.linalg.qr(rows[:m].T * stack.scales.astype(float)[..., None])
+    signs = np.where(np.diagonal(triangle, 0, 1, 2) < 0, -1, 1)[..., None]
+    coordinates = np.zeros(stack.coordinates.shape)
+    coordinates[:, :m, :m] = (signs * triangle).swapaxes(1, 2)
+    stack.coordinates[:], stack.basis[:] = coordinates, 0
+    stack.basis[:, :m] = signs * basis.swapaxes(1, 2)
+    for k, level in enumerate(stack.levels.astype(float)):
+        weighted = np.sqrt(shares[k, :, None], dtype=float) * coordinates[k % len(coordinates)]
+        upper = np.linalg.qr(np.vstack([weighted, np.sqrt(level) * np.eye(r)]), mode="r")
+        stack.inner[k] = np.linalg.inv(np.sign(np.diag(upper))[:, None] * upper).T
 
 
 def _log_floors(stack: LowRank) -> Float[Array, "#k"]:

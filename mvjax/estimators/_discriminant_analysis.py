@@ -70,7 +70,7 @@ class _DiscriminantAnalysis(GaussianClassifier):
         else:
             if self.shrinkage:
                 options = options.replace(shrinkage=as_jit_argument(self.shrinkage))
-            pooled = kind == "linear" and ("moments_" not in vars(self) or self.moments_.pooled)
+            pooled = kind == "linear" and (not hasattr(self, "moments_") or self.moments_.pooled)
             fit(*self._rows_or_moments(rows, final=final, pooled=pooled), kind, options)
 
     def _from_covariance_estimator(self, rows: HostBatch) -> Moments:
@@ -185,7 +185,7 @@ class LinearDiscriminantAnalysis(
             )
         if self.shrinkage is not None and np.ndim(self.shrinkage):
             raise_unsupported("shrinkage", self.shrinkage, "it must be one number")
-        self._estimate(rows, "linear", Regularisation(), final=final)
+        self._estimate(rows, "linear", Regularisation.given(target="spherical"), final=final)
 
     def _projection(self, *, whole: bool = False) -> fisher.Fisher:
         # Worked out when wanted, from the model's own factor, so that fitting never pays for it.
@@ -247,7 +247,9 @@ class QuadraticDiscriminantAnalysis(_DiscriminantAnalysis):
         checks.choice("solver", self.solver, ("svd", "eigen"))
         if not 0 <= self.reg_param <= 1:
             raise ValueError(f"reg_param must lie in [0, 1]; got {self.reg_param!r}.")
-        options = Regularisation.given(scale=1 - self.reg_param, ridge=self.reg_param)
+        options = Regularisation.given(
+            target="spherical", scale=1 - self.reg_param, ridge=self.reg_param
+        )
         self._estimate(rows, "quadratic", options, final=final)
 
     def _raise_if_faulty(self, record: Record) -> None:

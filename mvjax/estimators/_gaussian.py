@@ -1,7 +1,7 @@
 """Gaussian classifiers: the shared base, mvjax's own, and naive Bayes."""
 
 import functools
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
@@ -13,7 +13,10 @@ from mvjax._core import checks
 from mvjax._core.checks import PerClass, Points, Policy
 from mvjax._core.compiled import compiled
 from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
+from mvjax._estimation import wide
 from mvjax._estimation.regularisation import Regularisation
+from mvjax._linalg.low_rank import LowRank
+from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.discriminant._internal import Kind, Target, fit_on_host, form_of
 from mvjax.estimators import _conventions
@@ -36,15 +39,27 @@ class GaussianClassifier(Classifier):
 
     _functions = discriminant
     priors: NumbersLike | None
-    _wide_rows_: tuple[np.ndarray | None, ...]  # a low-rank fit's rows, in place of their moments
+    _wide_scatter_: wide.WideScatter  # after a low-rank fit, in place of d × d moments
 
     @functools.cached_property
     def moments_(self) -> moments.Moments:
         """The class moments. After a low-rank fit, they are formed only when they are wanted."""
-        if "_wide_rows_" not in vars(self):
+        if "_wide_scatter_" not in vars(self):
             raise AttributeError(f"This {type(self).__name__} has no moments_: call fit first.")
         with self._precision_scope():
-            return self._moments_of(HostBatch._make(self._wide_rows_), len(self.classes_))
+            return wide.full_moments(self._wide_scatter_)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if (rows := vars(self).pop("_wide_rows_", None)) is None:
+            return
+        # Up to format 4, a low-rank fit kept the rows. Only scikit-learn's "auto" does not pool.
+        by_class = hasattr(self, "solver") and isinstance(vars(self)["shrinkage"], str)
+        pooled = self.model_.kind == "linear" and not by_class
+        with self._precision_scope():
+            scatter = wide.wide_scatter(Batch._make(rows), len(self.classes_), pooled)
+        self._wide_scatter_ = scatter.without_rows()
+        vars(self).pop("moments_", None)
 
     def mahalanobis(self, X: RowsLike) -> NumpyOrJax:
         """Each row's squared Mahalanobis distance to its nearest class: a score for outliers."""
@@ -52,9 +67,14 @@ class GaussianClassifier(Classifier):
 
     def _add_moments(self, rows: HostBatch, **form: bool) -> None:
         """Merge the class moments of ``rows`` into ``moments_``."""
-        if (earlier := self.__dict__.pop("_wide_rows_", None)) is not None:
-            self.moments_ = self._moments_of(HostBatch._make(earlier), len(self.classes_), **form)
+        self._form_moments()
         self._merge_into("moments_", self._moments_of(rows, len(self.classes_), **form))
+
+    def _form_moments(self) -> None:
+        """After a low-rank fit, hold ``moments_`` as any other fit does, ready to change."""
+        if "_wide_scatter_" in vars(self):
+            vars(self).update(moments_=self.moments_)
+            del self._wide_scatter_
 
     def _fit_model(
         self,
@@ -74,7 +94,8 @@ class GaussianClassifier(Classifier):
         )
         self._raise_if_faulty(fit.moments)
         if rows is not None and fit.is_low_rank:
-            self._wide_rows_ = tuple(None if a is None else np.array(a) for a in rows)
+            assert isinstance(fit.model.structure, LowRank)
+            self._wide_scatter_ = wide.WideScatter.behind(fit.model.structure, fit.moments, rows)
         elif summary is None:
             self.moments_ = fit.moments
         if standardise or isinstance(options.shrinkage, str):
@@ -192,13 +213,9 @@ class GaussianDiscriminant(_DiscriminantOfAnyKind):
             return
         self.classes_ = np.union1d(known, labels)
         places = np.searchsorted(self.classes_, known).astype(np.int32)
-        if "_wide_rows_" in vars(self):
-            rows = HostBatch._make(self._wide_rows_)
-            relabelled = rows._replace(labels=places[rows.labels])
-            self._wide_rows_ = tuple(None if a is None else np.asarray(a) for a in relabelled)
-        else:
-            with self._precision_scope():
-                self.moments_ = renumber(self.moments_, places, len(self.classes_))
+        self._form_moments()
+        with self._precision_scope():
+            self.moments_ = renumber(self.moments_, places, len(self.classes_))
 
     def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
         shrinkage = 0.0 if self.shrinkage is None else self.shrinkage

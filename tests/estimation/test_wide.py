@@ -1,5 +1,7 @@
 """Fewer rows than features."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -138,6 +140,63 @@ def test_episodes_under_vmap_and_grad():
     check_derivatives(episodes, np.stack([X, X[::-1]]), 1.0)
 
 
+def normal_of(weights):
+    return gaussian.fit(X, weights=weights, ridge=0.5)
+
+
+def classifier_of(**options):
+    return discriminant.predict_log_proba(discriminant.fit(X, y, 3, **options), NEW[:4])
+
+
+ZEROS = (WEIGHTS == 0).astype(float)
+FROM_AN_EDGE = {
+    "weights, linear": lambda t: classifier_of(
+        weights=WEIGHTS + t * ZEROS, kind="linear", shrinkage="oas"
+    ),
+    "weights, quadratic": lambda t: classifier_of(weights=WEIGHTS + t * ZEROS, shrinkage=0.3),
+    "weights, normal": lambda t: gaussian.logpdf(normal_of(WEIGHTS + t * ZEROS), NEW[:4]),
+    "weights, whitener": lambda t: gaussian.whiten(normal_of(WEIGHTS + t * ZEROS), NEW[:4]),
+    "weights, Fisher": lambda t: (
+        fisher.fit(X, y, 3, weights=WEIGHTS + t * ZEROS, shrinkage=0.3).directions
+    ),
+    "pooling": lambda t: classifier_of(pooling=t, shrinkage=0.3, target="diagonal"),
+    "shrinkage": lambda t: classifier_of(shrinkage=1 - t, kind="linear"),
+}
+
+
+@pytest.mark.parametrize("name", FROM_AN_EDGE)
+def test_first_and_second_derivatives_at_the_edges_of_weights_and_blends(name):
+    function, h = FROM_AN_EDGE[name], 1e-6
+    probe = np.random.default_rng(0).standard_normal(jax.eval_shape(function, 0.0).shape)
+    value_and_slope = jax.value_and_grad(lambda t: (function(t) * probe).sum())
+    both = jax.jit(lambda t: jax.jvp(value_and_slope, (t,), (1.0,)))
+    at, near, far = (np.array(both(t)[0]) for t in (0.0, h, 2 * h))
+    expected = (4 * near - 3 * at - far) / (2 * h)
+    np.testing.assert_allclose([at[1], *both(0.0)[1]], expected[[0, 0, 1]], rtol=1e-5)
+
+
+def test_a_samples_spread_follows_a_weight_of_zero():
+    direction = X[ZEROS.argmax()] - np.average(X, 0, WEIGHTS)
+
+    def variances(t):
+        g = normal_of(WEIGHTS + t * ZEROS)
+        drawn = gaussian.sample(jax.random.key(0), g, 20_000) @ direction
+        return drawn.var(), direction @ g.covariance @ direction
+
+    close(*jax.jvp(variances, (0.0,), (1.0,))[1], 0.05)
+
+
+@pytest.mark.parametrize("fill", [-9999, 1e12, 1e30, np.nan])
+def test_padding_of_any_size_changes_no_value_or_gradient(fill):
+    def loss(rows):
+        model = discriminant.fit(rows, y, 3, weights=WEIGHTS.astype("f"), shrinkage="oas")
+        return discriminant.predict_log_proba(model, NEW.astype("f")).mean()
+
+    clean, padded = (np.where(ZEROS[:, None], a, X).astype("f") for a in (0, fill))
+    for ours, theirs in zip(*map(jax.value_and_grad(loss), (padded, clean)), strict=True):
+        close(ours, theirs, 1e-4)
+
+
 def test_gradients_form_nothing_of_size_d_by_d():
     def loss(rows):
         model = discriminant.fit(rows, y, 3, shrinkage=0.1)
@@ -156,7 +215,8 @@ def test_the_wrapper_fits_wide_rows_by_default_and_goes_on_from_them(tmp_path):
     close(wrapper.predict_log_proba(NEW), discriminant.predict_log_proba(full, NEW), 1e-8)
     mv.save(tmp_path / "wide.npz", wrapper)
     loaded = mv.load(tmp_path / "wide.npz")
-    close(loaded.transform(NEW), wrapper.transform(NEW), 0)
+    close(loaded.transform(NEW), wrapper.transform(NEW))
+    close(loaded.transform(NEW), pickle.loads(pickle.dumps(wrapper)).transform(NEW), 0)
     loaded.set_params(shrinkage=0.2).partial_fit(NEW, y)
     whole = E.LinearDiscriminantAnalysis(shrinkage=0.2).fit(np.r_[X, NEW], np.r_[y, y])
     close(loaded.coef_, whole.coef_)
