@@ -120,7 +120,7 @@ def _norms(scatters: Scatters, scales: Float[Array, "#k d"], target: Target) -> 
     if isinstance(scatters, WideScatter):  # a scatter has the norms of its rows' Gram matrix
         owners = scatters.labels % len(weight)
         gram = row_gram(scatters.centred * scales[owners])
-        members = safe_divide(jax.nn.one_hot(owners, len(weight), dtype=gram.dtype, axis=0), weight)
+        members = safe_divide(scatters.members(), weight)
         trace, squared = (
             matmul(members, diagonal(gram)),
             (matmul(members, gram**2) * members).sum(1),
@@ -208,6 +208,6 @@ def _shrink_standardised(scatters: Scatters, intensity: Float[Array, " k"]) -> S
     extra = (intensity * (squares * scales**2).mean(1))[:, None] / scales**2
     return scatters.replace(
         moments=scatters.moments.replace(scatter=(1 - intensity)[:, None] * squares + extra),
-        centred=scatters.centred * safe_sqrt(1 - intensity)[scatters.labels][:, None],
+        weights=scatters.weights * (1 - intensity)[scatters.labels],
         extra=extra,
     )
