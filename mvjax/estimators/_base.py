@@ -58,7 +58,7 @@ FITTED_STATE = {
     "loo_error_",
     "_double_",
     "_singular_",
-    "_wide_rows_",
+    "_wide_scatter_",
 }
 
 
