@@ -11,8 +11,9 @@ import numpy as np
 from mvjax._core.records import Record
 from mvjax._save import archive, nodes, wrappers
 from mvjax._save.archive import Arrays, File
+from mvjax._save.migration import without_rows
 
-FORMAT = 4
+FORMAT = 5
 _HEADER = "mvjax"
 
 
@@ -23,7 +24,7 @@ def save(path: File, model: object) -> None:
         path: The file to write, in ``.npz`` format. One that exists is replaced, and keeps its
             mode and the symbolic links to it. An open binary file is written to directly.
         model: One of mvjax's records, or a wrapper from ``mvjax.estimators``. A subclass of a
-            wrapper is saved as the wrapper that it derives from.
+            wrapper is saved as that wrapper, and so is refused if it overrides any of it.
 
     Returns:
         Nothing. :func:`load` reads the file back.
@@ -42,6 +43,8 @@ def save(path: File, model: object) -> None:
 # Any: the file decides which record or wrapper comes back.
 def load(path: File) -> Any:
     """Read what :func:`save` wrote, bit for bit. No code in the file is run.
+
+    A low-rank model is saved without its training rows, so its answers move by rounding, once.
 
     float64 arrays stay float64; compute with them under ``jax.enable_x64``, as wrappers do.
 
@@ -62,6 +65,11 @@ def load(path: File) -> Any:
     with open(path, "rb") if is_path else contextlib.nullcontext(path) as file:  # type: ignore[arg-type]
         try:
             arrays = archive.read(file)  # type: ignore[arg-type]
+        except archive.NotAloneError:
+            raise ValueError(
+                f"{name} holds something before its last model, as when two were saved to one "
+                "open file. Save each to a file of its own."
+            ) from None
         except archive.DAMAGE as error:
             raise ValueError(f"{name} is cut short, damaged, or not an mvjax file.") from error
     arrays.pop("allow_pickle", None)  # NumPy before 2.2 took this keyword for an array
@@ -70,7 +78,8 @@ def load(path: File) -> Any:
     try:
         header = json.loads(arrays.pop(_HEADER).item())
         if header["format"] <= FORMAT:
-            return _model(header["model"], arrays)
+            model = _model(header["model"], arrays)
+            return without_rows(model) if header["format"] < 5 else model
     except (
         ArithmeticError,
         AttributeError,

@@ -13,7 +13,7 @@ from typing import IO, TypeAlias
 
 import numpy as np
 
-File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+File: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes] | IO[bytes]
 Arrays: TypeAlias = dict[str, np.ndarray]
 
 DAMAGE = (
@@ -35,13 +35,17 @@ _MAX_INFLATION = 4
 _ALLOWANCE = 2**24
 
 
+class NotAloneError(Exception):
+    """An archive begins neither where its file does, nor where the file's reader stands."""
+
+
 def write(file: File, arrays: Arrays) -> None:
     """Write to an open file, or replace the file that a path leads to and keep its mode."""
-    if not isinstance(file, str | os.PathLike):
+    if not isinstance(file, str | bytes | os.PathLike):
         np.savez(file, **arrays)  # type: ignore[arg-type]
         return
-    path = Path(file).resolve()
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
+    path = Path(os.fsdecode(file)).resolve()
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mvjax.") as folder:
         draft = Path(folder, path.name)
         with draft.open("wb") as opened:
             write(opened, arrays)
@@ -55,14 +59,17 @@ def write(file: File, arrays: Arrays) -> None:
 def read(file: IO[bytes]) -> Arrays:
     """Every array in ``file``, in memory proportional to its size. Raises one of ``DAMAGE``."""
     file = file if file.seekable() else io.BytesIO(file.read())
-    size = file.seek(0, os.SEEK_END)
+    position, size = file.tell(), file.seek(0, os.SEEK_END)
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
         if sum(member.file_size for member in members) > _MAX_INFLATION * size + _ALLOWANCE:
             raise ValueError("its members claim to be far larger than the file")
         if any(member.compress_size > size for member in members):
             raise ValueError("a member runs past the end of the file")
-        return {m.filename.removesuffix(".npy"): _array(_content(archive, m)) for m in members}
+        arrays = {m.filename.removesuffix(".npy"): _array(_content(archive, m)) for m in members}
+    if min((member.header_offset for member in members), default=0) not in (0, position):
+        raise NotAloneError
+    return arrays
 
 
 def _content(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:

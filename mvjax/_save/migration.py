@@ -1,4 +1,7 @@
-"""Format 2's low-rank covariances, factored again in the basis that format 3 stores."""
+"""Low-rank covariances of older formats.
+
+Format 2's are factored again in a basis, and those of formats 2 to 4 lose their training rows.
+"""
 
 import functools
 from typing import Any
@@ -9,10 +12,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mvjax._core import options, status
-from mvjax._core.records import Struct
+from mvjax._core.records import Record, Struct
 from mvjax._core.status import Fault
 from mvjax._estimation import wide
 from mvjax._estimation.estimator import estimate
+from mvjax._linalg.low_rank import LowRank
 from mvjax._linalg.structures import Covariances
 
 
@@ -42,6 +46,21 @@ def migrated(fields: dict[str, Any]) -> dict[str, Any]:
         "structure": structure,
         "fault": jnp.where(given[..., :1] == 0, fault.astype(given.dtype), given),
     }
+
+
+def without_rows(model: object) -> object:
+    """A record or a wrapper, with any low-rank covariances as they would now be saved."""
+    if not isinstance(model, Record):
+        if "model_" in (state := vars(model)):
+            state["model_"] = without_rows(state["model_"])
+        return model
+
+    def is_low_rank(part: object) -> bool:
+        return isinstance(part, LowRank)
+
+    return jax.tree.map(
+        lambda part: part.without_rows() if is_low_rank(part) else part, model, is_leaf=is_low_rank
+    )
 
 
 def _are_in_proportion(old: LowRankOfFormat2) -> bool:

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 
 from mvjax._core.records import RECORDS, Record, to_device
+from mvjax._estimation.wide import WideScatter
+from mvjax._linalg.low_rank import LowRank
 from mvjax._linalg.structures import Covariances
 from mvjax._save import wrappers
 from mvjax._save.archive import Arrays
@@ -48,8 +50,12 @@ def encode(value: object, arrays: Arrays) -> Json:
         case dict():
             return ["dict", fields(value)]
         case Record():
+            if RECORDS[type(value).__name__] is not type(value):
+                raise TypeError(f"This {type(value).__name__} would load as another of that name.")
             build_record(type(value), vars(value))  # so that nothing is written that would not open
             return ["record", [type(value).__name__, fields(vars(value))]]
+        case LowRank() | WideScatter():
+            return ["structure", [type(value).__name__, fields(vars(value.without_rows()))]]
         case Covariances():
             return ["structure", [type(value).__name__, fields(vars(value))]]
         case _ if name := wrappers.name_of(value):
@@ -87,6 +93,8 @@ def decode(node: Any, arrays: Arrays) -> Any:
             return build_record(RECORDS[name], fields(values))
         case ["structure", ["LowRank", {"row_scales": _} as values]]:
             return LowRankOfFormat2(**fields(values))
+        case ["structure", ["WideScatter", values]]:
+            return WideScatter(**fields(values))
         case ["structure", [name, values]]:
             return {cls.__name__: cls for cls in Covariances.__subclasses__()}[name](
                 **fields(values)

@@ -69,6 +69,13 @@ def check_record(record: Record, **lengths: int) -> None:
         _check_fields(record, np.shape(record.fault)[:-1])
 
 
+def check_struct(struct: Struct, **lengths: int) -> None:
+    """:func:`check_record` for a part of a wrapper, which has no fault and is never a stack."""
+    with jaxtyped("context"):  # type: ignore[call-overload]
+        _bind(**lengths)
+        _check_fields(struct, ())
+
+
 def _check_fields(struct: Struct, batch: Shape) -> None:
     fields: Any = dataclasses.fields(struct)  # type: ignore[arg-type]
     for field in fields:

@@ -1,12 +1,26 @@
 """A wrapper as the name of one of mvjax's own classes, and its attributes as plain data."""
 
 import importlib
+import inspect
 from typing import Any
 
 from mvjax._core.records import Record
-from mvjax._save.shapes import check_record
+from mvjax._save.shapes import check_record, check_struct
 
 _REQUESTS = "_metadata_request"  # where scikit-learn keeps what ``set_fit_request`` sets
+_HARMLESS = {
+    "__init__",
+    "__repr__",
+    "__str__",
+    "__annotations__",
+    "__annotate_func__",
+    "__annotations_cache__",
+    "__dict__",
+    "__firstlineno__",
+    "__slotnames__",
+    "__static_attributes__",
+    "__weakref__",
+}
 
 
 def name_of(value: object) -> str | None:
@@ -17,6 +31,14 @@ def name_of(value: object) -> str | None:
 
 def state_of(wrapper: object) -> dict[str, Any]:
     """A wrapper's attributes, with its metadata requests as ``{method: {argument: alias}}``."""
+    if overridden := _overridden(wrapper):
+        name = name_of(wrapper)
+        raise TypeError(
+            f"{type(wrapper).__name__} overrides {', '.join(overridden)}. A file holds no code, so "
+            f"it would load as a {name} that behaves otherwise. To keep its state, save "
+            f"plain = {name}() after vars(plain).update(vars(yours)), and bring it back with "
+            "vars(yours).update(vars(mvjax.load(path)))."
+        )
     state = dict(vars(wrapper))
     if _REQUESTS in state:
         methods = vars(state[_REQUESTS]).items()
@@ -31,13 +53,29 @@ def restore(name: str, state: dict[str, Any]) -> object:
         requests = wrapper._get_metadata_request()
         for method, aliases in state[_REQUESTS].items():
             for argument, alias in aliases.items():
-                if alias is not None:
-                    vars(requests)[method].add_request(param=argument, alias=alias)
+                vars(requests)[method].add_request(param=argument, alias=alias)
         state[_REQUESTS] = requests
     if "model_" in state:
         _check_fitted(state)
-    vars(wrapper).update(state)
+    wrapper.__setstate__(state)
     return wrapper
+
+
+def _overridden(wrapper: object) -> list[str]:
+    """The methods and attributes that a subclass has in place of those of its wrapper."""
+    own, base = type(wrapper), _classes()[str(name_of(wrapper))]
+    if own is base:
+        return []
+    # What Python and scikit-learn give every subclass, and what has no bearing on its answers.
+    harmless = {*vars(type("Bare", (base,), {})), *_HARMLESS}
+
+    def differs(name: str) -> bool:
+        theirs, ours = (inspect.getattr_static(cls, name, None) for cls in (own, base))
+        return theirs is not ours and (
+            name not in vars(wrapper) or inspect.isdatadescriptor(theirs)
+        )
+
+    return sorted(filter(differs, {*dir(base), *vars(wrapper)} - harmless))
 
 
 def _check_fitted(state: dict[str, Any]) -> None:
@@ -49,6 +87,8 @@ def _check_fitted(state: dict[str, Any]) -> None:
         raise ValueError(f"there are not {d} feature names")
     classes = {"k": len(state["classes_"])} if "classes_" in state else {}
     check_record(state["model_"], d=d, **classes)
+    if "_wide_scatter_" in state:
+        check_struct(state["_wide_scatter_"], d=d)
 
 
 def _classes() -> dict[str, Any]:

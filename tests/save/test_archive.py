@@ -28,6 +28,8 @@ LOW_RANK = [FORMAT_1.with_name(name) for name in ("format-2-low-rank", "format-3
 """Likewise for low-rank models, whose fields format 3 changed. ``WIDE_FITS`` made them."""
 FORMAT_4 = FORMAT_1.with_name("format-4")
 """Likewise for 20 targets, with a ridge for each. ``TARGETS`` were fitted to ``FRAME``."""
+FORMAT_5 = FORMAT_1.with_name("format-5")
+"""Likewise for names of features, and low-rank models with no rows. ``FITS_5`` made them."""
 RELEASED = {path.stem for path in FORMAT_1.iterdir()}
 
 FRAME = pd.DataFrame(np.round(10 * IRIS), columns=list("abcd"))
@@ -50,6 +52,22 @@ WIDE_FITS = {
     "smoothed": lambda X: mv.discriminant.fit(X, WIDE_LABELS, 2, kind="linear", smoothing=0.1),
     "shrunk": lambda X: mv.discriminant.fit(X, WIDE_LABELS, 2, shrinkage=0.3),
     "diagonal": lambda X: mv.discriminant.fit(X, WIDE_LABELS, 2, shrinkage=0.3, target="diagonal"),
+}
+WIDE_FRAME = pd.DataFrame(WIDE)
+REDUNDANT = FRAME.assign(e=FRAME.a + FRAME.b)
+FITS_5 = {
+    "Moments": lambda: mv.moments.by_class(FRAME, SPECIES, 3),
+    "Gaussian": lambda: mv.gaussian.fit(REDUNDANT, allow_singular=True),
+    "Discriminant": lambda: mv.discriminant.fit(WIDE_FRAME, WIDE_LABELS, 2, shrinkage=0.3),
+    "Regression": lambda: mv.regression.fit(REDUNDANT, TARGETS[:, 0]),
+    "GaussianDiscriminant": lambda: E.GaussianDiscriminant(shrinkage=0.3).fit(WIDE, WIDE_LABELS),
+}
+QUESTIONS_5 = {
+    "Moments": lambda m: m.covariance(),
+    "Gaussian": lambda g: mv.gaussian.logpdf(g, REDUNDANT[::30]),
+    "Discriminant": lambda m: mv.discriminant.scores(m, WIDE_FRAME**2),
+    "Regression": lambda m: mv.regression.predict(m, REDUNDANT[::30]),
+    "GaussianDiscriminant": lambda w: w.partial_fit(WIDE**2, WIDE_LABELS).decision_function(WIDE),
 }
 
 
@@ -149,6 +167,14 @@ def test_files_of_format_4_hold_a_ridge_for_each_target():
     close(wrapper.coef_, expected)
     twice = Ridge(ALPHAS / 2).fit(FRAME, TARGETS).coef_
     close(wrapper.partial_fit(FRAME, TARGETS).coef_, twice)
+
+
+@pytest.mark.parametrize("name", FITS_5)
+def test_files_of_format_5_answer_as_new_fits_do(name):
+    model, fitted = mv.load(FORMAT_5 / f"{name}.npz"), FITS_5[name]()
+    if name in RECORDS:  # which compares the names of the features too
+        assert jax.tree.structure(model) == jax.tree.structure(fitted)
+    close(QUESTIONS_5[name](model), QUESTIONS_5[name](fitted))
 
 
 def test_a_loaded_wrapper_keeps_its_labels_and_goes_on_fitting(tmp_path):
@@ -345,6 +371,56 @@ def test_a_subclass_comes_back_as_its_wrapper_with_its_requests():
         assert sklearn.clone(again).get_metadata_routing().fit.requests == {"sample_weight": "w"}
     assert (type(again), again.tag) == (E.Ridge, "mine")
     np.testing.assert_array_equal(response(again), response(wrapper))
+
+
+def test_a_subclass_that_would_behave_otherwise_is_refused_with_a_remedy_that_works():
+    class Doubling:
+        def predict(self, X):
+            return 2 * super().predict(X)
+
+    class Doubled(Doubling, E.Ridge):
+        pass
+
+    class Preset(E.Ridge):
+        def __init__(self):
+            super().__init__(alpha=3.0)
+
+        def describe(self):
+            return "a ridge of 3"
+
+    mine, plain, again = Doubled(), E.Ridge(), Doubled()
+    vars(mine).update(vars(mv.load(FORMAT_1 / "Ridge.npz")))
+    with pytest.raises(TypeError, match=r"Doubled overrides predict\..*vars\(plain\)"):
+        saved(mine)
+    vars(plain).update(vars(mine))
+    vars(again).update(vars(opened(saved(plain))))
+    np.testing.assert_array_equal(response(again), response(mine))
+    assert opened(saved(Preset())).alpha == 3
+
+
+@pytest.mark.parametrize("alias", [None, False, True])
+def test_every_kind_of_request_is_kept(alias):
+    with sklearn.config_context(enable_metadata_routing=True):
+        wrapper = E.Ridge().set_fit_request(sample_weight=alias)
+        assert opened(saved(wrapper)).get_metadata_routing().fit.requests["sample_weight"] is alias
+
+
+def test_paths_in_bytes_and_long_names(tmp_path):
+    g = mv.load(FORMAT_2 / "Gaussian.npz")
+    for path in bytes(tmp_path / "model"), tmp_path / ("m" * 250):
+        mv.save(path, g)
+        chex.assert_trees_all_equal(mv.load(path), g)
+
+
+def test_two_models_in_one_file_are_not_taken_for_one():
+    file, first = io.BytesIO(), mv.load(FORMAT_2 / "Gaussian.npz")
+    mv.save(file, first)
+    between = file.tell()
+    mv.save(file, mv.load(FORMAT_2 / "Fisher.npz"))
+    with pytest.raises(ValueError, match="two were saved"):
+        opened(file.getvalue())
+    file.seek(between)
+    assert type(mv.load(file)).__name__ == "Fisher"
 
 
 def test_slopes_follow_the_fields_that_are_replaced():
