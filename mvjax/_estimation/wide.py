@@ -62,9 +62,10 @@ class WideScatter(Struct):
 
     def members(self) -> Float[Array, "#k n"]:
         """The weight of each row in each scatter."""
-        k = len(self.moments.scatter)
-        is_member = jnp.arange(k, dtype=self.labels.dtype)[:, None] == self.labels[None] % k
-        return jnp.where(is_member, self.weights[None], 0)
+        k, weights = len(self.moments.scatter), self.weights[None]
+        if k == 1:
+            return weights
+        return weights * jax.nn.one_hot(self.labels, k, dtype=weights.dtype, axis=0)
 
     def without_rows(self) -> "WideScatter":
         """The same scatters, in arrays that depend on nothing else."""

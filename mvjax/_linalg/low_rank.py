@@ -8,7 +8,6 @@ A fit holds the centred training rows, which its derivatives need. What is saved
 a mixture of them that the covariances determine.
 """
 
-import copy
 import operator
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
@@ -36,6 +35,7 @@ from mvjax._linalg.cholesky import inverse_cholesky
 from mvjax._linalg.structures import Covariances, Rows, map_in_groups
 
 Each = TypeVar("Each")
+Model = TypeVar("Model")
 Result = TypeVar("Result")
 
 
@@ -47,7 +47,7 @@ class LowRank(Covariances):
     Attributes:
         rows: What all the covariances are made from. It alone has no class axis.
         scales: The units in which the floor is spherical; 0 for a column that is left out.
-        basis: Orthonormal rows that span the scaled rows, and perhaps more; then any of zeros.
+        basis: Orthonormal rows that span the scaled rows, and the steps between means; then zeros.
         coordinates: The scaled rows, in the basis.
         inner: The whitener of each covariance, in the basis.
     """
@@ -153,28 +153,23 @@ class LowRank(Covariances):
         log_dets, _ = differentiate_as(_log_dets, _log_dets_change)(self.replace(log_dets=None))
         return self.replace(log_dets=log_dets)
 
-    def without_rows(self) -> Self:
-        """The same covariances, or stack of them, in arrays that depend on nothing else."""
+    def without_rows(self, means: Array | None = None) -> Self:
+        """The same covariances, or stack of them, in arrays that depend on them and ``means``."""
         leaves = vars(self).values()
         if not all(isinstance(a, jax.Array | np.ndarray) for a in leaves):
             return self  # a tree of placeholders, such as vmap's in_axes
         batch_axes = _batch_axes(self)
         leading = range(len(batch_axes))
         arrays = jax.tree.map(lambda a: np.moveaxis(np.array(a), batch_axes, leading), self)
+        centres = None if means is None else np.moveaxis(np.asarray(means), batch_axes, leading)
         for index in np.ndindex(arrays.levels.shape[:-1]):
-            _overwrite_rows(jax.tree.map(operator.itemgetter(index), arrays))
+            _overwrite_rows(*jax.tree.map(operator.itemgetter(index), (arrays, centres)))
 
         def as_given(array: np.ndarray, given: Array) -> Array | np.ndarray:
             array = np.moveaxis(array, leading, batch_axes)
             return to_device(array) if isinstance(given, jax.Array) else array
 
         return jax.tree.map(as_given, arrays, self)
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(jax.device_get(self).without_rows())
-
-    def __deepcopy__(self, _: object) -> Self:
-        return jax.tree.map(copy.copy, self)
 
     def _solve(self, u: Rows, part: float = 1, bend: float = 0) -> tuple[Rows, Float[Array, "n m"]]:
         """v = Σ⁻¹u, and its products with the rows. They are found together, or those would cancel.
@@ -231,6 +226,16 @@ class LowRank(Covariances):
         checks.size_limit("The covariances", shape, self.rows.dtype, "Use fewer features")
 
 
+def without_rows(model: Model) -> Model:
+    """A record as it is stored: any low-rank covariances in it hold no training rows."""
+    parts, tree = jax.tree.flatten(model, is_leaf=lambda part: isinstance(part, LowRank))
+    if not any(isinstance(part, LowRank) for part in parts):
+        return model
+    means = getattr(model, "means", None)
+    parts = [a.without_rows(means) if isinstance(a, LowRank) else a for a in parts]
+    return jax.tree.unflatten(tree, parts)
+
+
 def _batch_axes(stack: LowRank) -> range:
     """Where ``vmap`` put its axes, if it made a stack of fits."""
     count = stack.levels.ndim - 1
@@ -244,7 +249,7 @@ def _batch_axes(stack: LowRank) -> range:
     raise ValueError("The arrays of these low-rank covariances have shapes that disagree.")
 
 
-def _overwrite_rows(stack: Any) -> None:
+def _overwrite_rows(stack: Any, means: np.ndarray | None) -> None:
     """In a :class:`LowRank` of NumPy arrays, mix the rows and redo all that was found from them."""
     rows, shares = mixing.mixed(stack.rows, stack.shares)
     if mixing.are_same(rows, stack.rows) and mixing.are_same(shares, stack.shares):
@@ -254,12 +259,16 @@ def _overwrite_rows(stack: Any) -> None:
         stack.basis[:] = stack.coordinates[:] = stack.inner[:] = np.nan
         return
     m, r = shares.any(0).sum(), stack.basis.shape[1]
-    basis, triangle = np.linalg.qr(rows[:m].T * stack.scales.astype(float)[..., None])
+    spanning = rows[:m].astype(float)
+    if means is not None:  # classes that have no rows share one mean
+        distinct = np.array(list({a.tobytes(): a for a in np.nan_to_num(means)}.values()), float)
+        spanning = np.vstack([spanning, distinct[1:] - distinct[:1]])[:r]
+    basis, triangle = np.linalg.qr(spanning.T * stack.scales[..., None])
     signs = np.where(np.diagonal(triangle, 0, 1, 2) < 0, -1, 1)[..., None]
     coordinates = np.zeros(stack.coordinates.shape)
-    coordinates[:, :m, :m] = (signs * triangle).swapaxes(1, 2)
+    coordinates[:, :m, :m] = (signs * triangle)[:, :m, :m].swapaxes(1, 2)
     stack.coordinates[:], stack.basis[:] = coordinates, 0
-    stack.basis[:, :m] = signs * basis.swapaxes(1, 2)
+    stack.basis[:, : len(spanning)] = signs * basis.swapaxes(1, 2)
     for k, level in enumerate(stack.levels.astype(float)):
         weighted = np.sqrt(shares[k, :, None], dtype=float) * coordinates[k % len(coordinates)]
         upper = np.linalg.qr(np.vstack([weighted, np.sqrt(level) * np.eye(r)]), mode="r")

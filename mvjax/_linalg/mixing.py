@@ -25,7 +25,7 @@ def mixed(rows: Rows, shares: Shares) -> tuple[Rows, Shares]:
     weighted, patterns = rows[used] * np.sqrt(largest[used, None]), shares[:, used] / largest[used]
     new_rows, new_shares, start = np.zeros_like(rows), np.zeros_like(shares), 0
     while len(weighted):  # rows can be mixed if their shares are in proportion
-        pattern = patterns[:, np.lexsort(patterns)[0], None]
+        pattern = patterns[:, np.lexsort(patterns.round(4))[0], None]
         alike = (np.abs(patterns - pattern) <= 4 * eps * pattern).all(0)
         axes = _along_axes(weighted[alike], eps)
         places = slice(start, start + len(axes))

@@ -44,7 +44,7 @@ def save(path: File, model: object) -> None:
 def load(path: File) -> Any:
     """Read what :func:`save` wrote, bit for bit. No code in the file is run.
 
-    A low-rank model is saved without its training rows, so its answers move by rounding, once.
+    A low-rank model is saved without its training rows, so its answers move by rounding.
 
     float64 arrays stay float64; compute with them under ``jax.enable_x64``, as wrappers do.
 
@@ -61,7 +61,7 @@ def load(path: File) -> Any:
     if isinstance(path, io.TextIOBase):
         raise TypeError("The file is open as text: open it with mode 'rb'.")
     is_path = isinstance(path, str | bytes | os.PathLike)
-    name = path if is_path else "The file"
+    name = os.fsdecode(path) if is_path else "The file"  # type: ignore[arg-type]
     with open(path, "rb") if is_path else contextlib.nullcontext(path) as file:  # type: ignore[arg-type]
         try:
             arrays = archive.read(file)  # type: ignore[arg-type]

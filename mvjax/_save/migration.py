@@ -16,7 +16,7 @@ from mvjax._core.records import Record, Struct
 from mvjax._core.status import Fault
 from mvjax._estimation import wide
 from mvjax._estimation.estimator import estimate
-from mvjax._linalg.low_rank import LowRank
+from mvjax._linalg import low_rank
 from mvjax._linalg.structures import Covariances
 
 
@@ -50,17 +50,11 @@ def migrated(fields: dict[str, Any]) -> dict[str, Any]:
 
 def without_rows(model: object) -> object:
     """A record or a wrapper, with any low-rank covariances as they would now be saved."""
-    if not isinstance(model, Record):
-        if "model_" in (state := vars(model)):
-            state["model_"] = without_rows(state["model_"])
-        return model
-
-    def is_low_rank(part: object) -> bool:
-        return isinstance(part, LowRank)
-
-    return jax.tree.map(
-        lambda part: part.without_rows() if is_low_rank(part) else part, model, is_leaf=is_low_rank
-    )
+    if isinstance(model, Record):
+        return low_rank.without_rows(model)
+    if "model_" in (state := vars(model)):
+        state["model_"] = low_rank.without_rows(state["model_"])
+    return model
 
 
 def _are_in_proportion(old: LowRankOfFormat2) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mvjax._core.records import RECORDS, Record, to_device
 from mvjax._estimation.wide import WideScatter
-from mvjax._linalg.low_rank import LowRank
+from mvjax._linalg.low_rank import without_rows
 from mvjax._linalg.structures import Covariances
 from mvjax._save import wrappers
 from mvjax._save.archive import Arrays
@@ -53,8 +53,8 @@ def encode(value: object, arrays: Arrays) -> Json:
             if RECORDS[type(value).__name__] is not type(value):
                 raise TypeError(f"This {type(value).__name__} would load as another of that name.")
             build_record(type(value), vars(value))  # so that nothing is written that would not open
-            return ["record", [type(value).__name__, fields(vars(value))]]
-        case LowRank() | WideScatter():
+            return ["record", [type(value).__name__, fields(vars(without_rows(value)))]]
+        case WideScatter():
             return ["structure", [type(value).__name__, fields(vars(value.without_rows()))]]
         case Covariances():
             return ["structure", [type(value).__name__, fields(vars(value))]]

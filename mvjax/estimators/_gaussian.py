@@ -51,7 +51,7 @@ class GaussianClassifier(Classifier):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if (rows := vars(self).pop("_wide_rows_", None)) is None:
+        if (rows := self.__dict__.pop("_wide_rows_", None)) is None:
             return
         # Up to format 4, a low-rank fit kept the rows. Only scikit-learn's "auto" does not pool.
         by_class = hasattr(self, "solver") and isinstance(vars(self)["shrinkage"], str)
@@ -59,7 +59,7 @@ class GaussianClassifier(Classifier):
         with self._precision_scope():
             scatter = wide.wide_scatter(Batch._make(rows), len(self.classes_), pooled)
         self._wide_scatter_ = scatter.without_rows()
-        vars(self).pop("moments_", None)
+        self.__dict__.pop("moments_", None)
 
     def mahalanobis(self, X: RowsLike) -> NumpyOrJax:
         """Each row's squared Mahalanobis distance to its nearest class: a score for outliers."""
@@ -73,7 +73,7 @@ class GaussianClassifier(Classifier):
     def _form_moments(self) -> None:
         """After a low-rank fit, hold ``moments_`` as any other fit does, ready to change."""
         if "_wide_scatter_" in vars(self):
-            vars(self).update(moments_=self.moments_)
+            self.__dict__.update(moments_=self.moments_)
             del self._wide_scatter_
 
     def _fit_model(

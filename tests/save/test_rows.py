@@ -111,13 +111,15 @@ def test_saved_models_answer_as_they_did_and_then_keep_their_bits(name):
 
 @pytest.mark.rounding
 @pytest.mark.parametrize("kind", ["linear", "quadratic"])
-@pytest.mark.parametrize("hardship", ["fill row", "far class", "smooth"])
+@pytest.mark.parametrize("hardship", ["fill row", "far class", "smooth", "uneven columns"])
 def test_nearly_singular_models_are_saved_with_their_accuracy(kind, hardship):
-    rows, ridge = X.copy(), {"fill row": 1e-3, "far class": 1e-4, "smooth": 1e-6}[hardship]
+    rows, ridge = X.copy(), {"far class": 1e-4, "smooth": 1e-6}.get(hardship, 1e-3)
     if hardship == "fill row":
         rows[3] = -9999
     elif hardship == "far class":
         rows[::3] += 5000
+    elif hardship == "uneven columns":  # in which a row's nearest mean is not its own
+        rows *= np.logspace(-3, 3, 96)
     else:
         rows = X[:, :5] @ np.exp(-np.square(np.linspace(0, 4, 96) - np.arange(5)[:, None]))
     rows = rows.astype(np.float32)
