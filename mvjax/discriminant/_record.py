@@ -1,5 +1,6 @@
 """The record of a fitted classifier."""
 
+import copy
 from typing import Any, Self
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mvjax._core.records import Record, internal, static
+from mvjax._linalg.low_rank import without_rows
 from mvjax._linalg.structures import Covariances, Diagonal, Full
 from mvjax.discriminant._kinds import Kind, form_of
 
@@ -48,6 +50,12 @@ class Discriminant(Record):
     @property
     def rank(self) -> Int[Array, ""]:
         return self.structure.rank.max(-1)
+
+    def __getstate__(self) -> dict[str, object]:
+        return jax.device_get(vars(without_rows(self)))
+
+    def __deepcopy__(self, _: object) -> Self:
+        return jax.tree.map(copy.copy, self)
 
     def replace(self, **changes: object) -> Self:
         """A copy with some fields changed. ``slopes`` follow the others, unless they are given."""

@@ -1,12 +1,15 @@
 """The record of a normal distribution."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
+import jax
 from jaxtyping import Array, Float, Int
 
 from mvjax._core import status
 from mvjax._core.records import Record, internal
 from mvjax._core.status import Fault
+from mvjax._linalg.low_rank import without_rows
 from mvjax._linalg.structures import Covariances, Full
 
 
@@ -41,6 +44,12 @@ class Gaussian(Record):
     @property
     def rank(self) -> Int[Array, ""]:
         return self.structure.rank[..., 0]
+
+    def __getstate__(self) -> dict[str, object]:
+        return jax.device_get(vars(without_rows(self)))
+
+    def __deepcopy__(self, _: object) -> Self:
+        return jax.tree.map(copy.copy, self)
 
     @classmethod
     def _from_released_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
