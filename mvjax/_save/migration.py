@@ -1,4 +1,7 @@
-"""Format 2's low-rank covariances, factored again in the basis that format 3 stores."""
+"""Low-rank covariances of older formats.
+
+Format 2's are factored again in a basis, and those of formats 2 to 4 lose their training rows.
+"""
 
 import functools
 from typing import Any
@@ -9,10 +12,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mvjax._core import options, status
-from mvjax._core.records import Struct
+from mvjax._core.records import Record, Struct
 from mvjax._core.status import Fault
 from mvjax._estimation import wide
 from mvjax._estimation.estimator import estimate
+from mvjax._linalg import low_rank
 from mvjax._linalg.structures import Covariances
 
 
@@ -42,6 +46,15 @@ def migrated(fields: dict[str, Any]) -> dict[str, Any]:
         "structure": structure,
         "fault": jnp.where(given[..., :1] == 0, fault.astype(given.dtype), given),
     }
+
+
+def without_rows(model: object) -> object:
+    """A record or a wrapper, with any low-rank covariances as they would now be saved."""
+    if isinstance(model, Record):
+        return low_rank.without_rows(model)
+    if "model_" in (state := vars(model)):
+        state["model_"] = low_rank.without_rows(state["model_"])
+    return model
 
 
 def _are_in_proportion(old: LowRankOfFormat2) -> bool:
