@@ -32,7 +32,9 @@ def repeated(weights, *arrays):
     return [np.repeat(a, weights.astype(int), axis=0) for a in arrays]
 
 
-def class_parameters(X, y, kind="quadratic", pooling=0.0, shrinkage=0.0, ridge=0.0, ddof=0):
+def class_parameters(
+    X, y, kind="quadratic", pooling=0.0, shrinkage=0.0, ridge=0.0, ddof=0, target="scaled"
+):
     """Means, full covariances and priors, straight from the definitions."""
     k, d = y.max() + 1, X.shape[1]
     counts = np.bincount(y)
@@ -44,7 +46,11 @@ def class_parameters(X, y, kind="quadratic", pooling=0.0, shrinkage=0.0, ridge=0
     S = (1 - pooling) * own + pooling * pooled
     spheres = np.trace(S, axis1=1, axis2=2)[:, None, None] / d * np.eye(d)
     S = spheres if kind == "spherical" else S if kind in ("quadratic", "linear") else S * np.eye(d)
-    return means, (1 - shrinkage) * S + shrinkage * spheres + ridge * np.eye(d), counts / len(X)
+    T = spheres
+    if target == "scaled" and kind != "spherical" and shrinkage.any():
+        D = np.diag(pooled)
+        T = (np.einsum("kdd->kd", S) / D).mean(1)[:, None, None] * np.diag(D)
+    return means, (1 - shrinkage) * S + shrinkage * T + ridge * np.eye(d), counts / len(X)
 
 
 def log_joint(X, means, covariances, priors):

@@ -47,6 +47,52 @@ def test_named_intensities_match_scikit_learn(target):
     close(g.covariance, expected(sk.oas, wide))
 
 
+@pytest.mark.parametrize("shape", [(150, 4), (24, 70)], ids=["tall", "wide"])
+@pytest.mark.parametrize("shrinkage", [0.3, "auto", "oas"])
+def test_the_scaled_target_is_scikit_learns_in_standardised_columns(shape, shrinkage):
+    def shrunk(rows):
+        if isinstance(shrinkage, str):
+            return {"auto": sk.ledoit_wolf, "oas": sk.oas}[shrinkage](rows)[0]
+        return sk.shrunk_covariance(np.cov(rows.T, ddof=0), shrinkage)
+
+    rows, y = blobs(*shape)
+    rows *= np.geomspace(1e-4, 1e4, shape[1])
+    residuals = rows - class_parameters(rows, y)[0][y]
+    s = residuals.std(0)
+    padded = np.c_[rows, np.full(len(rows), 0.1)]  # a constant column takes no part
+    for kind, groups in ("quadratic", [y == k for k in range(3)]), ("linear", [y >= 0]):
+        models = [mv.discriminant.fit(padded, y, 3, kind=kind, shrinkage=shrinkage)]
+        if shape == (24, 70):
+            assert len(models[0].structure.basis) == 1
+        if shrinkage != "auto":
+            moments = M.by_class(padded, y, 3)
+            models += [mv.discriminant.from_moments(moments, kind=kind, shrinkage=shrinkage)]
+        for model in models:
+            assert (model.status, model.rank) == (0, shape[1])
+            found = np.asarray(model.covariances)[:, :-1, :-1] / np.outer(s, s)
+            close(found, [shrunk(residuals[group] / s) for group in groups])
+
+
+@pytest.mark.parametrize("kind", ["quadratic", "linear", "naive_bayes"])
+def test_the_scaled_target_serves_a_column_that_varies_only_between_classes(kind):
+    def posteriors(unit):
+        rows = np.c_[X, unit * (Y == 1)]
+        model = mv.discriminant.fit(rows, Y, 3, kind=kind, shrinkage=0.1)
+        return mv.discriminant.predict_proba(model, rows)
+
+    assert (posteriors(1.0).argmax(1) == Y).all()
+    close(posteriors(1e-6), posteriors(1.0))
+
+
+def test_fishers_shrunk_projection_is_free_of_units():
+    def eigenvalues(rows):
+        return mv.fisher.fit(rows, Y, 3, shrinkage=0.3).eigenvalues
+
+    means, S, _ = class_parameters(X, Y, "linear", shrinkage=0.3)
+    expected = np.sort(np.linalg.eigvals(np.linalg.solve(S[0], np.cov(means.T, ddof=0))).real)
+    close(eigenvalues(X * [1e3, 1, 1e-3, 1]), expected[:1:-1])
+
+
 def test_a_matrix_target():
     S = class_parameters(X, Y)[1]
     close(mv.shrinkage.shrink(S, 0.2, target=TARGET), 0.8 * S + 0.2 * TARGET)
@@ -90,7 +136,7 @@ def test_a_zero_weight_removes_a_fill_value(estimate):
     close(estimate(X, w), estimate(IRIS32, w), 1e-5)
 
 
-def test_the_spherical_target_drowns_small_columns_and_the_diagonal_one_does_not():
+def test_only_the_spherical_target_drowns_small_columns():
     def accuracies(**options):
         kinds = "quadratic", "linear"
         each = (mv.estimators.GaussianDiscriminant(kind, **options) for kind in kinds)
@@ -99,5 +145,6 @@ def test_the_spherical_target_drowns_small_columns_and_the_diagonal_one_does_not
         ]
 
     assert accuracies() == [0.96, 0.97]
-    assert accuracies(shrinkage="auto") == [0.50, 0.80]
+    assert min(accuracies(shrinkage="auto") + accuracies(shrinkage=0.1)) >= 0.97
+    assert accuracies(shrinkage="auto", target="spherical") == [0.50, 0.80]
     assert accuracies(shrinkage="auto", target="diagonal") == [0.97, 0.97]

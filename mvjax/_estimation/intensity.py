@@ -9,19 +9,20 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mvjax._core import checks
-from mvjax._estimation.regularisation import Regularisation
+from mvjax._estimation.regularisation import Regularisation, target_units
 from mvjax._estimation.targets import (
     SPHERICAL,
     Target,
     is_diagonal_target,
+    is_scaled_target,
     shrink_toward,
-    target_for,
     target_matrix,
     target_variances,
 )
 from mvjax._estimation.wide import WideScatter
 from mvjax._linalg.arithmetic import (
     diagonal,
+    from_diagonal,
     matmul,
     row_gram,
     safe_divide,
@@ -31,6 +32,7 @@ from mvjax._passes.fourth_powers import ScaledMeans, fourth_powers
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch, reduce_rows
 from mvjax.moments import Moments
+from mvjax.moments._internal import diagonal_of
 
 Scatters = Moments | WideScatter
 
@@ -68,8 +70,8 @@ def ledoit_wolf_intensity(
 ) -> Array:
     """Ledoit and Wolf's intensity: one for a single scatter, and otherwise one for each class.
 
-    It takes a second pass over ``rows``. With ``standardise``, and for the diagonal target, it is
-    that of standardised columns.
+    It takes a second pass over ``rows``. With ``standardise``, and for a target that is free of
+    units, it is that of standardised columns.
     """
     if isinstance(scatters, Moments) and scatters.diagonal:
         raise ValueError(
@@ -81,7 +83,7 @@ def ledoit_wolf_intensity(
             "partial_fit cannot. Use 'oas'."
         )
     moments = moments_of(scatters)
-    scales = _unit_scales(moments, standardise or is_diagonal_target(target))
+    scales = _unit_scales(moments, True) if standardise else _scales_for(target, moments)
     fourth = reduce_rows(_fourth_powers, rows, moments.mean, scales)
     return _ledoit_wolf(scatters, scales, fourth, target)
 
@@ -91,9 +93,9 @@ def oas_intensity(scatters: Scatters, target: Target = SPHERICAL) -> Array:
     """The oracle approximating intensity, without the paper's 2/d terms, as in scikit-learn.
 
     Entry ij of a normal's covariance has a variance of (Sᵢⱼ² + SᵢᵢSⱼⱼ) / n. That is summed over the
-    entries that ``scatters`` hold. For the diagonal target, the columns are first standardised.
+    entries that ``scatters`` hold. For a target free of units, the columns are first standardised.
     """
-    norms = _norms(scatters, _unit_scales(moments_of(scatters), is_diagonal_target(target)), target)
+    norms = _norms(scatters, _scales_for(target, moments_of(scatters)), target)
     variances_alone = isinstance(scatters, Moments) and scatters.diagonal
     products = norms.squared if variances_alone else jnp.square(norms.trace)
     return _as_intensity((norms.squared + products) / (norms.weight + 1), norms)
@@ -117,6 +119,8 @@ class _Norms(NamedTuple):
 def _norms(scatters: Scatters, scales: Float[Array, "#k d"], target: Target) -> _Norms:
     moments, d = moments_of(scatters), scales.shape[1]
     weight = moments.weight.sum(keepdims=True) if moments.pooled else jnp.atleast_1d(moments.weight)
+    # In the scaled target's own scales, each column that takes part has a unit of 1.
+    units = (scales[0] != 0).astype(scales.dtype) if is_scaled_target(target) else None
     if isinstance(scatters, WideScatter):  # a scatter has the norms of its rows' Gram matrix
         owners = scatters.labels % len(weight)
         gram = row_gram(scatters.centred * scales[owners])
@@ -126,20 +130,24 @@ def _norms(scatters: Scatters, scales: Float[Array, "#k d"], target: Target) -> 
             (matmul(members, gram**2) * members).sum(1),
         )
         variances = safe_divide(moments.scatter, weight) * scales**2
-        on_target = d * jnp.square(target_variances(target, variances)).mean(1)
+        on_target = d * jnp.square(target_variances(target, variances, units)).mean(1)
         return _Norms(weight, trace, squared, squared - on_target)
     matrix = target_matrix(target, scales)
     if moments.diagonal:
         variances = safe_divide(moments.scatter.reshape(-1, d), weight)
-        off_target = (variances - target_variances(target, variances)) * scales**2
         variances *= scales**2
+        if matrix is None:
+            off_target = variances - target_variances(target, variances, units)
+        else:
+            off_target = variances - diagonal(matrix)[None] * scales**2
         squares = (jnp.square(a).sum(1) for a in (variances, off_target))
         return _Norms(weight, variances.sum(1), *squares)
     pairs = scales[:, :, None] * scales[:, None]
     covariance = safe_divide(moments.scatter.reshape(-1, d, d), weight) * pairs
     trace = diagonal(covariance).sum(1)
     if matrix is None:
-        off_target = covariance - target_for(target, covariance)
+        toward = target_variances(target, diagonal(covariance), units)
+        off_target = covariance - from_diagonal(jnp.broadcast_to(toward, (len(toward), d)))
     else:
         off_target = covariance - matrix[None] * pairs
     return _Norms(weight, trace, *(jnp.square(a).sum((1, 2)) for a in (covariance, off_target)))
@@ -149,6 +157,15 @@ def _as_intensity(error: Float[Array, "#k"], norms: _Norms) -> Array:
     """A covariance's expected squared error, over its squared distance from the target."""
     intensity = jnp.clip(safe_divide(error, norms.off_target), 0, 1)
     return intensity[0] if len(intensity) == 1 else intensity
+
+
+@jax.jit
+def _scales_for(target: Target, moments: Moments) -> Float[Array, "#k d"]:
+    """Factors for the columns, after which the distance to ``target`` is measured."""
+    units = target_units(target, diagonal_of(moments))
+    if units is None:
+        return _unit_scales(moments, is_diagonal_target(target))
+    return safe_divide(1.0, safe_sqrt(units))[None]
 
 
 @functools.partial(jax.jit, static_argnames="standardise")

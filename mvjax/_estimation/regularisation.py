@@ -22,6 +22,7 @@ from mvjax._estimation.products import Products
 from mvjax._estimation.targets import (
     SPHERICAL,
     Target,
+    is_scaled_target,
     target_checks,
     target_matrix,
     target_variances,
@@ -56,7 +57,7 @@ class Regularisation(Struct):
     shrinkage: PerClass | str | None = None
     target: Target = SPHERICAL
     scale: ArrayLike | None = None
-    ridge: PerClass = 0.0
+    ridge: PerClass | None = 0.0
     smoothing: ArrayLike | None = None
     extents: Float[Array, " d"] | None = None
     penalty: Penalty | None = None
@@ -75,8 +76,8 @@ class Regularisation(Struct):
                 raise ValueError(f"{name} must be one number; got shape {np.shape(value)}.")
 
     def without_plain_zeros(self) -> "Regularisation":
-        """The same options, with no shrinkage or smoothing to trace if it is known to be zero."""
-        names = "shrinkage", "smoothing"
+        """The same options, with nothing to trace for one that is known to add no variance."""
+        names = "shrinkage", "ridge", "smoothing"
         return self.replace(**{name: None for name in names if _is_zero(getattr(self, name))})
 
     @property
@@ -106,7 +107,8 @@ class Blend(NamedTuple):
     """Covariance k is own[k]·scatterₖ + pooled[k]·Σⱼ scatterⱼ + diag(added[k]) + toward[k]·target.
 
     An axis of length 1 is shared by the classes, or by the columns. ``pooled`` is None if there is
-    only one scatter. The last term is there only for a target that is a matrix.
+    only one scatter. The last term is there only for a target that is a matrix. If there are
+    ``units``, every class's ``added`` is a multiple of them.
     """
 
     own: Float[Array, "#k"]
@@ -114,6 +116,7 @@ class Blend(NamedTuple):
     added: Float[Array, "#k #d"]
     toward: Float[Array, "#k"] | None = None
     target: Float[Array, "d d"] | None = None
+    units: Float[Array, " d"] | None = None
 
     @classmethod
     def as_given(cls, like: Array) -> "Blend":
@@ -166,9 +169,8 @@ class Blend(NamedTuple):
 def blend_of(moments: Moments, options: Regularisation) -> tuple[Blend, Checks]:
     """The blend that ``options`` ask for, given the diagonal moments of the classes."""
     k, dtype, squares = len(moments.weight), moments.mean.dtype, moments.scatter
-    pooling, ridge = (
-        checks.per_class(name, getattr(options, name), k, dtype) for name in ("pooling", "ridge")
-    )
+    pooling = checks.per_class("pooling", options.pooling, k, dtype)
+    ridge = checks.per_class("ridge", 0.0 if options.ridge is None else options.ridge, k, dtype)
     freedom = degrees_of_freedom(moments, options.ddof)
     in_all = freedom.sum(keepdims=True)
     too_few = [status.flag(~(in_all > 0), Status.TOO_FEW_ROWS)]
@@ -185,8 +187,11 @@ def blend_of(moments: Moments, options: Regularisation) -> tuple[Blend, Checks]:
         assert not isinstance(options.shrinkage, str)
         blends.append(shrinkage := checks.per_class("shrinkage", options.shrinkage, k, dtype))
         if matrix is None:
-            variances = target_variances(options.target, blend.mix(squares))
+            units = target_units(options.target, moments)
+            variances = target_variances(options.target, blend.mix(squares), units)
             blend = blend._replace(added=blend.added + shrinkage[:, None] * variances)
+            if options.ridge is None and options.smoothing is None:
+                blend = blend._replace(units=units)
         else:
             blend = blend._replace(toward=shrinkage, target=matrix / 2 + matrix.T / 2)
         blend = blend.scaled(1 - shrinkage)
@@ -199,6 +204,27 @@ def blend_of(moments: Moments, options: Regularisation) -> tuple[Blend, Checks]:
         blend = blend._replace(added=blend.added + floor)
     bad_options = status.of_options(blends=blends, penalties=penalties)
     return blend, [bad_options, target_checks(options.target, squares), *too_few]
+
+
+def target_units(target: Target, moments: Moments) -> Float[Array, " d"] | None:
+    """For the scaled target, each column's pooled variance, given diagonal class moments.
+
+    A column that varies only between the classes has that variance instead, so that shrinking
+    gives it some within them. A constant column has 0.
+    """
+    if not is_scaled_target(target):
+        return None
+    weight, means = jnp.atleast_1d(moments.weight), jnp.atleast_2d(moments.mean)
+    return _pooled_variances(weight, means, jnp.atleast_2d(moments.scatter))
+
+
+@jax.jit
+def _pooled_variances(weight: Array, means: Array, squares: Array) -> Float[Array, " d"]:
+    layout = locate(weight, means, squares)
+    within = safe_divide(squares.sum(0), weight.sum())
+    between = (layout.shares[:, None] * jnp.square(layout.offsets)).sum(0)
+    between = jnp.where(rank.Columns(between, 2 * layout.centre).varies, between, 0)
+    return jnp.where(layout.columns(within[None]).varies, within, between)
 
 
 def _floor(moments: Moments, smoothing: Array) -> Float[Array, " d"]:

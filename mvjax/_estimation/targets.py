@@ -9,24 +9,26 @@ from jaxtyping import Array, Float, Real
 from mvjax._core import checks, status
 from mvjax._core.compiled import as_jit_argument
 from mvjax._core.status import Checks, Status
-from mvjax._linalg.arithmetic import diagonal, from_diagonal
+from mvjax._linalg.arithmetic import diagonal, from_diagonal, safe_divide
 from mvjax._linalg.cholesky import is_symmetric
 
-Target = Literal["spherical", "diagonal"] | Real[ArrayLike, "d d"]
+Target = Literal["scaled", "spherical", "diagonal"] | Real[ArrayLike, "d d"]
 
 SPHERICAL: Target = as_jit_argument("spherical")
-"""The default target, in a form that ``jit`` takes."""
+"""The default target of all but classifiers, in a form that ``jit`` takes."""
 
 
 def target_matrix(target: Target, like: Float[Array, "*k d"]) -> Float[Array, "d d"] | None:
     """``target``, checked, in the type of ``like``; or None if it is named."""
     if isinstance(target, str):
-        checks.choice("A named target", target, ["spherical", "diagonal"])
+        checks.choice("A named target", target, ["scaled", "spherical", "diagonal"])
         return None
     d = like.shape[-1]
     if target is None or jnp.shape(target) != (d, d):
         got = None if target is None else f"shape {jnp.shape(target)}"
-        raise ValueError(f"target must be 'spherical', 'diagonal' or {d} × {d}; got {got}.")
+        raise ValueError(
+            f"target must be 'scaled', 'spherical', 'diagonal' or {d} × {d}; got {got}."
+        )
     return checks.real("target", target).astype(like.dtype)
 
 
@@ -35,11 +37,25 @@ def is_diagonal_target(target: Target) -> bool:
     return isinstance(target, str) and target == "diagonal"
 
 
-def target_variances(target: Target, variances: Float[Array, "*k d"]) -> Float[Array, "*k #d"]:
-    """The diagonal of the target for these ``variances``; one entry, if it is spherical."""
+def is_scaled_target(target: Target) -> bool:
+    """Whether the target is spherical once the columns have a pooled variance of 1."""
+    return isinstance(target, str) and target == "scaled"
+
+
+def target_variances(
+    target: Target, variances: Float[Array, "*k d"], units: Float[Array, " d"] | None = None
+) -> Float[Array, "*k #d"]:
+    """The diagonal of the target for these ``variances``; one entry, if it is spherical.
+
+    The scaled target is in proportion to ``units``, and columns where those are 0 take no part.
+    Without them each covariance is a pool of its own, so that target is its diagonal.
+    """
     if (matrix := target_matrix(target, variances)) is not None:
         return jnp.broadcast_to(diagonal(matrix), variances.shape)
-    if is_diagonal_target(target):
+    if units is not None:
+        shares = safe_divide(1.0, units * (units > 0).sum(dtype=units.dtype))
+        return (variances * shares[None]).sum(1, keepdims=True) * units[None]
+    if is_diagonal_target(target) or is_scaled_target(target):
         return variances
     return variances.mean(-1, keepdims=True)
 

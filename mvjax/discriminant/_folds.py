@@ -20,9 +20,10 @@ from mvjax._core.records import Record, Struct, static
 from mvjax._core.status import Checks, Status
 from mvjax._core.transforms import differentiate_as, worst_case
 from mvjax._estimation.estimator import estimate
-from mvjax._estimation.regularisation import Regularisation, blend_of
+from mvjax._estimation.regularisation import Regularisation, blend_of, target_units
 from mvjax._estimation.targets import Target, target_checks
 from mvjax._linalg import rank
+from mvjax._linalg.arithmetic import from_diagonal, safe_divide
 from mvjax._linalg.lapack import finite_or_zero
 from mvjax._passes.held_out import CandidatesOnAxes, Tally, tally, tally_on_axes
 from mvjax._rows.batch import Batch
@@ -60,7 +61,7 @@ def cross_validate(
     priors: PerClass | None = None,
     pooling: Real[ArrayLike, "*grid"] = 0.0,
     shrinkage: Real[ArrayLike, "*grid"] = 0.0,
-    target: Target = "spherical",
+    target: Target = "scaled",
     ridge: Real[ArrayLike, "*grid"] = 0.0,
     smoothing: Real[ArrayLike, "*grid"] = 0.0,
     ddof: ArrayLike = 0,
@@ -147,7 +148,8 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
     families = jax.tree.map(lambda a: a.ravel()[order].reshape(family.size, -1), grid)
     score: Callable[..., _Scores] = functools.partial(_tally_by_models, kind)
     worth_axes = len(order) > 2 * family.size and folds.shape[1] > 16 * d
-    keeps_axes = isinstance(search.grid.target, str) and search.grid.target == "spherical"
+    target = search.grid.target
+    keeps_axes = isinstance(target, str) and target in ("scaled", "spherical")
     keeps_axes &= grid.smoothing is None
     if kind == "quadratic" and keeps_axes and worth_axes and not careful and current().refine:
         score = differentiate_as(_tally_by_axes, lambda _, *args: _tally_by_models(kind, *args))
@@ -269,16 +271,35 @@ class _OnAxes(NamedTuple):
     own_tally: Tally
 
 
+def _shared_axes(fold: _Fold, family: _Candidate) -> tuple[Array, Array]:
+    """Each class's principal axes, as columns; and the matrix that takes rows to those axes.
+
+    They are found in the units in which the target is spherical, or with no shrinkage the ridge.
+    """
+    moments = diagonal_of(fold.training)
+    blend, _ = blend_of(moments, Regularisation(ddof=fold.ddof, pooling=family.pooling[0]))
+    covariances = finite_or_zero(blend.covariances(fold.training.scatter))
+    if (units := target_units(fold.target, moments)) is None:
+        return (jnp.linalg.eigh(covariances).eigenvectors,) * 2
+    deviations = jnp.where((family.shrinkage > 0).any(), jnp.sqrt(units), 1)
+    scales = safe_divide(1.0, deviations)
+    # A constant column gains no variance, so it must not mix with the directions that do.
+    set_apart = from_diagonal((deviations == 0).astype(scales.dtype))
+    standardised = covariances * scales[None, :, None] * scales[None, None] - set_apart[None]
+    axes = jnp.linalg.eigh(finite_or_zero(standardised)).eigenvectors
+    takes_part = jnp.arange(len(units)) >= (deviations == 0).sum()
+    axes = jnp.where(takes_part[None, None], axes, 0)
+    return axes * deviations[None, :, None], axes * scales[None, :, None]
+
+
 def _tally_by_axes(fold: _Fold, family: _Candidate) -> _Scores:
     """:func:`_tally_by_models` for the quadratic kind, with the rows turned once for all.
 
-    Shrinkage and a ridge leave the eigenvectors as they are. But eigenvectors, unlike Cholesky
-    factors, lose digits when columns differ in scale. A candidate that they do not diagonalise is
-    scored by its own model.
+    Adding a multiple of the identity leaves the eigenvectors as they are. But eigenvectors, unlike
+    Cholesky factors, lose digits when columns differ in scale. A candidate that they do not
+    diagonalise is scored by its own model.
     """
-    pooled = Regularisation(ddof=fold.ddof, pooling=family.pooling[0])
-    blend, _ = blend_of(diagonal_of(fold.training), pooled)
-    axes = jnp.linalg.eigh(finite_or_zero(blend.covariances(fold.training.scatter))).eigenvectors
+    axes, to_coordinates = _shared_axes(fold, family)
 
     def on_axes(model: Discriminant) -> _OnAxes:
         noise = rank.rounding_noise(model.structure.variances, model.means)
@@ -294,7 +315,10 @@ def _tally_by_axes(fold: _Fold, family: _Candidate) -> _Scores:
 
     each, doubtful = _each_model(on_axes, "quadratic", fold, family)
     candidates = CandidatesOnAxes(
-        means=fold.training.mean, axes=axes, precisions=each.precisions, offsets=each.offsets
+        means=fold.training.mean,
+        axes=to_coordinates,
+        precisions=each.precisions,
+        offsets=each.offsets,
     )
     together = tally_on_axes(candidates, fold.held_out)
     where_served = functools.partial(jnp.where, each.served)

@@ -38,7 +38,7 @@ def fit(
     priors: PerClass | None = None,
     pooling: PerClass = 0.0,
     shrinkage: PerClass | Literal["auto", "oas"] = 0.0,
-    target: Target = "spherical",
+    target: Target = "scaled",
     ridge: PerClass = 0.0,
     smoothing: ArrayLike = 0.0,
     ddof: ArrayLike = 0,
@@ -60,8 +60,9 @@ def fit(
         pooling: First, Sₖ ← (1 − pooling)·Sₖ + pooling·S, with S the pooled covariance.
         shrinkage: Then Sₖ ← (1 − shrinkage)·Sₖ + shrinkage·T. ``"auto"`` takes Ledoit and Wolf's
             intensity, for the quadratic and linear kinds; ``"oas"`` the oracle approximating one.
-        target: T: ``"spherical"`` for (tr Sₖ / d)·I; ``"diagonal"`` for Sₖ's diagonal, which is
-            free of units; or a d × d covariance.
+        target: T: ``"scaled"`` for (tr(D⁻¹Sₖ) / d)·D, with D the diagonal of S; ``"diagonal"`` for
+            Sₖ's diagonal; ``"spherical"`` for (tr Sₖ / d)·I, which suits only columns in one unit;
+            or a d × d covariance.
         ridge: Then Sₖ ← Sₖ + ridge·I. Like ``pooling`` and ``shrinkage``, it is a number, or one
             for each class.
         smoothing: Last, each variance gains this share of its column's overall variance. Unlike a
@@ -95,7 +96,7 @@ def from_moments(
     priors: PerClass | None = None,
     pooling: PerClass = 0.0,
     shrinkage: PerClass | Literal["oas"] = 0.0,
-    target: Target = "spherical",
+    target: Target = "scaled",
     ridge: PerClass = 0.0,
     smoothing: ArrayLike = 0.0,
     ddof: ArrayLike = 0,

@@ -16,6 +16,8 @@ from support import (
 
 import mvjax as mv
 from mvjax import discriminant
+from mvjax._passes.held_out import Tally
+from mvjax.discriminant import _folds
 
 X, y = blobs()
 y[:20] = 0  # uneven classes
@@ -82,16 +84,17 @@ def test_the_searching_wrapper_scores_and_refits_with_its_target():
 
 
 @pytest.mark.parametrize("units", [1.0, [1e-6, 1.0, 1e6, 1.0]], ids=["alike", "far apart"])
-def test_cross_validation_on_shared_axes_equals_refitting(units):
+@pytest.mark.parametrize("target", ["scaled", "spherical"])
+def test_cross_validation_on_shared_axes_equals_refitting(units, target):
     X, y = blobs(600)
     w, folds = np.resize(WEIGHTS, 600), np.arange(600).reshape(3, 200)
     grid = {"pooling": [0.0, 0.6], "shrinkage": [[0.0], [1e-9], [0.5]], "ridge": [[0], [0], [2.0]]}
-    result = discriminant.cross_validate(X * units, y, 3, folds, weights=w, **grid)
+    result = discriminant.cross_validate(X * units, y, 3, folds, weights=w, target=target, **grid)
     for f, i, j in np.ndindex(3, 3, 2):
         held = np.isin(np.arange(600), folds[f])
         options = {name: np.broadcast_to(a, (3, 2))[i, j] for name, a in grid.items()}
         training = repeated(w[~held], (X * units)[~held], y[~held])
-        means, S, priors = class_parameters(*training, **options)
+        means, S, priors = class_parameters(*training, target=target, **options)
         scale = np.sqrt(S[0].diagonal())  # SciPy takes columns far apart for singular
         rows, labels = repeated(w[held], (X * units)[held] / scale, y[held])
         expected = log_posterior(rows, means / scale, S / np.outer(scale, scale), priors)
@@ -112,6 +115,20 @@ def test_cross_validation_on_shared_axes_drops_a_constant_and_flags_a_flat_class
     )
     expected = log_posterior(rows, *class_parameters(*training, pooling=0.6))
     close(loss[2, 0, 1], -expected[np.arange(len(labels)), labels].mean())
+
+
+def test_shared_axes_serve_the_scaled_target_in_any_units(monkeypatch):
+    def nothing(model, fold):
+        return Tally(*[np.nan * model.priors[0]] * 2)
+
+    monkeypatch.setattr(_folds, "_tally_model", nothing)
+    (X, y), folds, shrinkages = blobs(606), np.arange(606).reshape(3, 202), [0.1, 0.5, 0.9]
+    X[y == 0, 2] = 0.0
+    rows = np.insert(X * [1e-6, 1.0, 1e6, 1.0], 2, 7.0, axis=1)
+    result = discriminant.cross_validate(rows, y, 3, folds, shrinkage=shrinkages)
+    for loss, share in zip(result.log_loss[0], shrinkages, strict=True):
+        expected = log_posterior(X[:202], *class_parameters(X[202:], y[202:], shrinkage=share))
+        close(loss, -expected[np.arange(202), y[:202]].mean())
 
 
 def test_cross_validation_on_shared_axes_has_derivatives():

@@ -69,11 +69,13 @@ def test_regularisation_in_order_and_by_class(kind):
 
 
 def test_automatic_shrinkage_is_ledoit_wolf():
-    model = discriminant.fit(X, y, 3, shrinkage="auto")
+    model = discriminant.fit(X, y, 3, shrinkage="auto", target="spherical")
     close(model.covariances, [ledoit_wolf(X[y == c])[0] for c in range(3)])
     residuals = X - class_parameters(X, y)[0][y]
     close(
-        discriminant.fit(X, y, 3, kind="linear", shrinkage="auto").covariances[0],
+        discriminant.fit(X, y, 3, kind="linear", shrinkage="auto", target="spherical").covariances[
+            0
+        ],
         ledoit_wolf(residuals)[0],
     )
 

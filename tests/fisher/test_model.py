@@ -60,7 +60,7 @@ def test_too_many_components():
 def test_more_features_than_rows():
     X, y = blobs(12, 30, 4)
     ratios = LDA(solver="eigen", shrinkage=0.5).fit(X, y).explained_variance_ratio_
-    close(fisher.fit(X, y, 4, shrinkage=0.5).explained_variance_ratio, ratios)
+    close(fisher.fit(X, y, 4, shrinkage=0.5, target="spherical").explained_variance_ratio, ratios)
     assert ratios.shape == (3,)
     assert (ratios > 0).all()
     close(ratios.sum(), 1.0)

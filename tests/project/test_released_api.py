@@ -14,7 +14,20 @@ from support import TESTS
 
 import mvjax as mv
 
-CHANGED_DEFAULTS = {("estimators.GaussianNB", "var_smoothing")}
+SCALED_BY_DEFAULT = (
+    *(
+        f"{module}.{fit}"
+        for module in ("discriminant", "fisher")
+        for fit in ("fit", "from_moments")
+    ),
+    "discriminant.cross_validate",
+    "estimators.GaussianDiscriminant",
+    "estimators.GaussianDiscriminantCV",
+)
+CHANGED_DEFAULTS = {
+    ("estimators.GaussianNB", "var_smoothing"),
+    *((name, "target") for name in SCALED_BY_DEFAULT),
+}
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 

@@ -118,7 +118,7 @@ def test_vmap_shards_and_streams():
 
 
 def test_ledoit_wolf_shrinkage_counts_memberships_as_copies():
-    model = mv.discriminant.fit(IRIS, COPIES, 3, shrinkage="auto")
+    model = mv.discriminant.fit(IRIS, COPIES, 3, shrinkage="auto", target="spherical")
     for covariance, copies in zip(model.covariances, COPIES.T, strict=True):
         (X,) = repeated(copies, IRIS)
         S, intensity = np.cov(X.T, ddof=0), ledoit_wolf_shrinkage(X)
