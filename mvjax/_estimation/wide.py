@@ -144,6 +144,10 @@ def _change_basis(wide: WideScatter, options: Regularisation) -> tuple[Problem, 
     positive = jnp.where(floors > 0, floors, 1)
     if floors.shape[1] == 1:
         levels, scales = positive[:, 0], lax.optimization_barrier(varies[None].astype(floors.dtype))
+    elif blend.units is not None and wide.extra is None:  # in proportion, so one basis serves
+        units = jnp.where(blend.units > 0, blend.units, 1)[None]
+        levels = (positive / units)[:, blend.units.argmax()]
+        scales = jnp.where(varies[None], lax.rsqrt(units), 0)
     else:
         levels, scales = (
             jnp.ones_like(floors[:, 0]),
