@@ -27,6 +27,8 @@ def state_of(wrapper: object) -> dict[str, Any]:
 def restore(name: str, state: dict[str, Any]) -> object:
     """The wrapper for which :func:`name_of` and :func:`state_of` gave these."""
     wrapper = _classes()[name]()  # built first, so arguments newer than the file get their defaults
+    if hasattr(type(wrapper), "target"):  # but this default is not what such a file was fitted with
+        wrapper.target = type(wrapper).target
     if _REQUESTS in state:
         requests = wrapper._get_metadata_request()
         for method, aliases in state[_REQUESTS].items():

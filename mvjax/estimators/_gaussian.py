@@ -134,7 +134,7 @@ class GaussianDiscriminant(_DiscriminantOfAnyKind):
         pooling: How far, from 0 to 1, each covariance moves toward the pooled one.
         shrinkage: How far it then moves toward the target; or ``"auto"``, or ``"oas"``, which
             ``partial_fit`` can use too.
-        target: ``"spherical"``, ``"diagonal"`` or a d × d covariance.
+        target: ``"scaled"``, ``"diagonal"``, ``"spherical"`` or a d × d covariance.
         ridge: What is then added to each variance.
         priors: A probability for each class; by default its share of the rows.
         ddof: 0 for maximum likelihood; 1 for the unbiased divisor.
@@ -149,7 +149,7 @@ class GaussianDiscriminant(_DiscriminantOfAnyKind):
         *,
         pooling: ArrayLike = 0.0,
         shrinkage: ArrayLike | Literal["auto", "oas"] | None = 0.0,
-        target: Target = "spherical",
+        target: Target = "scaled",
         ridge: ArrayLike = 0.0,
         priors: NumbersLike | None = None,
         ddof: float = 0,
@@ -224,7 +224,7 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
         kind: Which classifier to fit, as in :func:`mvjax.discriminant.fit`.
         poolings: The values of ``pooling`` to try.
         shrinkages: The values of ``shrinkage`` to try with each.
-        target: What they shrink toward: ``"spherical"``, ``"diagonal"`` or a d × d covariance.
+        target: What they shrink toward, as in :class:`GaussianDiscriminant`.
         ridge: What is then added to each variance.
         priors: A probability for each class; by default its share of the rows.
         ddof: 0 for maximum likelihood; 1 for the unbiased divisor.
@@ -247,7 +247,7 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
         *,
         poolings: NumbersLike = (0.0, 0.25, 0.5, 0.75, 1.0),
         shrinkages: NumbersLike = (0.0, 0.01, 0.1, 0.3, 0.6),
-        target: Target = "spherical",
+        target: Target = "scaled",
         ridge: float = 0.0,
         priors: NumbersLike | None = None,
         ddof: float = 0,

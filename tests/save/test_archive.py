@@ -48,7 +48,7 @@ WIDE_LABELS = np.arange(6) % 2
 WIDE_FITS = {
     "normal": lambda X: mv.gaussian.fit(X, ridge=0.1),
     "smoothed": lambda X: mv.discriminant.fit(X, WIDE_LABELS, 2, kind="linear", smoothing=0.1),
-    "shrunk": lambda X: mv.discriminant.fit(X, WIDE_LABELS, 2, shrinkage=0.3),
+    "shrunk": lambda X: mv.discriminant.fit(X, WIDE_LABELS, 2, shrinkage=0.3, target="spherical"),
     "diagonal": lambda X: mv.discriminant.fit(X, WIDE_LABELS, 2, shrinkage=0.3, target="diagonal"),
 }
 
