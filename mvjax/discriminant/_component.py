@@ -49,5 +49,6 @@ def _component(model: Discriminant, k: ArrayLike) -> Gaussian:
         mean=model.means[label],
         structure=with_nan_if_faulty(structure, fault),
         null_space=model.null_space,
+        noise=model.noise,
         fault=fault,
     )

@@ -18,6 +18,7 @@ from mvjax._estimation.intensity import Scatters, moments_of
 from mvjax._estimation.priors import priors_of
 from mvjax._estimation.problem import Estimate
 from mvjax._estimation.regularisation import Blend, Regularisation
+from mvjax._estimation.support import noise_of
 from mvjax._estimation.targets import Target
 from mvjax._linalg.cholesky import is_symmetric
 from mvjax._rows.batch import Batch
@@ -233,5 +234,6 @@ def of_estimate(found: Estimate, kind: Kind, priors: PerClass | None) -> Discrim
         slopes=structure.first().solve(layout.offsets) if len(structure) == 1 else None,
         structure=structure,
         null_space=null_space,
+        noise=noise_of(found),
         fault=status.first(fault, bad_priors),
     )

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mvjax._core.records import Record, internal, static
+from mvjax._estimation.support import noise_after
 from mvjax._linalg.structures import Covariances, Diagonal, Full
 from mvjax.discriminant._kinds import Kind, form_of
 
@@ -36,6 +37,8 @@ class Discriminant(Record):
     # With no null space, it leaves out whole columns, if anything.
     structure: Covariances = internal()
     null_space: Float[Array, "d d"] | None = internal()
+    # The variance that rounding may hide in each column.
+    noise: Float[Array, " d"] = internal()
 
     @property
     def covariances(self) -> Float[Array, "#k d d"] | Float[Array, "#k d"]:
@@ -72,18 +75,21 @@ class Discriminant(Record):
 
     @classmethod
     def _from_released_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Hold ``covariances`` and ``whiteners``, if they are among ``fields``, as a structure."""
-        if not fields.keys() & {"covariances", "whiteners"}:
-            return fields
-        if not fields.keys() >= {"covariances", "whiteners"}:
-            raise ValueError("covariances and whiteners must agree: use from_parameters.")
-        covariances, whiteners = fields.pop("covariances"), fields.pop("whiteners")
-        structure: Covariances
-        if form_of(fields["kind"]).diagonal:
-            structure = Diagonal(values=covariances, scales=whiteners)
-        else:
-            structure = Full.from_whiteners(covariances, whiteners)
-        return fields | {"structure": structure, "null_space": None}
+        """Hold any ``covariances`` and ``whiteners`` as a structure, and derive newer fields."""
+        if fields.keys() & {"covariances", "whiteners"}:
+            if not fields.keys() >= {"covariances", "whiteners"}:
+                raise ValueError("covariances and whiteners must agree: use from_parameters.")
+            covariances, whiteners = fields.pop("covariances"), fields.pop("whiteners")
+            structure: Covariances
+            if form_of(fields["kind"]).diagonal:
+                structure = Diagonal(values=covariances, scales=whiteners)
+            else:
+                structure = Full.from_whiteners(covariances, whiteners)
+            fields |= {"structure": structure, "null_space": None}
+            fields.pop("noise", None)
+        if "noise" not in fields:
+            fields["noise"] = noise_after(1, fields["means"], fields["structure"])
+        return fields
 
 
 def _slopes(structure: Covariances, means: Array, centre: Array) -> Float[Array, "k d"]:

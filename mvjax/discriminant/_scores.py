@@ -1,15 +1,18 @@
 """What one does with a fitted classifier."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mvjax._core import checks, status
 from mvjax._core.checks import Points, Policy
-from mvjax._core.compiled import compiled
+from mvjax._core.compiled import compiled, staged
 from mvjax._estimation.scoring import score_classes
+from mvjax._estimation.support import Support, far_if_off, may_be_singular
 from mvjax._linalg.arithmetic import safe_log
 from mvjax._linalg.structures import Covariances, Diagonal
 from mvjax._passes.affine import Affine, affine
@@ -33,7 +36,8 @@ def scores(model: Discriminant, X: Points, *, missing: Policy = "error") -> Floa
     """The discriminants gₖ(x), as the manual's table of kinds gives them.
 
     For the quadratic kind and naive Bayes they are log p(x | k) + log P(k); the other kinds leave
-    out terms that all classes share.
+    out terms that all classes share. They serve to compare classes, so unlike :func:`log_joint`
+    they stay finite in directions where no class has any variance.
 
     Args:
         model: The classifier.
@@ -50,7 +54,7 @@ def scores(model: Discriminant, X: Points, *, missing: Policy = "error") -> Floa
     return _scores_about(jnp.zeros_like(model.centre), model, X, missing)
 
 
-@compiled("missing")
+@staged("missing")
 def log_joint(model: Discriminant, X: Points, *, missing: Policy = "error") -> Float[Array, "*n k"]:
     """log p(x, k) = log p(x | k) + log P(k) in full, with no shared term left out.
 
@@ -61,6 +65,7 @@ def log_joint(model: Discriminant, X: Points, *, missing: Policy = "error") -> F
 
     Returns:
         k values for each point, whose ``logsumexp`` is log p(x); NaN for one that cannot be scored.
+        They are −∞ for a point that strays in a direction where the classes have no variance.
 
     >>> model = mv.discriminant.fit(X, y, 3, kind="linear")
     >>> mv.discriminant.log_joint(model, X).shape
@@ -71,9 +76,25 @@ def log_joint(model: Discriminant, X: Points, *, missing: Policy = "error") -> F
 
 
 def joint_densities(model: Discriminant, X: Points, output: Output, missing: Policy) -> Array:
-    """The ``output`` of :func:`log_joint`."""
+    """The ``output`` of :func:`log_joint`: the scores themselves, or their total."""
+    return _joint_densities(model, X, output, missing, _may_be_singular(model))
+
+
+@functools.partial(jax.jit, static_argnames=("output", "missing", "singular"))
+def _joint_densities(
+    model: Discriminant, X: Points, output: Output, missing: Policy, singular: bool
+) -> Array:
     X = checks.points(X, model, model.means.shape[-1])
-    return score_classes(classes_of(model, output), X, missing, model.null_space, normalised=True)
+    values = score_classes(classes_of(model, output), X, missing, model.null_space, normalised=True)
+    return far_if_off(values, -jnp.inf, _support(model), X, missing) if singular else values
+
+
+def _may_be_singular(model: Discriminant) -> bool:
+    return model.kind not in MEANS_ONLY and may_be_singular(model.structure, model.noise)
+
+
+def _support(model: Discriminant) -> Support:
+    return Support(model.means, model.structure, model.null_space, model.noise)
 
 
 def check_has_covariance(model: Discriminant) -> None:
@@ -173,7 +194,7 @@ def top_k(model: Discriminant, X: Points, k: int, *, missing: Policy = "error") 
     return _decide(model, X, Top(k), missing)
 
 
-@compiled("missing")
+@staged("missing")
 def mahalanobis_sq(
     model: Discriminant, X: Points, *, missing: Policy = "error"
 ) -> Float[Array, "*n k"]:
@@ -185,21 +206,23 @@ def mahalanobis_sq(
         missing: With ``"marginalize"``, a row with NaNs is scored exactly, on its other features.
 
     Returns:
-        k squared distances for each point. A class with prior 0 is infinitely far.
+        k squared distances for each point. A class with prior 0 is infinitely far. So is every
+        class from a point that strays in a direction where they have no variance.
 
     >>> model = mv.discriminant.fit(X, y, 3)
     >>> mv.discriminant.mahalanobis_sq(model, X).shape
     (150, 3)
     """
-    return _distances(model, X, "distances", missing)
+    return _distances(model, X, "distances", missing, _may_be_singular(model))
 
 
-@compiled("missing")
+@staged("missing")
 def nearest(model: Discriminant, X: Points, *, missing: Policy = "error") -> Nearest:
     """Each point's nearest class by Mahalanobis distance, storing nothing of size n × k.
 
     Priors do not enter, but a class with prior 0 is never the nearest. The distance is a common
-    score for telling rows that belong to no class.
+    score for telling rows that belong to no class. A point that strays in a direction where the
+    classes have no variance is infinitely far, and is labelled by the other directions.
 
     Args:
         model: The classifier.
@@ -213,16 +236,24 @@ def nearest(model: Discriminant, X: Points, *, missing: Policy = "error") -> Nea
     >>> int(label[0]), round(float(distance_sq[0]), 2)
     (0, 0.46)
     """
-    return _distances(model, X, "nearest", missing)
+    return _distances(model, X, "nearest", missing, _may_be_singular(model))
 
 
-def _distances(model: Discriminant, X: Points, output: Output, missing: Policy) -> Any:
+@functools.partial(jax.jit, static_argnames=("output", "missing", "singular"))
+def _distances(
+    model: Discriminant, X: Points, output: Output, missing: Policy, singular: bool
+) -> Any:
     X = checks.points(X, model, model.means.shape[-1])
     present = status.nan_if_faulty(model.fault, safe_log(jnp.sign(model.priors)))
     classes = Classes(
         means=model.means, covariances=model.structure, offsets=present, output=output
     )
-    return score_classes(classes, X, missing, model.null_space, normalised=False)
+    result: Any = score_classes(classes, X, missing, model.null_space, normalised=False)
+    if not singular:
+        return result
+    squared = result.distance_sq if output == "nearest" else result
+    squared = far_if_off(squared, jnp.inf, _support(model), X, missing)
+    return result._replace(distance_sq=squared) if output == "nearest" else squared
 
 
 @compiled()

@@ -77,4 +77,10 @@ def _of_lower(mean: Array, lower: Array, causes: Checks) -> Gaussian:
         status.flag(~(jnp.isfinite(covariance) & jnp.isfinite(whitener)), Status.BAD_FACTOR),
     )
     structure = with_nan_if_faulty(Full.from_whiteners(covariance[None], whitener[None]), fault)
-    return Gaussian(mean=mean, structure=structure, null_space=jnp.zeros_like(lower), fault=fault)
+    return Gaussian(
+        mean=mean,
+        structure=structure,
+        null_space=jnp.zeros_like(lower),
+        noise=None,
+        fault=fault,
+    )

@@ -17,6 +17,7 @@ from mvjax._estimation import estimator
 from mvjax._estimation.problem import Estimate, Task
 from mvjax._estimation.refinement import resolved_directions
 from mvjax._estimation.regularisation import Blend, Regularisation
+from mvjax._estimation.support import noise_of
 from mvjax._estimation.targets import Target
 from mvjax._linalg import lapack, rank
 from mvjax._linalg.arithmetic import diagonal, from_diagonal
@@ -173,6 +174,7 @@ def _of_estimate(found: Estimate, allow_singular: bool) -> Gaussian:
         mean=layout.centre,
         structure=with_nan_if_faulty(structure, fault),
         null_space=null_space,
+        noise=noise_of(found) if allow_singular else None,
         fault=fault,
     )
 
@@ -189,7 +191,7 @@ def of_definite(mean: Array, covariance: Array, causes: Checks) -> Gaussian:
         fault = refine_if(singular[0] == Status.SINGULAR.value, _diagnose, singular, covariance)
     else:
         fault = _diagnose(singular, covariance)
-    return Gaussian(mean=mean, structure=structure, null_space=None, fault=fault)
+    return Gaussian(mean=mean, structure=structure, null_space=None, noise=None, fault=fault)
 
 
 def _diagnose(fault: Fault, covariance: Array) -> Fault:

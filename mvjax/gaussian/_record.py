@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int
 from mvjax._core import status
 from mvjax._core.records import Record, internal
 from mvjax._core.status import Fault
+from mvjax._estimation.support import noise_after
 from mvjax._linalg.structures import Covariances, Full
 
 
@@ -14,7 +15,8 @@ class Gaussian(Record):
     """A normal distribution, factored once.
 
     A singular one lives on the subspace that its covariance spans. Σ⁻¹ is then the pseudo-inverse,
-    and |Σ| the product of the eigenvalues that are not zero, as in SciPy.
+    and |Σ| the product of the eigenvalues that are not zero, as in SciPy. A point that leaves the
+    subspace by more than rounding is infinitely far.
 
     Attributes:
         mean: μ.
@@ -29,6 +31,8 @@ class Gaussian(Record):
     # With no null space, it leaves out whole columns, if anything.
     structure: Covariances = internal()
     null_space: Float[Array, "d d"] | None = internal()
+    # The variance that rounding may hide in each column; None if a singular Σ would be a fault.
+    noise: Float[Array, " d"] | None = internal()
 
     @property
     def covariance(self) -> Float[Array, "d d"]:
@@ -44,14 +48,17 @@ class Gaussian(Record):
 
     @classmethod
     def _from_released_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Hold ``covariance`` and ``whitener``, if they are among ``fields``, as a structure."""
-        if not fields.keys() & {"covariance", "whitener"}:
-            return fields
-        if not fields.keys() >= {"covariance", "whitener"}:
-            raise ValueError("covariance and whitener must agree: use from_covariance.")
-        covariance, whitener = fields.pop("covariance"), fields.pop("whitener")
-        full = Full.from_whiteners(covariance[..., None, :, :], whitener[..., None, :, :])
-        return fields | {"structure": with_nan_if_faulty(full, fields["fault"]), "null_space": None}
+        """Hold any ``covariance`` and ``whitener`` as a structure, and derive the newer fields."""
+        if fields.keys() & {"covariance", "whitener"}:
+            if not fields.keys() >= {"covariance", "whitener"}:
+                raise ValueError("covariance and whitener must agree: use from_covariance.")
+            covariance, whitener = fields.pop("covariance"), fields.pop("whitener")
+            full = Full.from_whiteners(covariance[..., None, :, :], whitener[..., None, :, :])
+            fields |= {"structure": with_nan_if_faulty(full, fields["fault"]), "null_space": None}
+            fields.pop("noise", None)
+        if "noise" not in fields:
+            fields["noise"] = noise_after(1, fields["mean"][..., None, :], fields["structure"])
+        return fields
 
 
 def with_nan_if_faulty(structure: Covariances, fault: Fault) -> Covariances:

@@ -1,5 +1,6 @@
 """Densities, distances and draws."""
 
+import functools
 import math
 
 import jax
@@ -10,8 +11,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mvjax._core import checks, status
 from mvjax._core.checks import Points, Policy
-from mvjax._core.compiled import compiled
+from mvjax._core.compiled import compiled, staged
 from mvjax._estimation.scoring import score_classes
+from mvjax._estimation.support import Support, far_if_off, may_be_singular
 from mvjax._estimation.tails import beyond_ratio
 from mvjax._linalg.arithmetic import from_diagonal, matmul
 from mvjax._linalg.cholesky import invert
@@ -23,7 +25,7 @@ from mvjax._passes.outputs import Output
 from mvjax.gaussian._record import Gaussian
 
 
-@compiled("missing")
+@staged("missing")
 def logpdf(g: Gaussian, X: Points, *, missing: Policy = "error") -> Float[Array, "*n"]:
     """The log-density −½ (d log 2π + log|Σ| + (x−μ)ᵀΣ⁻¹(x−μ)).
 
@@ -33,16 +35,16 @@ def logpdf(g: Gaussian, X: Points, *, missing: Policy = "error") -> Float[Array,
         missing: With ``"marginalize"``, a row with NaNs is scored on its other features.
 
     Returns:
-        A value for each point; NaN for one that is not finite.
+        A value for each point: −∞ off a singular normal's subspace, and NaN if it is not finite.
 
     >>> g = mv.gaussian.fit(X)
     >>> round(float(mv.gaussian.logpdf(g, X).sum()), 1)
     -379.9
     """
-    return _score(g, X, "scores", missing)
+    return _score(g, X, "scores", missing, may_be_singular(g.structure, g.noise))
 
 
-@compiled("missing")
+@staged("missing")
 def mahalanobis_sq(g: Gaussian, X: Points, *, missing: Policy = "error") -> Float[Array, "*n"]:
     """The squared Mahalanobis distance (x−μ)ᵀΣ⁻¹(x−μ), which is never negative.
 
@@ -52,16 +54,28 @@ def mahalanobis_sq(g: Gaussian, X: Points, *, missing: Policy = "error") -> Floa
         missing: With ``"marginalize"``, a row with NaNs is scored on its other features.
 
     Returns:
-        A value for each point; NaN for one that is not finite.
+        A value for each point: ∞ off a singular normal's subspace, and NaN if it is not finite.
 
     >>> g = mv.gaussian.fit(X)
     >>> round(float(mv.gaussian.mahalanobis_sq(g, X).mean()), 3)
     4.0
     """
-    return _score(g, X, "distances", missing)
+    return _score(g, X, "distances", missing, may_be_singular(g.structure, g.noise))
 
 
-@compiled()
+@staged()
+def projected_logpdf(g: Gaussian, X: Points) -> Float[Array, "*n"]:
+    """:func:`logpdf` of each point's projection on the subspace."""
+    return _score(g, X, "scores", "error", False)
+
+
+@staged()
+def projected_mahalanobis_sq(g: Gaussian, X: Points) -> Float[Array, "*n"]:
+    """:func:`mahalanobis_sq` by the pseudo-inverse alone, as scikit-learn has it."""
+    return _score(g, X, "distances", "error", False)
+
+
+@staged()
 def tail_probability(
     g: Gaussian, X: Points, *, n_fitted: ArrayLike | None = None, ddof: ArrayLike = 0
 ) -> Float[Array, "*n"]:
@@ -70,7 +84,8 @@ def tail_probability(
     An alarm that sounds when this is under α is false for a share α of rows, if they are normal.
 
     Args:
-        g: The normal. A singular one counts only the directions that have variance.
+        g: The normal. A singular one counts only the directions that have variance, and gives 0
+            to a point off their span.
         X: Points of d features, with any leading axes.
         n_fitted: How many rows ``g`` was fitted to, with no shrinkage or ridge. The chance is then
             exact, by the F distribution, for rows that were not among those. Without it, ``g`` is
@@ -85,7 +100,22 @@ def tail_probability(
     >>> f"{mv.gaussian.tail_probability(g, point, n_fitted=10):.2f}"
     '0.03'
     """
-    squared = mahalanobis_sq(g, X)
+    return _tail_probability(g, X, n_fitted, ddof, may_be_singular(g.structure, g.noise))
+
+
+@functools.partial(jax.jit, static_argnames="singular")
+def _tail_probability(
+    g: Gaussian, X: Points, n_fitted: ArrayLike | None, ddof: ArrayLike, singular: bool
+) -> Array:
+    squared = _score(g, X, "distances", "error", singular)
+    if not singular:
+        return _beyond(squared, g, n_fitted, ddof)
+    is_off = squared == jnp.inf
+    tail = _beyond(jnp.where(is_off, 1, squared), g, n_fitted, ddof)
+    return jnp.where(is_off, 0 * tail, tail)  # a NaN stays
+
+
+def _beyond(squared: Array, g: Gaussian, n_fitted: ArrayLike | None, ddof: ArrayLike) -> Array:
     least, rank = float(jnp.finfo(squared.dtype).tiny) ** 0.5, g.rank.astype(squared.dtype)
     squared = jnp.where(squared < least, least, squared)  # logarithms need more than zero
     if n_fitted is None:
@@ -202,8 +232,14 @@ def _unwhiten(g: Gaussian, z: Array) -> Array:
     return affine(Affine(centre=jnp.zeros_like(g.mean), matrix=root, offsets=g.mean), z)
 
 
-def _score(g: Gaussian, X: Points, output: Output, missing: Policy) -> Array:
+@functools.partial(jax.jit, static_argnames=("output", "missing", "singular"))
+def _score(g: Gaussian, X: Points, output: Output, missing: Policy, singular: bool) -> Array:
     X = checks.points(X, g, g.mean.shape[-1])
     offsets = 0 * g.structure.log_det  # NaN if the normal has a fault
     one_class = Classes(means=g.mean[None], covariances=g.structure, offsets=offsets, output=output)
-    return score_classes(one_class, X, missing, g.null_space, normalised=output == "scores")[..., 0]
+    is_density = output == "scores"
+    values = score_classes(one_class, X, missing, g.null_space, normalised=is_density)[..., 0]
+    if not singular or g.noise is None:
+        return values
+    support = Support(g.mean[None], g.structure, g.null_space, g.noise)
+    return far_if_off(values, -jnp.inf if is_density else jnp.inf, support, X, missing)

@@ -267,7 +267,7 @@ def test_a_row_off_the_subspace_is_classified_alike_in_any_order_and_units():
     close(posteriors(lambda X: X[:, ::-1] * units), posteriors(lambda X: X), 1e-9)
 
 
-def test_smoothing_catches_a_row_that_leaves_the_subspace():
+def test_smoothing_gives_a_finite_distance_to_a_row_that_leaves_the_subspace():
     model = discriminant.fit(SUM, SPECIES, 3, smoothing=1e-6)
     inside, outside = (
         discriminant.mahalanobis_sq(model, SUM + np.array([0, 0, 0, s])).min(1) for s in (0, 0.1)

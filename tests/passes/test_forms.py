@@ -26,6 +26,7 @@ from mvjax._passes import mosaic
 from mvjax._passes.affine import Affine, affine
 from mvjax._passes.class_sums import Frame, MomentsOf, SumsAbout, class_sums
 from mvjax._passes.class_sums.moments import class_moments
+from mvjax._passes.departures import Redundancy, Subspace, departures
 from mvjax._passes.dispatch import Pass
 from mvjax._passes.distances import Classes, distances
 from mvjax._passes.fourth_powers import ScaledMeans, fourth_powers
@@ -300,6 +301,16 @@ def case(the_pass, name, arguments, *, gradients=False, block_entries=2**7, mark
     return Case(the_pass, name, arguments, gradients, block_entries, marks)
 
 
+def straying(rng):
+    def subspace(origin, scales, rows, base, tilt):
+        null, whitener = rows.at[2:].set(0), rows.at[:2].set(0)
+        redundancy = Redundancy(null=null, whitener=whitener, base=base, tilt=tilt)
+        return Subspace(origin=origin, scales=scales, redundancy=redundancy)
+
+    parameters = rng.random(4), rng.random(4), near_identity(rng, 1, 4)[0], *rng.random(2) + 1
+    return Partial(subspace, *parameters), rng.standard_normal((ROWS, 4))
+
+
 def soft_case(the_pass, name, arguments, **options):
     soft = functools.partial(softened, arguments=arguments, k=3)
     return case(the_pass, f"soft_{name}", soft, **options)
@@ -375,6 +386,7 @@ CASES = [
     case(marginals, "full", marginalising, structure=full, d=3),
     case(marginals, "shared", marginalising, structure=full, shared=True, d=2, gradients=True),
     case(marginals, "diagonal", marginalising, structure=diagonal),
+    case(departures, "redundant", straying, gradients=True),
     case(observed_sums, "gaps", observing, gradients=True),
     case(expected_sums, "gaps", imputing, weighted=True, d=2, gradients=True),
     case(fill_gaps, "many_gaps", imputing, weighted=False, d=5),
