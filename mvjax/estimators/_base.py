@@ -292,6 +292,11 @@ def not_finite(xp: ModuleType, result: NumpyOrJax) -> NumpyOrJax:
     return ~xp.isfinite(result if result.ndim == 1 else result[:, 0])
 
 
+def is_nan(xp: ModuleType, result: NumpyOrJax) -> NumpyOrJax:
+    """Failed rows of a distance or a log-density, which is infinite off a model's subspace."""
+    return xp.isnan(result)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _any_failed(failed: FailureTest, result: jax.Array) -> jax.Array:
     return jnp.any(failed(jnp, result))
