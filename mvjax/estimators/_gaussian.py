@@ -11,7 +11,7 @@ from sklearn.model_selection import check_cv
 from mvjax import discriminant, moments
 from mvjax._core import checks
 from mvjax._core.checks import PerClass, Points, Policy
-from mvjax._core.compiled import compiled
+from mvjax._core.compiled import staged
 from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._rows.staging import HostBatch
@@ -21,7 +21,7 @@ from mvjax.estimators._base import (
     Folds,
     atomic,
     attribute,
-    not_finite,
+    is_nan,
     raise_unsupported,
     warn,
     warn_if_unresolved,
@@ -48,7 +48,7 @@ class GaussianClassifier(Classifier):
 
     def mahalanobis(self, X: RowsLike) -> NumpyOrJax:
         """Each row's squared Mahalanobis distance to its nearest class: a score for outliers."""
-        return self._score(_least_distance, X, failed=not_finite, missing=self.missing)
+        return self._score(_least_distance, X, failed=is_nan, missing=self.missing)
 
     def _add_moments(self, rows: HostBatch, **form: bool) -> None:
         """Merge the class moments of ``rows`` into ``moments_``."""
@@ -100,7 +100,7 @@ class GaussianClassifier(Classifier):
         return None, self.moments_
 
 
-@compiled("missing")
+@staged("missing")
 def _least_distance(model: discriminant.Discriminant, X: Points, *, missing: Policy) -> jax.Array:
     return discriminant.nearest(model, X, missing=missing).distance_sq
 
