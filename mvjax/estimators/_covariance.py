@@ -5,7 +5,7 @@ from typing import Literal, Self
 import jax
 import numpy as np
 
-from mvjax import gaussian, moments
+from mvjax import moments
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
@@ -17,7 +17,12 @@ from mvjax.estimators._base import (
     warn_if_unresolved,
     warn_of_small_weights,
 )
-from mvjax.gaussian._internal import fit_on_host, precision
+from mvjax.gaussian._internal import (
+    fit_on_host,
+    precision,
+    projected_logpdf,
+    projected_mahalanobis_sq,
+)
 
 
 class UnknownNormError(ValueError, NotImplementedError):
@@ -63,12 +68,12 @@ class EmpiricalCovariance(Estimator):
 
     def mahalanobis(self, X: RowsLike) -> NumpyOrJax:
         """Each row's squared Mahalanobis distance."""
-        return self._score(gaussian.mahalanobis_sq, X, failed=not_finite)
+        return self._score(projected_mahalanobis_sq, X, failed=not_finite)
 
     def score(self, X_test: RowsLike, y: object = None) -> float:
         """The rows' mean log-density."""
         return float(
-            np.asarray(self._score(gaussian.logpdf, X_test, failed=not_finite)).mean(dtype=float)
+            np.asarray(self._score(projected_logpdf, X_test, failed=not_finite)).mean(dtype=float)
         )
 
     def error_norm(
