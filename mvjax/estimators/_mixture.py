@@ -24,6 +24,7 @@ from mvjax.estimators._base import (
     Estimator,
     atomic,
     attribute,
+    is_nan,
     not_finite,
     status_of,
     warn,
@@ -129,7 +130,7 @@ class GaussianMixture(DensityMixin, Estimator):
 
     def score_samples(self, X: RowsLike) -> NumpyOrJax:
         """Each row's log-density."""
-        return self._score(mixture.logpdf, X, failed=not_finite)
+        return self._score(mixture.logpdf, X, failed=is_nan)
 
     def score(self, X: RowsLike, y: object = None) -> float:
         """The rows' mean log-density."""

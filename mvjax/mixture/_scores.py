@@ -8,13 +8,13 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from mvjax import discriminant, gaussian
 from mvjax._core import checks, status
 from mvjax._core.checks import Points, Policy, Rows, Weights
-from mvjax._core.compiled import compiled
+from mvjax._core.compiled import compiled, staged
 from mvjax._rows.batch import Batch
 from mvjax.discriminant._internal import joint_densities
 from mvjax.mixture._model import Mixture
 
 
-@compiled("missing")
+@staged("missing")
 def logpdf(model: Mixture, X: Points, *, missing: Policy = "error") -> Float[Array, "*n"]:
     """The log-density log Σₖ wₖ N(x; mₖ, Sₖ), with nothing of size n × k stored.
 
@@ -24,7 +24,8 @@ def logpdf(model: Mixture, X: Points, *, missing: Policy = "error") -> Float[Arr
         missing: With ``"marginalize"``, a row with NaNs is scored exactly, on its other features.
 
     Returns:
-        A value for each point; NaN for one that cannot be scored.
+        A value for each point; NaN for one that cannot be scored. It is −∞ for a point that strays
+        in a direction where the components have no variance.
 
     >>> mv.mixture.logpdf(mv.mixture.fit(jax.random.key(0), X, 3), X).shape
     (150,)
@@ -156,6 +157,7 @@ def _deviance(model: Mixture, X: Rows, weights: Weights) -> tuple[Array, Array]:
     rows = Batch.checked(X, weights=weights).zero_unweighted_extremes()
     densities = logpdf(model, rows.X)
     w = rows.weights_or_ones(densities.dtype)
+    densities = jnp.where((w == 0) & (densities == -jnp.inf), 0, densities)
     return status.nan_if_faulty(
         status.first(status.of_weights(w)), -2 * (w * densities).sum()
     ), w.sum()
