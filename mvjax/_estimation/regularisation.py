@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from mvjax._core import checks, status
 from mvjax._core.checks import PerClass
@@ -151,6 +151,13 @@ class Blend(NamedTuple):
         if self.toward is None or self.target is None:
             return jnp.zeros_like(self.added[:1, :1])
         return self.toward[:, None] * diagonal(self.target)[None]
+
+    def is_plain(self) -> Bool[Array, "#k"]:
+        """Whether each covariance is a multiple of its own scatter, and nothing else."""
+        plain = (self.added == 0).all(1)
+        for share in self.pooled, self.toward:
+            plain = plain if share is None else plain & (share == 0)
+        return plain
 
     def scaled(self, factor: Float[Array, "*k"]) -> "Blend":
         """The blend with the part that comes from the scatters times ``factor``."""

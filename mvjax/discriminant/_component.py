@@ -50,5 +50,6 @@ def _component(model: Discriminant, k: ArrayLike) -> Gaussian:
         structure=with_nan_if_faulty(structure, fault),
         null_space=model.null_space,
         noise=model.noise,
+        is_plain=model.is_plain[label],
         fault=fault,
     )

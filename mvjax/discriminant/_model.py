@@ -226,6 +226,7 @@ def of_estimate(found: Estimate, kind: Kind, priors: PerClass | None) -> Discrim
         raise ValueError(f"kind={kind!r} has equal priors; 'spherical' takes others.")
     layout, (structure, fault, null_space, *_) = found.problem.layout, found.factors
     priors, bad_priors = priors_of(layout.shares, 1.0 if kind in MEANS_ONLY else priors)
+    is_plain = found.problem.blend.is_plain() if kind == "quadratic" else False
     return Discriminant(
         kind=kind,
         means=layout.means,
@@ -235,5 +236,6 @@ def of_estimate(found: Estimate, kind: Kind, priors: PerClass | None) -> Discrim
         structure=structure,
         null_space=null_space,
         noise=noise_of(found),
+        is_plain=jnp.full(len(priors), is_plain, jnp.int32),
         fault=status.first(fault, bad_priors),
     )

@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -39,6 +40,8 @@ class Discriminant(Record):
     null_space: Float[Array, "d d"] | None = internal()
     # The variance that rounding may hide in each column.
     noise: Float[Array, " d"] = internal()
+    # 0 where a covariance is known not to be the plain one of its class's rows; or else 1.
+    is_plain: Int[Array, " k"] = internal()
 
     @property
     def covariances(self) -> Float[Array, "#k d d"] | Float[Array, "#k d"]:
@@ -89,6 +92,9 @@ class Discriminant(Record):
             fields.pop("noise", None)
         if "noise" not in fields:
             fields["noise"] = noise_after(1, fields["means"], fields["structure"])
+        if "is_plain" not in fields:
+            is_own = fields["kind"] == "quadratic" and isinstance(fields["structure"], Full)
+            fields["is_plain"] = jnp.full(jnp.shape(fields["priors"]), is_own, jnp.int32)
         return fields
 
 

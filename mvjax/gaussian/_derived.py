@@ -38,7 +38,7 @@ def project(g: Gaussian, W: Real[ArrayLike, "d *r"]) -> Gaussian:
     W = W.reshape(len(mean), -1)
     checks.size_limit("The covariance", (W.shape[1],) * 2, W.dtype, "Project on fewer directions")
     covariance = cast_floats(g.structure.first(), W.dtype)
-    return of_definite(matmul(mean, W), matmul(covariance.times(W.T), W), g.fault)
+    return of_definite(matmul(mean, W), matmul(covariance.times(W.T), W), g.fault, g.is_plain)
 
 
 @compiled("features")
@@ -59,7 +59,8 @@ def marginal(g: Gaussian, features: Sequence[int]) -> Gaussian:
     shape = len(chosen), len(g.mean)
     checks.size_limit("The covariance's rows", shape, g.mean.dtype, "Choose fewer features")
     picks = jax.nn.one_hot(chosen, len(g.mean), dtype=g.mean.dtype)
-    return of_definite(g.mean[chosen], g.structure.first().times(picks)[:, chosen], g.fault)
+    covariance = g.structure.first().times(picks)[:, chosen]
+    return of_definite(g.mean[chosen], covariance, g.fault, g.is_plain)
 
 
 @compiled("features")
@@ -89,7 +90,8 @@ def condition(g: Gaussian, features: Sequence[int], values: Real[ArrayLike, " r"
     gain = matmul(g.covariance[np.ix_(rest, given)], known.whitener.T)
     mean = g.mean[rest] + matmul(gain, matmul(known.whitener, values - known.mean))
     fault = status.first(known.fault, status.flag(~jnp.isfinite(values), Status.NOT_FINITE))
-    return of_definite(mean, g.covariance[np.ix_(rest, rest)] - matmul(gain, gain.T), fault)
+    covariance = g.covariance[np.ix_(rest, rest)] - matmul(gain, gain.T)
+    return of_definite(mean, covariance, fault, is_plain=0)
 
 
 def _positions(g: Gaussian, features: Sequence[int]) -> np.ndarray:

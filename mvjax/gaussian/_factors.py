@@ -82,5 +82,6 @@ def _of_lower(mean: Array, lower: Array, causes: Checks) -> Gaussian:
         structure=structure,
         null_space=jnp.zeros_like(lower),
         noise=None,
+        is_plain=jnp.int32(1),
         fault=fault,
     )

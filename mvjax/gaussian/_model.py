@@ -175,11 +175,14 @@ def _of_estimate(found: Estimate, allow_singular: bool) -> Gaussian:
         structure=with_nan_if_faulty(structure, fault),
         null_space=null_space,
         noise=noise_of(found) if allow_singular else None,
+        is_plain=found.problem.blend.is_plain()[0].astype(jnp.int32),
         fault=fault,
     )
 
 
-def of_definite(mean: Array, covariance: Array, causes: Checks) -> Gaussian:
+def of_definite(
+    mean: Array, covariance: Array, causes: Checks, is_plain: ArrayLike = 1
+) -> Gaussian:
     """The normal with a covariance that is known to its last digit, and must be definite."""
     variance = diagonal(covariance)
     noise, whitener = rank.last_digit_noise(variance), inverse_cholesky(covariance)
@@ -191,7 +194,14 @@ def of_definite(mean: Array, covariance: Array, causes: Checks) -> Gaussian:
         fault = refine_if(singular[0] == Status.SINGULAR.value, _diagnose, singular, covariance)
     else:
         fault = _diagnose(singular, covariance)
-    return Gaussian(mean=mean, structure=structure, null_space=None, noise=None, fault=fault)
+    return Gaussian(
+        mean=mean,
+        structure=structure,
+        null_space=None,
+        noise=None,
+        is_plain=jnp.asarray(is_plain, jnp.int32),
+        fault=fault,
+    )
 
 
 def _diagnose(fault: Fault, covariance: Array) -> Fault:

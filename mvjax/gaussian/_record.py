@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mvjax._core import status
@@ -33,6 +34,8 @@ class Gaussian(Record):
     null_space: Float[Array, "d d"] | None = internal()
     # The variance that rounding may hide in each column; None if a singular Σ would be a fault.
     noise: Float[Array, " d"] | None = internal()
+    # 0 if Σ is known not to be the plain covariance of some rows, as after shrinkage; or else 1.
+    is_plain: Int[Array, ""] = internal()
 
     @property
     def covariance(self) -> Float[Array, "d d"]:
@@ -58,6 +61,9 @@ class Gaussian(Record):
             fields.pop("noise", None)
         if "noise" not in fields:
             fields["noise"] = noise_after(1, fields["mean"][..., None, :], fields["structure"])
+        if "is_plain" not in fields:
+            is_full = isinstance(fields["structure"], Full)
+            fields["is_plain"] = jnp.full(jnp.shape(fields["mean"])[:-1], is_full, jnp.int32)
         return fields
 
 

@@ -87,14 +87,15 @@ def tail_probability(
         g: The normal. A singular one counts only the directions that have variance, and gives 0
             to a point off their span.
         X: Points of d features, with any leading axes.
-        n_fitted: How many rows ``g`` was fitted to, with no shrinkage or ridge. The chance is then
-            exact, by the F distribution, for rows that were not among those. Without it, ``g`` is
-            taken as the truth, and χ² raises too many alarms unless the rows far outnumber d.
+        n_fitted: How many rows ``g`` was fitted to. The chance is then exact, by the F
+            distribution, for rows that were not among those. Without it, ``g`` is taken as the
+            truth, and χ² raises too many alarms unless the rows far outnumber d.
         ddof: The ``ddof`` of that fit.
 
     Returns:
-        A probability for each point; NaN for one that is not finite, or if ``n_fitted`` is no more
-        than the rank of ``g``.
+        A probability for each point; NaN for one that is not finite. All are NaN where the F rule
+        does not hold: if ``n_fitted`` is no more than the rank of ``g``, or is given for a normal
+        that is shrunk, pooled, diagonal or conditional, or has a ridge or smoothing.
 
     >>> g, point = mv.gaussian.fit(X[:10]), X[14]
     >>> f"{mv.gaussian.tail_probability(g, point, n_fitted=10):.2f}"
@@ -122,7 +123,8 @@ def _beyond(squared: Array, g: Gaussian, n_fitted: ArrayLike | None, ddof: Array
         return jax.scipy.special.gammaincc(rank / 2, squared / 2)
     n, ddof = checks.scalars(squared, n_fitted=n_fitted, ddof=ddof)
     ratio = squared / (n - ddof) * (n / (n + 1))
-    tail = beyond_ratio(ratio, rank, jnp.where(n > rank, n - rank, jnp.nan), len(g.mean))
+    freedom = jnp.where((n > rank) & (g.is_plain != 0), n - rank, jnp.nan)
+    tail = beyond_ratio(ratio, rank, freedom, len(g.mean))
     return jnp.where(tail > 1, 1, tail)
 
 

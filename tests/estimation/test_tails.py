@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 from scipy import stats
-from support import IRIS, check_derivatives, close
+from support import IRIS, SPECIES, check_derivatives, close
 
-from mvjax import gaussian
+from mvjax import discriminant, gaussian
 from mvjax._estimation import tails
 
 
@@ -48,6 +48,34 @@ def test_what_cannot_be_judged_is_nan():
     for n in None, 150:
         assert np.isnan(gaussian.tail_probability(g, X, n_fitted=n)).nonzero()[0].tolist() == [3]
     assert np.isnan(gaussian.tail_probability(g, X, n_fitted=4)).all()
+
+
+def test_the_f_rule_is_for_plain_covariances_alone():
+    def of_class(k, **options):
+        return discriminant.component(discriminant.fit(IRIS, SPECIES, 3, **options), k)
+
+    def tails(g, **options):
+        return gaussian.tail_probability(g, IRIS[:50, : len(g.mean)], **options)
+
+    plain, shrunk = gaussian.fit(IRIS[:50]), gaussian.fit(IRIS[:50], shrinkage=0.5)
+    for g in (
+        shrunk,
+        gaussian.fit(IRIS[:50], shrinkage="auto"),
+        gaussian.fit(IRIS[:50], shrinkage=0.5, target=np.eye(4)),
+        gaussian.fit(IRIS[:50], ridge=0.1),
+        gaussian.marginal(shrunk, [0, 1]),
+        gaussian.project(shrunk, np.eye(4, 2)),
+        gaussian.condition(plain, [3], [0.2]),
+        of_class(0, pooling=[0.5, 0.0, 0.0]),
+        of_class(0, kind="linear"),
+        of_class(0, kind="naive_bayes"),
+    ):
+        assert np.isnan(tails(g, n_fitted=50)).all()
+        assert np.isfinite(tails(g)).all()
+    traced_zero = jax.jit(lambda s: gaussian.fit(IRIS[:50], shrinkage=s, ridge=s))(0.0)
+    for g in traced_zero, of_class(0, pooling=[0.0, 0.5, 0.5]):
+        close(tails(g, n_fitted=50), tails(plain, n_fitted=50))
+    assert np.isfinite(tails(gaussian.marginal(plain, [0, 1]), n_fitted=50)).all()
 
 
 def test_derivatives_of_a_tail():
