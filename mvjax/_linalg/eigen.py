@@ -2,29 +2,36 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from mvjax._core.dtypes import epsilon
+from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import diagonal, matmul, safe_divide
 
 
 @jax.custom_jvp
-def principal_axes(a: Float[Array, "k d"]) -> tuple[Float[Array, " r"], Float[Array, "d r"]]:
+def principal_axes(
+    a: Float[Array, "k d"], most: Int[Array, ""]
+) -> tuple[Float[Array, " r"], Float[Array, "d r"]]:
     """The min(k, d) leading eigenvalues of aᵀa, largest first, and their eigenvectors.
 
-    Tied eigenvalues have no preferred vectors, so their derivative takes no turn within a tie.
-    That keeps the ones tied at zero from putting NaN in the derivative of the others.
+    Those past the first ``most``, or lost in rounding, are exactly zero, as are their vectors. Such
+    a vector's derivative is rounding error over rounding error, and would spoil the second
+    derivative of the others. Tied eigenvalues have no preferred vectors, so their derivative takes
+    no turn within a tie.
     """
     _, singular, axes = jnp.linalg.svd(a, full_matrices=False)
-    return singular**2, axes.T
+    kept = jnp.arange(len(singular), dtype=jnp.int32) < most
+    kept &= singular > rank.resolution(singular) * singular[0]
+    return jnp.where(kept, singular**2, 0), jnp.where(kept[None], axes.T, 0)
 
 
 @principal_axes.defjvp
 def _(
-    primals: tuple[Array], tangents: tuple[Array]
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    (a,), (da,) = primals, tangents
-    values, axes = principal_axes(a)
+    (a, most), (da, _) = primals, tangents
+    values, axes = principal_axes(a, most)
     pushed = matmul(da.T, matmul(a, axes)) + matmul(a.T, matmul(da, axes))
     within = matmul(axes.T, pushed)
 
