@@ -18,7 +18,6 @@ from mvjax._estimation.layout import locate
 from mvjax._estimation.problem import Estimate
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._estimation.targets import Target
-from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import matmul, safe_divide, safe_sqrt
 from mvjax._linalg.cholesky import inverse_cholesky
 from mvjax._linalg.eigen import principal_axes
@@ -158,11 +157,8 @@ def of_classifier(model: Discriminant, n_components: int | None, scale: ArrayLik
     # Whitened, S_W is the identity, and S_B is the Gram matrix of the weighted class means.
     layout = locate(model.priors, model.means)
     weighted = safe_sqrt(model.priors * scale)[:, None] * layout.offsets
-    values, axes = principal_axes(jnp.nan_to_num(within.whiten(weighted)))
     most = jnp.minimum((model.priors > 0).sum(dtype=jnp.int32) - 1, model.rank)
-    above_rounding = values > rank.resolution(values) ** 2 * values[0]
-    separates = (jnp.arange(len(values), dtype=jnp.int32) < most) & above_rounding
-    values, axes = jnp.where(separates, values, 0), jnp.where(separates[None], axes, 0)
+    values, axes = principal_axes(jnp.nan_to_num(within.whiten(weighted)), most)
     (directions,) = jax.vjp(within.whiten, weighted[:r])[1](axes[:, :r].T)
     loadings = directions * safe_sqrt(within.variances)[None]
     directions *= jnp.where(loadings.max(1) >= -loadings.min(1), 1.0, -1.0)[:, None]

@@ -1,5 +1,8 @@
 """How far one normal is from another."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -7,9 +10,9 @@ from jaxtyping import Array, Bool, Float
 from mvjax._core import checks, options, status
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats, epsilon, working_dtype
-from mvjax._core.transforms import worst_case
+from mvjax._core.transforms import differentiate_as, worst_case
 from mvjax._linalg import lapack, rank
-from mvjax._linalg.arithmetic import from_diagonal, matmul
+from mvjax._linalg.arithmetic import along, from_diagonal, matmul
 from mvjax.gaussian._record import Gaussian
 from mvjax.gaussian._scores import root_of
 
@@ -47,7 +50,8 @@ def frechet(a: Gaussian, b: Gaussian) -> Float[Array, ""]:
     """The squared Fréchet distance ‖μₐ − μᵦ‖² + tr(Σₐ + Σᵦ − 2(ΣₐΣᵦ)^½), as in FID.
 
     It is computed as a sum of squares, so it is never negative and keeps its digits near zero. Its
-    gradient is finite at equal and at singular covariances. Second derivatives are not exact.
+    gradient is finite at equal and at singular covariances. Second derivatives in the covariances
+    are NaN if either is singular to working precision.
 
     Args:
         a, b: Normals of the same features, which may be singular.
@@ -60,14 +64,52 @@ def frechet(a: Gaussian, b: Gaussian) -> Float[Array, ""]:
     10.0
     """
     a, b = _comparable(a, b)
-    root_a, root_b = _root(a), _root(b)
-    # The trace is the least ‖Rₐ − QRᵦ‖² over orthogonal Q, so Q's own change adds no gradient.
-    turn = _best_turn(*lax.stop_gradient((root_a, root_b)))
-    distance = jnp.square(a.mean - b.mean).sum() + jnp.square(root_a - matmul(turn, root_b)).sum()
+    trace = _least_squares_apart(options.current().refine, _root(a), _root(b))
+    distance = jnp.square(a.mean - b.mean).sum() + trace
     return status.nan_if_faulty(status.first(a.fault, b.fault), distance)
 
 
-def _best_turn(a: Float[Array, "d d"], b: Float[Array, "d d"]) -> Float[Array, "d d"]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _least_squares_apart(may_branch: bool, a: Float[Array, "d d"], b: Float[Array, "d d"]) -> Array:
+    """The least ‖a − Qb‖² over orthogonal Q."""
+    return jnp.square(a - matmul(_best_turn(may_branch, a, b), b)).sum()
+
+
+@_least_squares_apart.defjvp
+def _(
+    may_branch: bool, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    # Q is at a minimum, so its own change enters only the second derivative.
+    (a, b), (da, db) = primals, tangents
+    turn = differentiate_as(functools.partial(_best_turn, may_branch), _turn_change)(a, b)
+    apart = a - matmul(turn, b)
+    return jnp.square(apart).sum(), 2 * (apart * (da - matmul(turn, db))).sum()
+
+
+def _turn_change(turn: Array, a: Array, b: Array) -> Float[Array, "d d"]:
+    """A function with the derivative of the best turn Q. It changes by QΩ, to keep Qᵀabᵀ symmetric.
+
+    With H that symmetric product, HΩ + ΩH is twice the skew part of its change. That is solved on
+    H's own axes.
+    """
+    product = matmul(turn.T, matmul(a, b.T))
+    symmetric = (product + product.T) / 2
+    values, axes = lapack.eigh(lax.stop_gradient(symmetric))
+    resolved = values[0] > rank.resolution(values) * values[-1]
+    inverses = jnp.where(resolved, 1 / (values[:, None] + values[None]), jnp.nan)
+
+    def times(spin: Array) -> Array:
+        return matmul(symmetric, spin) + matmul(spin, symmetric)
+
+    def solve(_: object, skew: Array) -> Array:
+        return along(axes, along(axes.T, skew) * inverses)
+
+    return matmul(turn, lax.custom_linear_solve(times, product - product.T, solve, symmetric=True))
+
+
+def _best_turn(
+    may_branch: bool, a: Float[Array, "d d"], b: Float[Array, "d d"]
+) -> Float[Array, "d d"]:
     """The orthogonal Q that minimises ‖a − Qb‖: the polar factor of abᵀ.
 
     That product squares the rows, so its small directions are lost beside a large one. Where that
@@ -83,7 +125,7 @@ def _best_turn(a: Float[Array, "d d"], b: Float[Array, "d d"]) -> Float[Array, "
         inner = lapack.svd(jnp.where(small[:, None] & small[None], matmul(a, b.T), settled))
         return matmul(matmul(left, inner[0]), matmul(inner[2], right))
 
-    if not options.current().refine:
+    if not may_branch:
         return turn_the_small()
     close = jnp.square(a - b).sum() < 1000 * len(a) * eps * values[0]
     return lax.cond(worst_case(close), turn_the_small, lambda: matmul(left, right))

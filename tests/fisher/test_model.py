@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from scipy import linalg
@@ -69,3 +70,13 @@ def test_more_features_than_rows():
 def test_gradient_of_fisher_directions_with_more_features_than_classes():
     X, y = blobs(60, 12, 3)
     check_derivatives(lambda X: fisher.fit(X, y, 5, n_components=2).directions, X)
+
+
+@pytest.mark.parametrize(("present", "k", "d"), [(2, 3, 4), (3, 5, 12), (3, 5, 4), (3, 3, 12)])
+def test_second_derivatives_of_the_directions_whether_or_not_a_class_is_absent(present, k, d):
+    def loss(X):
+        model = fisher.fit(X, y, k)
+        return (model.directions**3).sum() + model.explained_variance_ratio[0]
+
+    X, y = blobs(60, d, present)
+    check_derivatives(jax.grad(loss), X)

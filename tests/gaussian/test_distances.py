@@ -40,6 +40,26 @@ def test_gradients_of_distances():
         np.testing.assert_allclose(gradient, 0, atol=1e-12)
 
 
+@pytest.mark.parametrize("start", [LOWERS[1], LOWERS[0]], ids=["apart", "equal"])
+def test_second_derivatives_of_the_frechet_distance(start):
+    def distance(first, second):
+        a = G.from_covariance(MEANS[0], first @ first.T)
+        return G.frechet(a, G.from_cholesky(MEANS[1], second))
+
+    check_derivatives(lambda *roots: sum(jax.grad(distance, (0, 1))(*roots)), start, LOWERS[0])
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_second_derivatives_of_the_frechet_distance_to_a_singular_normal_are_nan(rank):
+    def distance(root, mean):
+        a = G.from_covariance(mean, root @ root.T, allow_singular=True)
+        return G.frechet(a, G.from_cholesky(MEANS[1], LOWERS[1]))
+
+    root = LOWERS[0][:, :rank]
+    assert np.isnan(jax.jvp(lambda r: jax.grad(distance)(r, MEANS[0]), [root], [root])[1]).all()
+    close(jax.hessian(distance, 1)(root, MEANS[0]), 2 * np.eye(4))
+
+
 @pytest.mark.parametrize("units", [[1e4, 1, 1], [1e-6, 1, 1], [1, 3e3, 1], [1e5, 1e-2, 1]], ids=str)
 def test_singular_normals_in_float32_with_columns_far_apart(units):
     embed = np.c_[np.eye(3), [0, 1, 1]] * np.array(units)[:, None]
