@@ -15,6 +15,7 @@ from mvjax._core.compiled import staged
 from mvjax._core.records import Record
 from mvjax._estimation.estimator import estimate
 from mvjax._estimation.expectation import Rereadable
+from mvjax._estimation.priors import nan_slope_where
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._linalg.cholesky import is_symmetric
 from mvjax._passes.class_sums import Sums
@@ -159,6 +160,7 @@ def _as_moments(
         raise ValueError(
             f"kind={kind!r} takes covariances of shape {shape}; got {covariances.shape}."
         )
+    weights = nan_slope_where(weights == 0, weights)
     scales = weights.sum(keepdims=True) if form.pooled else weights
     covariances = jnp.broadcast_to(covariances, (len(scales), *one))
     symmetric = jnp.isfinite(covariances) if form.diagonal else jax.vmap(is_symmetric)(covariances)
