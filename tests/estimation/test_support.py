@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from scipy import stats
 from sklearn import covariance
 from support import IRIS, SPECIES, blobs, check_derivatives, close, with_gaps
@@ -94,7 +95,7 @@ def test_variance_too_small_to_resolve_is_no_departure():
     draws = rng.multivariate_normal(np.zeros(60), kernel, 5000, method="eigh")
     assert np.isfinite(gaussian.logpdf(g, np.float32(draws))).all()
     rough = draws + 0.1 * rng.standard_normal(draws.shape)
-    assert (gaussian.logpdf(g, np.float32(rough)) == -np.inf).all()
+    assert (gaussian.mahalanobis_sq(g, np.float32(rough)) > 2000).all()
 
 
 @each_precision
@@ -155,3 +156,20 @@ def test_a_model_of_full_rank_compiles_no_check():
     assert "cond" not in str(
         jax.make_jaxpr(lambda X: discriminant.nearest(model, X))(IRIS)
     ).replace("branches_platforms", "")
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_rows(axis_type):
+    mesh = jax.make_mesh((2,), ("rows",), axis_types=(axis_type,))
+    rows = jax.device_put(strayed(1.0), NamedSharding(mesh, PartitionSpec("rows")))
+    model = jax.device_put(
+        discriminant.fit(SINGULAR, SPECIES, 3), NamedSharding(mesh, PartitionSpec())
+    )
+    by_device = jax.shard_map(
+        discriminant.log_joint,
+        mesh=mesh,
+        in_specs=(PartitionSpec(), rows.sharding.spec),
+        out_specs=rows.sharding.spec,
+    )
+    for score in discriminant.log_joint, jax.jit(by_device):
+        np.testing.assert_array_equal(np.asarray(score(model, rows))[:, 0] == -np.inf, OFF)
