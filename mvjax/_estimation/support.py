@@ -71,6 +71,8 @@ def may_be_singular(structure: Covariances, noise: Array | None) -> bool:
 
 def far_if_off(values: Array, far: float, support: Support, X: Array, missing: Policy) -> Array:
     """Each point's ``values``, or ``far`` if it is off the subspace. A NaN stays as it is."""
+    if isinstance(support.structure, Full) and support.null_space is None:
+        return values  # the first release dropped columns, and its models are of the others alone
     fixed, support, X = lax.stop_gradient((values, support, X))
 
     def marked() -> Array:
@@ -94,11 +96,8 @@ def _subspace(support: Support, X: Array, has_gaps: bool) -> Subspace:
     storing = jnp.square(row_eps * origin) + row_eps**2 * jnp.abs(variances)
     whitener = structure.whiteners[widest] if isinstance(structure, Full) else None
     kept = structure.scales[0] != 0 if whitener is None else (whitener != 0).any(0)  # type: ignore[attr-defined]
-    constant = ~kept
-    if whitener is not None and null_space is None:  # the first release dropped redundant ones too
-        constant &= variances <= noise
     most = jnp.maximum(_DEVIATIONS**2 * noise + 4 * storing, jnp.finfo(noise.dtype).tiny)
-    scales = jnp.where(constant, lax.rsqrt(most), 0)
+    scales = jnp.where(kept, 0, lax.rsqrt(most))
     subspace = Subspace(origin=origin, scales=scales, has_gaps=has_gaps)
     if whitener is None or null_space is None:
         return subspace
