@@ -112,9 +112,13 @@ def test_low_rank_files_hold_the_densities_of_their_rows(folder, name):
     if name == "stack":  # of "shrunk", along the last axis; these rows are its first problem
         model, name = jax.tree.map(lambda a: a[..., 0], model), "shrunk"
     score = mv.gaussian.logpdf if name == "normal" else mv.discriminant.log_joint
-    close(score(model, WIDE[:, ::-1]), score(WIDE_FITS[name](rows), WIDE[:, ::-1]))
+    new = WIDE[:, ::-1]
+    if name in ("smoothed", "diagonal"):  # these leave the constant column with no variance
+        assert (score(model, new) == -np.inf).all()
+        new = np.c_[new[:, :-1], np.ones(6)]
+    close(score(model, new), score(WIDE_FITS[name](rows), new))
     with np.load(LOW_RANK[0] / "answers.npz") as answers:
-        close(score(model, WIDE[:, ::-1]), answers[name])
+        close(score(model, new), answers[name])
 
 
 @pytest.mark.parametrize("name", sorted(RELEASED & RECORDS.keys()))
