@@ -49,5 +49,7 @@ def _component(model: Discriminant, k: ArrayLike) -> Gaussian:
         mean=model.means[label],
         structure=with_nan_if_faulty(structure, fault),
         null_space=model.null_space,
+        noise=model.noise,
+        is_plain=model.is_plain[label],
         fault=fault,
     )

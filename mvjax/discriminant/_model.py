@@ -18,6 +18,7 @@ from mvjax._estimation.intensity import Scatters, moments_of
 from mvjax._estimation.priors import priors_of
 from mvjax._estimation.problem import Estimate
 from mvjax._estimation.regularisation import Blend, Regularisation
+from mvjax._estimation.support import noise_of
 from mvjax._estimation.targets import Target
 from mvjax._linalg.cholesky import is_symmetric
 from mvjax._rows.batch import Batch
@@ -38,7 +39,7 @@ def fit(
     priors: PerClass | None = None,
     pooling: PerClass = 0.0,
     shrinkage: PerClass | Literal["auto", "oas"] = 0.0,
-    target: Target = "spherical",
+    target: Target = "scaled",
     ridge: PerClass = 0.0,
     smoothing: ArrayLike = 0.0,
     ddof: ArrayLike = 0,
@@ -60,8 +61,9 @@ def fit(
         pooling: First, Sₖ ← (1 − pooling)·Sₖ + pooling·S, with S the pooled covariance.
         shrinkage: Then Sₖ ← (1 − shrinkage)·Sₖ + shrinkage·T. ``"auto"`` takes Ledoit and Wolf's
             intensity, for the quadratic and linear kinds; ``"oas"`` the oracle approximating one.
-        target: T: ``"spherical"`` for (tr Sₖ / d)·I; ``"diagonal"`` for Sₖ's diagonal, which is
-            free of units; or a d × d covariance.
+        target: T: ``"scaled"`` for (tr(D⁻¹Sₖ) / d)·D, with D the diagonal of S; ``"diagonal"`` for
+            Sₖ's diagonal; ``"spherical"`` for (tr Sₖ / d)·I, which suits only columns in one unit;
+            or a d × d covariance.
         ridge: Then Sₖ ← Sₖ + ridge·I. Like ``pooling`` and ``shrinkage``, it is a number, or one
             for each class.
         smoothing: Last, each variance gains this share of its column's overall variance. Unlike a
@@ -95,7 +97,7 @@ def from_moments(
     priors: PerClass | None = None,
     pooling: PerClass = 0.0,
     shrinkage: PerClass | Literal["oas"] = 0.0,
-    target: Target = "spherical",
+    target: Target = "scaled",
     ridge: PerClass = 0.0,
     smoothing: ArrayLike = 0.0,
     ddof: ArrayLike = 0,
@@ -224,6 +226,7 @@ def of_estimate(found: Estimate, kind: Kind, priors: PerClass | None) -> Discrim
         raise ValueError(f"kind={kind!r} has equal priors; 'spherical' takes others.")
     layout, (structure, fault, null_space, *_) = found.problem.layout, found.factors
     priors, bad_priors = priors_of(layout.shares, 1.0 if kind in MEANS_ONLY else priors)
+    is_plain = found.problem.blend.is_plain() if kind == "quadratic" else False
     return Discriminant(
         kind=kind,
         means=layout.means,
@@ -232,5 +235,7 @@ def of_estimate(found: Estimate, kind: Kind, priors: PerClass | None) -> Discrim
         slopes=structure.first().solve(layout.offsets) if len(structure) == 1 else None,
         structure=structure,
         null_space=null_space,
+        noise=noise_of(found),
+        is_plain=jnp.full(len(priors), is_plain, jnp.int32),
         fault=status.first(fault, bad_priors),
     )

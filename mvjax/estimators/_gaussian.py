@@ -11,7 +11,7 @@ from sklearn.model_selection import check_cv
 from mvjax import discriminant, moments
 from mvjax._core import checks
 from mvjax._core.checks import PerClass, Points, Policy
-from mvjax._core.compiled import compiled
+from mvjax._core.compiled import staged
 from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
 from mvjax._estimation import wide
 from mvjax._estimation.regularisation import Regularisation
@@ -24,7 +24,7 @@ from mvjax.estimators._base import (
     Folds,
     atomic,
     attribute,
-    not_finite,
+    is_nan,
     raise_unsupported,
     warn,
     warn_if_unresolved,
@@ -63,7 +63,7 @@ class GaussianClassifier(Classifier):
 
     def mahalanobis(self, X: RowsLike) -> NumpyOrJax:
         """Each row's squared Mahalanobis distance to its nearest class: a score for outliers."""
-        return self._score(_least_distance, X, failed=not_finite, missing=self.missing)
+        return self._score(_least_distance, X, failed=is_nan, missing=self.missing)
 
     def _add_moments(self, rows: HostBatch, **form: bool) -> None:
         """Merge the class moments of ``rows`` into ``moments_``."""
@@ -121,7 +121,7 @@ class GaussianClassifier(Classifier):
         return None, self.moments_
 
 
-@compiled("missing")
+@staged("missing")
 def _least_distance(model: discriminant.Discriminant, X: Points, *, missing: Policy) -> jax.Array:
     return discriminant.nearest(model, X, missing=missing).distance_sq
 
@@ -155,7 +155,7 @@ class GaussianDiscriminant(_DiscriminantOfAnyKind):
         pooling: How far, from 0 to 1, each covariance moves toward the pooled one.
         shrinkage: How far it then moves toward the target; or ``"auto"``, or ``"oas"``, which
             ``partial_fit`` can use too.
-        target: ``"spherical"``, ``"diagonal"`` or a d × d covariance.
+        target: ``"scaled"``, ``"diagonal"``, ``"spherical"`` or a d × d covariance.
         ridge: What is then added to each variance.
         priors: A probability for each class; by default its share of the rows.
         ddof: 0 for maximum likelihood; 1 for the unbiased divisor.
@@ -170,7 +170,7 @@ class GaussianDiscriminant(_DiscriminantOfAnyKind):
         *,
         pooling: ArrayLike = 0.0,
         shrinkage: ArrayLike | Literal["auto", "oas"] | None = 0.0,
-        target: Target = "spherical",
+        target: Target = "scaled",
         ridge: ArrayLike = 0.0,
         priors: NumbersLike | None = None,
         ddof: float = 0,
@@ -241,7 +241,7 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
         kind: Which classifier to fit, as in :func:`mvjax.discriminant.fit`.
         poolings: The values of ``pooling`` to try.
         shrinkages: The values of ``shrinkage`` to try with each.
-        target: What they shrink toward: ``"spherical"``, ``"diagonal"`` or a d × d covariance.
+        target: What they shrink toward, as in :class:`GaussianDiscriminant`.
         ridge: What is then added to each variance.
         priors: A probability for each class; by default its share of the rows.
         ddof: 0 for maximum likelihood; 1 for the unbiased divisor.
@@ -264,7 +264,7 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
         *,
         poolings: NumbersLike = (0.0, 0.25, 0.5, 0.75, 1.0),
         shrinkages: NumbersLike = (0.0, 0.01, 0.1, 0.3, 0.6),
-        target: Target = "spherical",
+        target: Target = "scaled",
         ridge: float = 0.0,
         priors: NumbersLike | None = None,
         ddof: float = 0,

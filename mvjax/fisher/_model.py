@@ -19,7 +19,6 @@ from mvjax._estimation.layout import locate
 from mvjax._estimation.problem import Estimate
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._estimation.targets import Target
-from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import matmul, safe_divide, safe_sqrt
 from mvjax._linalg.cholesky import inverse_cholesky
 from mvjax._linalg.eigen import principal_axes
@@ -73,7 +72,7 @@ def fit(
     weights: Weights = None,
     priors: PerClass | None = None,
     shrinkage: ArrayLike | Literal["auto", "oas"] = 0.0,
-    target: Target = "spherical",
+    target: Target = "scaled",
     ridge: ArrayLike = 0.0,
     smoothing: ArrayLike = 0.0,
     ddof: ArrayLike = 0,
@@ -113,7 +112,7 @@ def from_moments(
     n_components: int | None = None,
     priors: PerClass | None = None,
     shrinkage: ArrayLike | Literal["oas"] = 0.0,
-    target: Target = "spherical",
+    target: Target = "scaled",
     ridge: ArrayLike = 0.0,
     smoothing: ArrayLike = 0.0,
     ddof: ArrayLike = 0,
@@ -159,11 +158,8 @@ def of_classifier(model: Discriminant, n_components: int | None, scale: ArrayLik
     # Whitened, S_W is the identity, and S_B is the Gram matrix of the weighted class means.
     layout = locate(model.priors, model.means)
     weighted = safe_sqrt(model.priors * scale)[:, None] * layout.offsets
-    values, axes = principal_axes(jnp.nan_to_num(within.whiten(weighted)))
     most = jnp.minimum((model.priors > 0).sum(dtype=jnp.int32) - 1, model.rank)
-    above_rounding = values > rank.resolution(values) ** 2 * values[0]
-    separates = (jnp.arange(len(values), dtype=jnp.int32) < most) & above_rounding
-    values, axes = jnp.where(separates, values, 0), jnp.where(separates[None], axes, 0)
+    values, axes = principal_axes(jnp.nan_to_num(within.whiten(weighted)), most)
     (directions,) = jax.vjp(within.whiten, weighted[:r])[1](axes[:, :r].T)
     loadings = directions * safe_sqrt(within.variances)[None]
     directions *= jnp.where(loadings.max(1) >= -loadings.min(1), 1.0, -1.0)[:, None]
