@@ -105,7 +105,8 @@ _MESSAGES = {
         "[0, n_groups). Encode the labels, raise that number, or give those rows zero weight."
     ),
     Status.BAD_WEIGHT: (
-        "A weight is negative or not finite, or a membership is. Use zero to leave a row out."
+        "A weight is negative or not finite, or a membership is, or a decay is outside [0, 1]. "
+        "Use zero to leave a row out."
     ),
     Status.BAD_CATEGORY: (
         "A value is negative, out of range, NaN or infinity{column}. Binary features lie in "

@@ -169,7 +169,8 @@ def without_class_axis(moments: Moments) -> Moments:
 def degrees_of_freedom(moments: Moments, ddof: ArrayLike) -> Float[Array, "*k"]:
     """Each class's divisor. One with no rows gives up no degree of freedom."""
     (ddof,) = checks.scalars(moments.weight, ddof=ddof)
-    return jnp.where(moments.weight > 0, moments.weight - ddof, 0)
+    weight = totals_of(moments).weight
+    return jnp.where(weight.value > 0, (weight.value - ddof) + weight.error, 0)
 
 
 def diagonal_of(moments: Moments) -> Moments:

@@ -19,13 +19,13 @@ from mvjax._core.checks import Rows, Weights
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import epsilon, working_dtype
 from mvjax._core.status import Fault, Status
-from mvjax._linalg.arithmetic import Compensated, safe_divide
+from mvjax._linalg.arithmetic import Compensated, matmul, safe_divide, two_sum
 from mvjax._passes.class_sums import MomentsOf, squares_in
 from mvjax._passes.stacks import Series, Spreads, Windows, group_moments, window_spreads
 from mvjax._rows.batch import Batch
 from mvjax._rows.shards import on_every_device, on_shards
 from mvjax.moments import _range
-from mvjax.moments._record import Moments, Totals, from_totals, merge, totals_of
+from mvjax.moments._record import Moments, Totals, form_of, from_totals, merge, totals_of
 
 Parts = TypeVar("Parts")
 
@@ -136,8 +136,8 @@ def running(
 
     Args:
         X: n × d rows, the oldest first.
-        decay: What each new row multiplies the weights of all earlier ones by. It is pandas'
-            ``1 − alpha``, or ``0.5 ** (1 / halflife)``.
+        decay: What each new row multiplies the weights of all earlier ones by, from 0 to 1. It is
+            pandas' ``1 − alpha``, or ``0.5 ** (1 / halflife)``.
         step: Keep the moments after rows 0, ``step``, 2 × ``step`` and so on.
         weighting: ``"frequency"`` reads weights as numbers of copies. ``"reliability"`` rescales
             them to sum to the effective number of rows, (Σw)² / Σw², so that ``ddof=1`` is
@@ -157,7 +157,7 @@ def running(
     checks.choice("weighting", weighting, ("frequency", "reliability"))
     _check_size(X, -(-len(X) // step), diagonal, _LONGER_STEP)
     (decay,) = checks.scalars(w, decay=decay)
-    w = jnp.where(jnp.isnan(_nan_unless_valid(decay)), jnp.nan, w)
+    w = jnp.where((decay >= 0) & (decay <= 1), w, jnp.nan)
     count = _rows_seen(w)[1::step]
     if weighting == "frequency":
         return _checked(_so_far(X, w, decay, step, diagonal), count, X.dtype)
@@ -165,13 +165,36 @@ def running(
     largest = lax.stop_gradient(jnp.nanmax(w))
     w = w / jnp.where(largest > 0, largest, 1)  # so that their squares are in range
     found = _so_far(X, w, decay, step, diagonal)
-    squares = _so_far(jnp.zeros_like(X[:, :1]), w * w, decay * decay, step, diagonal=True).weight
-    underflows = (found.weight > 0) & (squares < float(jnp.finfo(w.dtype).tiny) / epsilon(w))
-    found = found.times(safe_divide(found.weight, squares))
-    one_row = (count == 1) & (found.weight > 0)  # rounding must not leave it a degree of freedom
-    stack = _checked(found._replace(weight=jnp.where(one_row, 1, found.weight)), count, X.dtype)
+    squares, pairs = (a[::step] for a in _sums_of_products(jnp.nan_to_num(w), decay))
+    # (Σw)² / Σw² is 1 + excess. Only its doubled precision holds the excess that ddof=1 leaves.
+    excess, has_weight = safe_divide(2 * pairs, squares), found.weight > 0
+    effective = two_sum(jnp.sign(found.weight), excess)
+    found = found.times(safe_divide(found.weight, squares))._replace(weight=effective.value)
+    stack = _checked(found, count, X.dtype)
+    underflows = has_weight & (squares < float(jnp.finfo(w.dtype).tiny) / epsilon(w))
+    underflows |= _range.are_small(excess, jnp.ones_like(excess))
     faded = jax.vmap(lambda own: status.first(status.flag(own, Status.SMALL_WEIGHTS)))(underflows)
-    return stack.replace(fault=status.first(stack.fault, faded))
+    totals = totals_of(stack)._replace(weight=effective)
+    return from_totals(totals, status.first(stack.fault, faded), **form_of(stack))
+
+
+def _sums_of_products(w: Float[Array, " n"], decay: Array) -> tuple[Array, Array]:
+    """Σ wᵢ², and Σ wᵢwⱼ over i < j, of the faded weights after each row. Nothing is subtracted."""
+    before = jnp.pad(decay * _faded_sums(w, decay)[:-1], (1, 0))
+    squares, pairs = jax.vmap(_faded_sums, (0, None))(jnp.stack([w * w, w * before]), decay * decay)
+    return squares, pairs
+
+
+def _faded_sums(values: Float[Array, " n"], decay: Array) -> Float[Array, " n"]:
+    """The sum of finite ``values`` up to each one, with each times ``decay`` to its age."""
+    n, length = len(values), min(len(values), 32)
+    faded, ages = _powers(decay, length + 1), jnp.arange(length, dtype=jnp.int32)
+    lines = jnp.pad(values, (0, -n % length)).reshape(-1, length)
+    sums = matmul(lines, _take(faded, ages[None] - ages[:, None]))
+    if len(lines) > 1:
+        earlier = jnp.pad(_faded_sums(sums[:-1, -1], faded[length]), (1, 0))
+        sums += earlier[:, None] * faded[None, 1:]
+    return sums.ravel()[:n]
 
 
 def _so_far(X: Array, w: Array, decay: Array, step: int, diagonal: bool) -> Spreads:

@@ -173,9 +173,21 @@ def test_a_row_in_no_group_spoils_all_unless_it_has_no_weight():
     assert not by_group(IRIS, groups, 6, weights=1.0 * (ROW != 3)).status.any()
 
 
-def test_a_bad_decay_is_a_bad_weight():
+@pytest.mark.rounding
+@pytest.mark.parametrize("gap", [0, 250, 270, 500])
+def test_reliability_keeps_the_freedom_of_a_faded_row(gap):
+    X, w = np.full((502, 1), np.nan, np.float32), np.zeros(502, np.float32)
+    X[[0, gap + 1], 0], w[[0, gap + 1]] = [3, 7], 1
+    found = running(X, decay=0.94, weighting="reliability", weights=w)
+    last = members(found, gap + 1)
+    close(last.variance(ddof=1), [8.0], 1e-4)
+    close(mv.gaussian.from_moments(last, ddof=1).covariance, [[8.0]], 1e-4)
+
+
+@pytest.mark.parametrize("decay", [-0.5, 1.01, 5.0, np.nan])
+def test_a_bad_decay_is_a_bad_weight(decay):
     assert (
-        running(IRIS, decay=-0.5, weights=WEIGHTS, diagonal=False).status == Status.BAD_WEIGHT
+        running(IRIS, decay=decay, weights=WEIGHTS, diagonal=False).status == Status.BAD_WEIGHT
     ).all()
 
 
