@@ -20,6 +20,12 @@ from mvjax._linalg import tiny
 from mvjax._linalg.arithmetic import Compensated, einsum, gram, safe_divide, two_sum
 from mvjax._passes.class_sums import ClassMoments, MomentsOf, native
 from mvjax._passes.class_sums.definition import moments_reference
+from mvjax._passes.class_sums.empty import (
+    cross_products,
+    split_first_sum,
+    with_first_sum,
+    with_first_sum_times,
+)
 from mvjax._passes.dispatch import Pass
 from mvjax._rows import groups
 from mvjax._rows.batch import Batch, is_safe_to_square
@@ -48,7 +54,7 @@ class Spreads(NamedTuple):
             lax.expand_dims(factor, range(factor.ndim, a.ndim)) * a
             for a in (self.weight, self.scatter)
         )
-        return Spreads(weight, self.mean, scatter)
+        return Spreads(weight, with_first_sum_times(factor, self.mean), scatter)
 
 
 class Series(Struct):
@@ -112,7 +118,8 @@ def groups_xla(sets: MomentsOf, batch: Batch, config: XlaConfig) -> ClassMoments
     shift = safe_divide(first, weight)
     excess = _products(shift[:, None], weight[:, None], sets.diagonal, config)
     count = tiles.sum_tiles((w != 0).sum(1, dtype=jnp.int32), k).astype(dtype)
-    return ClassMoments(count, weight, two_sum(centres, shift), second - excess)
+    mean = with_first_sum(two_sum(centres, shift), weight, first)
+    return ClassMoments(count, weight, mean, second - excess)
 
 
 def _heaviest_row(tiles: groups.Tiles, w: TileWeights, k: int) -> Int[Array, " k"]:
@@ -130,7 +137,25 @@ def _sum_of_rows(x: TileRows) -> Array:
 def windows_xla(series: Series, windows: Windows, config: XlaConfig) -> Spreads:
     """Summarise a block of windows at a time, each about its own mean."""
     of_block = functools.partial(_of_windows, config=config)
-    return _map_tiles(of_block, series, windows, series.X, config)
+    return _map_tiles(of_block, series, windows, series.X, config, _sums_of_windows)
+
+
+def _sums_of_windows(found: Spreads, series: Series, windows: Windows) -> Spreads:
+    """Sums about the means ``found``. They have the spreads' derivatives, at zero weights too."""
+    centre, _ = split_first_sum(found.mean)
+    x, w = _gather(series.X, windows.members, windows.weights), windows.weights
+    u = x - centre.value[:, None] - centre.error[:, None]
+    first, second = jnp.zeros_like(centre.value), jnp.zeros_like(found.scatter)
+    if series.cores is not None:
+        core = _core_of(series, windows)
+        mean, first = split_first_sum(core.mean)
+        step = (mean.value - centre.value) + (mean.error - centre.error)
+        second = core.scatter + cross_products(first, step, diagonal=series.diagonal, pooled=False)
+        u, w = jnp.concatenate([u, step[:, None]], 1), jnp.column_stack([w, core.weight])
+    first += (w[..., None] * u).sum(1)
+    mean = Compensated(safe_divide(first, found.weight), centre.error)
+    second += _plain_products(u, w, series.diagonal)
+    return Spreads(w.sum(1), with_first_sum(mean, found.weight, first), second)
 
 
 def _of_windows(series: Series, windows: Windows, config: XlaConfig) -> Spreads:
@@ -159,16 +184,21 @@ def _core_of(series: Series, windows: Windows) -> Spreads:
 
 
 def _map_tiles(
-    function: Callable[..., Result], source: object, tiles: tuple, X: Array, config: XlaConfig
+    function: Callable[..., Result],
+    source: object,
+    tiles: tuple,
+    X: Array,
+    config: XlaConfig,
+    plain: Callable[..., Result] | None = None,
 ) -> Result:
-    """``function`` of a block of tiles at a time.
+    """``function`` of a block of tiles at a time, with the derivatives of any ``plain`` one.
 
     Derivatives take all tiles at once, or each block would get a gradient as large as all the rows.
     """
     e, d = tiles[0].shape[1], X.shape[1]
     size = max(config.block_entries // (d * max(e, min(d, 64))), 1)
     in_blocks = functools.partial(map_blocks, function, size=size)
-    return differentiate_as(in_blocks, lambda _, *args: function(*args))(source, tiles)
+    return differentiate_as(in_blocks, plain or (lambda _, *args: function(*args)))(source, tiles)
 
 
 def _gather(X: Array, members: Int[Array, "m e"], w: TileWeights) -> TileRows:

@@ -7,14 +7,18 @@ from jax.typing import ArrayLike
 
 from mvjax._core import checks, status
 from mvjax._core.compiled import compiled
+from mvjax._core.transforms import differentiate_as
 from mvjax._linalg.arithmetic import Compensated, safe_divide, two_sum
-from mvjax._passes.class_sums import scatter_of_steps
+from mvjax._passes.class_sums import Sums, scatter_of_steps
+from mvjax._passes.class_sums.empty import split_first_sum, with_first_sum_times
 from mvjax.moments._record import (
     Moments,
     Totals,
     check_form,
     form_of,
     from_totals,
+    moving_with,
+    sums_about,
     totals_of,
 )
 
@@ -48,7 +52,8 @@ def scale(moments: Moments, factor: ArrayLike) -> Moments:
     totals = Totals(
         count=times(kept, old.count),
         weight=times(factors, old.weight),
-        mean=old.mean,  # even at a factor of zero, since the derivative in the factor needs it
+        # The mean stays even at a factor of zero, since the derivative in the factor needs it.
+        mean=with_first_sum_times(factors, old.mean),
         scatter=times(factors, old.scatter),
     )
     finite = jnp.isfinite(totals.weight.value).all() & jnp.isfinite(totals.scatter.value).all()
@@ -71,6 +76,10 @@ def total(moments: Moments) -> Moments:
     (4, 4)
     """
     check_form(moments, classes=True, full=False)
+    return differentiate_as(_total, _total_with_first_sums)(moments)
+
+
+def _total(moments: Moments) -> Moments:
     weight = moments.weight.sum()
     start = moments.mean[moments.weight.argmax()]
     offsets = moments.mean - start[None] + totals_of(moments).mean.error
@@ -84,6 +93,14 @@ def total(moments: Moments) -> Moments:
         scatter=Compensated.exactly(moments.scatter.sum(0) + between),
     )
     return from_totals(totals, moments.fault, diagonal=moments.diagonal, pooled=False)
+
+
+def _total_with_first_sums(found: Moments, moments: Moments) -> Moments:
+    centre, _ = split_first_sum(totals_of(found).mean)
+    pooled = moments.replace(scatter=moments.scatter.sum(0, keepdims=True), pooled=True)
+    first, (scatter,) = sums_about(Compensated(centre.value[None], centre.error[None]), pooled)
+    sums = Sums(found.count, moments.weight.sum(), first.sum(0), scatter)
+    return moving_with(found, sums, mergeable=True)
 
 
 @jax.jit

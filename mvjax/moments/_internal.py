@@ -5,10 +5,11 @@ from mvjax.moments._record import (
     check_form,
     degrees_of_freedom,
     diagonal_of,
+    moving_with,
     totals_of,
     with_class_axis,
 )
-from mvjax.moments._rows import correlation, covariance, from_sums, moving_with, summarise
+from mvjax.moments._rows import correlation, covariance, from_sums, summarise
 from mvjax.moments._selection import pool, renumber
 from mvjax.moments._statistics import as_moments
 

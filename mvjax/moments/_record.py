@@ -13,6 +13,7 @@ from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats, working_dtype
 from mvjax._core.records import Record, static
 from mvjax._core.status import Fault
+from mvjax._core.transforms import differentiate_as, valued_as
 from mvjax._linalg.arithmetic import (
     Compensated,
     diagonal,
@@ -20,7 +21,8 @@ from mvjax._linalg.arithmetic import (
     safe_divide,
     safe_sqrt,
 )
-from mvjax._passes.class_sums import scatter_of_steps, squares_in
+from mvjax._passes.class_sums import Sums, scatter_of_steps, squares_in
+from mvjax._passes.class_sums.empty import cross_products, split_first_sum, with_first_sum
 from mvjax.moments._range import of_merged
 
 
@@ -135,8 +137,12 @@ def merge(a: Moments, b: Moments) -> Moments:
     300.0
     """
     check_alike(a, b, "merge")
-    form = form_of(a)
-    left, right = cast_floats((totals_of(a), totals_of(b)), working_dtype(a.mean, b.mean))
+    a, b = cast_floats((a, b), working_dtype(a.mean, b.mean))
+    return differentiate_as(_merge, combined_about)(a, b)
+
+
+def _merge(a: Moments, b: Moments) -> Moments:
+    form, left, right = form_of(a), totals_of(a), totals_of(b)
     weight = left.weight.plus(right.weight)
     step = (right.mean.value - left.mean.value) + (right.mean.error - left.mean.error)
     # Step from the heavier side: the step is then short, and nothing if the other is empty.
@@ -153,6 +159,42 @@ def merge(a: Moments, b: Moments) -> Moments:
     )
     fault = of_merged(a.fault, b.fault, weight.value, totals.count.value)
     return from_totals(totals, fault, **form)
+
+
+def combined_about(found: Moments, a: Moments, b: Moments, *, sign: int = 1) -> Moments:
+    """``found``, which is a ± b, with the derivatives of their sums about its mean.
+
+    Unlike Chan's update, those are right in the weights of a side that has none.
+    """
+    centre, _ = split_first_sum(totals_of(found).mean)
+    each = ((side.weight, *sums_about(centre, side)) for side in (a, b))
+    sums = (left + sign * right for left, right in zip(*each, strict=True))
+    return moving_with(found, Sums(found.count, *sums), mergeable=True)
+
+
+def moving_with(found: Moments, sums: Sums, *, mergeable: bool = False) -> Moments:
+    """``found``, with the derivatives of ``sums``, which are those of its rows about its means.
+
+    About the means the first sums are zero, so a mean's own change adds nothing to the scatter's.
+    Moments that are ``mergeable`` also carry the first sums of their empty classes.
+    """
+    if mergeable:
+        count, weight, mean, scatter = totals_of(found)
+        totals = Totals(count, weight, with_first_sum(mean, found.weight, sums.first), scatter)
+        found = found.replace(_lost=tuple(total.error for total in totals))
+    return found.replace(
+        weight=valued_as(found.weight, sums.weight),
+        mean=valued_as(found.mean, found.mean + safe_divide(sums.first, found.weight)),
+        scatter=valued_as(found.scatter, sums.second),
+    )
+
+
+def sums_about(centre: Compensated, moments: Moments) -> tuple[Array, Array]:
+    """Σ w·u and Σ w·uuᵀ, where u is a row less ``centre``."""
+    form, (mean, first) = form_of(moments), split_first_sum(totals_of(moments).mean)
+    step = (mean.value - centre.value) + (mean.error - centre.error)
+    between = scatter_of_steps(moments.weight, step, **form) + cross_products(first, step, **form)
+    return moments.weight[..., None] * step + first, moments.scatter + between
 
 
 @jax.jit

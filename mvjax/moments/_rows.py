@@ -12,8 +12,8 @@ from mvjax._core.checks import Labels, Points, Rows, Weights
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import working_dtype
 from mvjax._core.status import Checks
-from mvjax._core.transforms import differentiate_as, valued_as
-from mvjax._linalg.arithmetic import Compensated, safe_divide
+from mvjax._core.transforms import differentiate_as
+from mvjax._linalg.arithmetic import Compensated
 from mvjax._passes.class_sums import (
     ClassMoments,
     MomentsOf,
@@ -35,6 +35,7 @@ from mvjax.moments._record import (
     diagonal_of,
     from_totals,
     merge,
+    moving_with,
     without_class_axis,
 )
 
@@ -167,7 +168,8 @@ def _of_batch(
         return _of_shard(batch, k, form)
 
     def about_its_means(found: Moments, batch: Batch) -> Moments:
-        return moving_with(found, class_sums(SumsAbout(centres=found.mean, **form), batch))
+        sums = class_sums(SumsAbout(centres=found.mean, **form), batch)
+        return moving_with(found, sums, mergeable=True)
 
     moments = differentiate_as(
         lambda batch: on_shards(of_shard, None, batch, merge), about_its_means
@@ -204,16 +206,3 @@ def _checked(found: ClassMoments, causes: Checks, form: Form) -> Moments:
     exactly, squares = Compensated.exactly, scatter if form["diagonal"] else squares_in(scatter)
     totals = Totals(exactly(count), exactly(weight), mean, exactly(scatter))
     return from_totals(totals, status.first(causes, status.of_sums(mean.value, squares)), **form)
-
-
-def moving_with(found: Moments, sums: Sums) -> Moments:
-    """``found``, with the derivatives of ``sums``, which are those of its rows about its means.
-
-    About the means the first sums are zero, so a mean's own change adds nothing to the scatter's.
-    """
-    mean = found.mean + safe_divide(sums.first, found.weight)
-    return found.replace(
-        weight=valued_as(found.weight, sums.weight),
-        mean=valued_as(found.mean, mean),
-        scatter=valued_as(found.scatter, sums.second),
-    )

@@ -1,5 +1,7 @@
 """Taking rows out of moments, and telling whether what is left can be trusted."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -9,6 +11,7 @@ from mvjax._core import status
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats, epsilon, working_dtype
 from mvjax._core.status import Status
+from mvjax._core.transforms import differentiate_as
 from mvjax._linalg import lapack, rank
 from mvjax._linalg.arithmetic import Compensated, from_diagonal, safe_divide, safe_sqrt
 from mvjax._passes.class_sums import scatter_of_steps
@@ -16,6 +19,7 @@ from mvjax.moments._record import (
     Moments,
     Totals,
     check_alike,
+    combined_about,
     diagonal_of,
     form_of,
     from_totals,
@@ -57,6 +61,10 @@ def subtract(a: Moments, b: Moments) -> Moments:
         return without_class_axis(subtract(with_class_axis(a), with_class_axis(b)))
 
     a, b = cast_floats((a, b), working_dtype(a.mean, b.mean))
+    return differentiate_as(_subtract, functools.partial(combined_about, sign=-1))(a, b)
+
+
+def _subtract(a: Moments, b: Moments) -> Moments:
     form = form_of(a)
     whole, part = totals_of(a), totals_of(b)
     count, weight = whole.count.minus(part.count), whole.weight.minus(part.weight)

@@ -94,6 +94,11 @@ def scatter_of_steps(
 ) -> Array:
     """``weight · step stepᵀ`` for each class, in the form of a scatter."""
     weighted = weight[..., None] * step
+    return outer(weighted, step, diagonal=diagonal, pooled=pooled, n_targets=n_targets)
+
+
+def outer(weighted: Array, step: Array, *, diagonal: bool, pooled: bool, n_targets: int) -> Array:
+    """``weighted stepᵀ`` for each class, in the form of a scatter; symmetrised if it is square."""
     if diagonal:
         return (weighted * step).sum(-2, keepdims=True) if pooled else weighted * step
     if n_targets:  # of one class
