@@ -49,6 +49,7 @@ class Status(enum.IntEnum):
     SMALL_WEIGHTS = 26
     LARGE_WEIGHTS = 27
     UNRESOLVED = 28
+    UNDERFLOW = 29
 
 
 _MESSAGES = {
@@ -57,8 +58,12 @@ _MESSAGES = {
         "allows no more: it is singular, or nearly so. Use refine=True, a larger ridge, or float64."
     ),
     Status.LARGE_INTEGERS: (
-        "Some integers, such as timestamps, are too large for their differences to survive at this "
-        "precision{column}. Subtract an origin from them, or use float64."
+        "Some values, such as timestamps, are too large for their differences to survive at this "
+        "precision{column}. Subtract an origin before they become float32, or use float64."
+    ),
+    Status.UNDERFLOW: (
+        "Some values vary by so little that their weighted squares underflow at this precision"
+        "{column}. Put them in larger units, divide the weights by the largest, or use float64."
     ),
     Status.SMALL_WEIGHTS: (
         "The weights are so small that weighted sums underflow at this precision. "
@@ -169,6 +174,13 @@ class Check(NamedTuple):
 
 
 Checks: TypeAlias = Check | Fault | Sequence["Checks"]
+
+
+def unless(fault: Fault, status: Status, dropped: Array | bool) -> Fault:
+    """``fault``, or none where it is ``status`` and ``dropped`` holds."""
+    dropped = (fault[..., 0] == int(status)) & dropped
+    none = jnp.broadcast_to(jnp.array([0, -1, -1], fault.dtype), fault.shape)
+    return jnp.where(dropped[..., None], none, fault)
 
 
 def flag(failed: ArrayLike, status: Status) -> Check:
@@ -330,4 +342,6 @@ def check(
         if column < 0
         else f" (column {column if features is None else features[column]})",
     )
-    raise ValueError(f"Model {where.tolist()} of the batch: {message}" if where.size else message)
+    error = ValueError(f"Model {where.tolist()} of the batch: {message}" if where.size else message)
+    vars(error)["status"] = Status(status)  # so that a caller can try the remedy
+    raise error

@@ -15,7 +15,7 @@ from mvjax._core import options as settings
 from mvjax._core import status
 from mvjax._core.compiled import refine_if
 from mvjax._core.records import is_concrete
-from mvjax._core.status import Checks, Status
+from mvjax._core.status import Checks, Fault, Status
 from mvjax._core.transforms import differentiate_as, is_traced, valued_as
 from mvjax._estimation import least_squares, wide
 from mvjax._estimation.expectation import Rereadable, RowsByPosterior, sums_about
@@ -26,6 +26,7 @@ from mvjax._estimation.problem import Estimate, Factors, Problem, Task
 from mvjax._estimation.products import Products
 from mvjax._estimation.refinement import factor_carefully
 from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
+from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import diagonal
 from mvjax._linalg.cholesky import whitener_change
 from mvjax._linalg.structures import Diagonal, Full
@@ -142,9 +143,10 @@ def _first_attempt(
         moments = _summarise(task, rows)
     moments = _in_form(task, moments)
     problem, causes = _pose(task, options, diagonal_of(moments))
+    inherited = _unless_padded(moments.fault, problem, task)
     if task.diagonal:
         variances, checks = _diagonal(task, problem)
-        factors = Factors(variances, status.first(moments.fault, causes, checks))
+        factors = Factors(variances, status.first(inherited, causes, checks))
         return Estimate(problem, factors, jnp.array(False)), None
 
     products, solution = Products.of_moments(moments, task.n_targets), None
@@ -155,7 +157,7 @@ def _first_attempt(
         doubts = least_squares.with_doubts(doubts, structure, solution)
     may_refine = settings.current().refine or task.refinements > 0
     unresolved = [] if may_refine else [status.flag_class(doubts.unresolved, Status.UNRESOLVED)]
-    fault = status.first(moments.fault, causes, checks, unresolved)
+    fault = status.first(inherited, causes, checks, unresolved)
     # Care also shows whether a singular class is the effect of a singular pooled covariance.
     mendable = (fault[0] == 0) | (fault[0] == Status.SINGULAR_CLASS.value)
     doubtful = status.anywhere(doubts.improvable) & (
@@ -165,6 +167,18 @@ def _first_attempt(
     if not may_refine:
         return found, None
     return found, doubtful if can_reread else status.anywhere(doubts.unresolved) & mendable
+
+
+def _unless_padded(fault: Fault, problem: Problem, task: Task) -> Fault:
+    """The fault of the moments, unless it is an underflow that a ridge or shrinkage outweighs."""
+    moments, added = problem.moments, problem.blend.added
+    least = rank.full_precision_variance(added) * jnp.maximum(
+        moments.count.sum(), moments.weight.sum()
+    )
+    padded = added.min() * moments.weight.sum() > least
+    if task.n_targets:
+        padded &= moments.scatter[0, -task.n_targets :].min() > least
+    return status.unless(fault, Status.UNDERFLOW, padded)
 
 
 @jax.jit

@@ -49,6 +49,7 @@ def factor_full(
     whiteners = whitener_of(matrices, varies)
     noise = 2 * rank.rounding_noise(*layout.class_columns(variances))
     margin = rank.resolution(variances) / rank.tolerable_share(variances) * variances
+    margin += rank.full_precision_variance(variances)  # a second pass scales the rows up first
     doubts = Doubts(*(~(rank.noise_share(whiteners, n) < 1) for n in (noise + margin, noise)))
     null_space = from_diagonal((~varies).astype(noise.dtype))
     return Full.from_whiteners(matrices, whiteners), null_space, doubts, checks

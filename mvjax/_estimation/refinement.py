@@ -172,10 +172,11 @@ def _resolve(
         ranks=jnp.full(len(bases), (~directions.is_null).sum(dtype=jnp.int32)),
     )
 
-    checks: list[Checks] = []
+    involved = rank.involved_columns(subspace.null, columns)
+    faint = columns.variance < rank.full_precision_variance(columns.variance)
+    checks: list[Checks] = [status.flag_column(involved & faint, Status.UNDERFLOW)]
     if second is not None:
-        swamped = rank.swamped_columns(subspace.null, columns, second.hidden_steps > 0)
-        checks.append(status.flag_column(swamped, Status.SWAMPED))
+        checks.append(status.flag_column(involved & (second.hidden_steps > 0), Status.SWAMPED))
     if task.n_targets:
         solution = least_squares.solve(
             problem, products, matmul(last, products.coordinates(bases))[0]

@@ -33,10 +33,19 @@ def resolution(variance: Array) -> float:
     return (32 + 4 * math.sqrt(variance.shape[-1])) * epsilon(variance)
 
 
+def underflow_noise(variance: Array) -> float:
+    """The noise in any variance, from the products that were too small to be held."""
+    return 8 * float(jnp.finfo(variance.dtype).tiny)
+
+
+def full_precision_variance(variance: Array) -> float:
+    """The least variance in which underflow costs no digit."""
+    return float(jnp.finfo(variance.dtype).tiny) / epsilon(variance)
+
+
 def last_digit_noise(variance: Float[Array, "*batch d"]) -> Float[Array, "*batch d"]:
     """The noise in variances that were given, not estimated."""
-    info = jnp.finfo(variance.dtype)
-    return lax.stop_gradient(2 * float(info.eps) * jnp.abs(variance) + float(info.tiny / info.eps))
+    return lax.stop_gradient(2 * epsilon(variance) * jnp.abs(variance) + underflow_noise(variance))
 
 
 @functools.partial(jax.jit, static_argnames="passes", inline=True)
@@ -44,8 +53,7 @@ def rounding_noise(variance: Array, size: Array, passes: int = 1) -> Array:
     """The noise in variances after so many passes, over values whose means have this ``size``."""
     summing = resolution(variance) ** passes * variance
     storing = jnp.square(epsilon(size) * size)
-    info = jnp.finfo(variance.dtype)
-    return lax.stop_gradient(summing + storing + float(info.tiny / info.eps))
+    return lax.stop_gradient(summing + storing + underflow_noise(variance))
 
 
 def tolerable_share(array: Array) -> float:
@@ -188,10 +196,9 @@ def least_visible_step(columns: Columns) -> Float[Array, " d"]:
     return 32 * resolution(columns.variance) * jnp.sqrt(columns.variance)
 
 
-def swamped_columns(null: Matrix, columns: Columns, hidden: Bool[Array, " d"]) -> Bool[Array, " d"]:
-    """The columns of null directions in which a few huge values leave the others ``hidden``."""
-    involved = jnp.square(null * columns.own_units()[None]).sum(0) > 0.01
-    return columns.varies & involved & hidden
+def involved_columns(null: Matrix, columns: Columns) -> Bool[Array, " d"]:
+    """The varying columns that take part in a null direction."""
+    return columns.varies & (jnp.square(null * columns.own_units()[None]).sum(0) > 0.01)
 
 
 def precisions_on_axes(

@@ -1,14 +1,17 @@
-"""Faults of weights and integers that are valid, but beyond what the float type can sum."""
+"""Faults of weights and values that are valid, but beyond what the float type can sum."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from mvjax._core import options, status
 from mvjax._core.dtypes import epsilon
 from mvjax._core.status import Checks, Fault, Status
 from mvjax._core.transforms import worst_case
+from mvjax._linalg.arithmetic import Compensated
 from mvjax._rows.batch import Batch
 
 _SPACINGS = 32  # a deviation of this many floats' spacings keeps the variance right to 1e-4
@@ -26,17 +29,115 @@ def are_small(weight: Array, count: Array) -> Bool[Array, "..."]:
     return (weight > 0) & (weight < count * float(info.tiny / info.eps**2))
 
 
-def of_merged(a: Fault, b: Fault, weight: Array, count: Array) -> Fault:
-    """The first fault of two summaries. Small weights are none once others outweigh them."""
-    still_small = are_small(weight, count).reshape(*a.shape[:-1], -1).any(-1)
+class Spread(NamedTuple):
+    """What the checks read of one summary. A single row of ``squares`` may pool the classes."""
 
-    def unless_small(fault: Fault, dropped: Array | bool) -> Fault:
-        dropped = (fault[..., 0] == int(Status.SMALL_WEIGHTS)) & dropped
-        none = jnp.broadcast_to(jnp.array([0, -1, -1], fault.dtype), fault.shape)
-        return jnp.where(dropped[..., None], none, fault)
+    count: Float[Array, " k"]  # type: ignore[assignment]
+    weight: Float[Array, " k"]
+    mean: Compensated
+    squares: Float[Array, "#k d"]
 
-    others = unless_small(a, True), unless_small(b, True)
-    return status.first(*others, unless_small(a, ~still_small), unless_small(b, ~still_small))
+    @classmethod
+    def of(cls, count: Array, weight: Array, mean: Compensated, squares: Array) -> "Spread":
+        """The spread of moments with or without a class axis."""
+        mean, squares = jax.tree.map(jnp.atleast_2d, (mean, squares))
+        return lax.stop_gradient(cls(jnp.atleast_1d(count), jnp.atleast_1d(weight), mean, squares))
+
+    def behind_squares(self) -> tuple[Array, Array, Array]:
+        """For each row of ``squares``: its count and weight, and its floats' least spacing."""
+        count, weight = self.count[:, None], self.weight[:, None]
+        spacing = epsilon(weight) * jnp.abs(self.mean.value)
+        if len(self.squares) == len(weight):
+            return count, weight, spacing
+        least = jnp.where(weight > 0, spacing, jnp.inf).min(0, keepdims=True)
+        return count.sum(keepdims=True), weight.sum(keepdims=True), least
+
+
+def are_rounded(spread: Spread, *, fades: bool = False) -> Bool[Array, "#k d"]:
+    """Whether a column varies by so few of float32's steps that rounding has shaped its variance.
+
+    A computed constant, such as a sum of shares, also varies by a step, and only its size tells it
+    from a timestamp. So the column must be past the whole numbers that floats hold. Or it must be
+    past a thousand, with many rows and under one step of deviation, where a fit would drop it;
+    unless its variance ``fades``, as that of any column does while it stands still.
+    """
+    if spread.squares.dtype != jnp.float32:
+        return jnp.zeros_like(spread.squares, bool)
+    count, weight, spacing = spread.behind_squares()
+    may_be_dropped = (spacing >= 2**-13) & (count >= 16) & (not fades)
+    least = jnp.where(spacing >= 2, _SPACINGS * spacing, jnp.where(may_be_dropped, spacing, 0))
+    return (spread.squares > 0) & (spread.squares < weight * least**2)
+
+
+def underflow(spread: Spread, steps: Float[Array, "#k d"] | None = None) -> Bool[Array, "1 d"]:
+    """Whether a column varies, but by too little for its weighted squares to be summed.
+
+    That it varies shows in a mean that is inexact, or in ``steps`` between values that it holds.
+    Beside live columns, one at the very bottom of the range is dead, and counts as constant.
+    """
+    info, faint = jnp.finfo(spread.squares.dtype), _are_faint(spread)
+    dead = jnp.where(faint.all(), 0, 100 * float(info.tiny / info.eps)).astype(info.dtype)
+    shown = jnp.where(spread.mean.error != 0, jnp.abs(spread.mean.value), 0)
+    shown = shown if steps is None else jnp.maximum(shown, jnp.abs(steps))
+    # In a larger column, squares this small come of weights that have faded, and not of its unit.
+    limit = _least_squares(spread) / spread.weight.sum()
+    is_small = jnp.square(epsilon(shown) * spread.mean.value) < limit
+    return faint & ((shown > dead) & is_small & (spread.weight[:, None] > 0)).any(0, keepdims=True)
+
+
+def _least_squares(spread: Spread) -> Float[Array, ""]:
+    """A sum of squares that is right to 1e-3, though its terms and its variance may be flushed."""
+    rows = jnp.maximum(spread.count, spread.weight).sum()
+    return rows * (32 * float(jnp.finfo(rows.dtype).tiny))
+
+
+def _are_faint(spread: Spread) -> Bool[Array, "1 d"]:
+    return spread.squares.sum(0, keepdims=True) < _least_squares(spread)
+
+
+def of_columns(spread: Spread, steps: Array | None = None, *, fades: bool = False) -> Checks:
+    """Check that the floats hold each column's variation."""
+    return [
+        status.flag_column(are_rounded(spread, fades=fades), Status.LARGE_INTEGERS),
+        status.flag_column(underflow(spread, steps), Status.UNDERFLOW),
+    ]
+
+
+def steps_to_first_row(batch: Batch, mean: Float[Array, "k d"]) -> Float[Array, "k d"]:
+    """How far the first row lies from each mean, if it has weight."""
+    first = jax.tree.map(lambda a: a[:1], batch)
+    row = jnp.hstack([a.astype(mean.dtype) for a in (first.X, first.targets) if a is not None])
+    return jnp.where(first.has_weight()[:, None], row - mean, 0)
+
+
+def of_merged(a: Fault, b: Fault, spread: Spread, steps: Float[Array, "k d"]) -> Fault:
+    """The first fault of two summaries, whose means are ``steps`` apart, or of their merge.
+
+    A fault of range is none once the other rows outweigh it.
+    """
+    faults, columns = jnp.stack([a, b]), jnp.arange(spread.squares.shape[1], dtype=a.dtype)
+
+    def is_still(code: Status, holds: Array) -> Array:
+        named = (faults[:, :1] == int(code)) & (faults[:, 2:] == columns[None])
+        return holds & named.any(0, keepdims=True)
+
+    _, weight, spacing = spread.behind_squares()
+    is_coarse = spread.squares < weight * (_SPACINGS * spacing) ** 2
+    rounded = are_rounded(spread, fades=True) | is_still(Status.LARGE_INTEGERS, is_coarse)
+    small = are_small(spread.weight, spread.count)
+    faint = underflow(spread, steps) | is_still(Status.UNDERFLOW, _are_faint(spread))
+    others = faults
+    for code in Status.LARGE_INTEGERS, Status.SMALL_WEIGHTS, Status.UNDERFLOW:
+        others = status.unless(others, code, True)
+    return status.first(
+        others[0],
+        others[1],
+        status.flag(
+            small.any() & (faults[:, 0] == Status.SMALL_WEIGHTS.value), Status.SMALL_WEIGHTS
+        ),
+        status.flag_column(rounded, Status.LARGE_INTEGERS),
+        status.flag_column(faint, Status.UNDERFLOW),
+    )
 
 
 def may_lose_integers(given: jnp.dtype, weight: Array, mean: Array, squares: Array) -> Array:

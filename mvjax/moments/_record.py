@@ -23,7 +23,7 @@ from mvjax._linalg.arithmetic import (
 )
 from mvjax._passes.class_sums import Sums, scatter_of_steps, squares_in
 from mvjax._passes.class_sums.empty import cross_products, split_first_sum, with_first_sum
-from mvjax.moments._range import of_merged
+from mvjax.moments._range import Spread, of_merged
 
 
 class Moments(Record):
@@ -141,7 +141,13 @@ def merge(a: Moments, b: Moments) -> Moments:
     return differentiate_as(_merge, combined_about)(a, b)
 
 
-def _merge(a: Moments, b: Moments) -> Moments:
+@jax.jit
+def merge_unchecked(a: Moments, b: Moments) -> Moments:
+    """:func:`merge`, for a caller that reads faults from the values."""
+    return differentiate_as(functools.partial(_merge, checked=False), combined_about)(a, b)
+
+
+def _merge(a: Moments, b: Moments, *, checked: bool = True) -> Moments:
     form, left, right = form_of(a), totals_of(a), totals_of(b)
     weight = left.weight.plus(right.weight)
     step = (right.mean.value - left.mean.value) + (right.mean.error - left.mean.error)
@@ -157,8 +163,18 @@ def _merge(a: Moments, b: Moments) -> Moments:
         mean=start.plus(Compensated.exactly(share[..., None] * step)),
         scatter=left.scatter.plus(Compensated(added, right.scatter.error)),
     )
-    fault = of_merged(a.fault, b.fault, weight.value, totals.count.value)
-    return from_totals(totals, fault, **form)
+    if not checked:
+        return from_totals(totals, a.fault, **form)
+    steps = jnp.where(reduced_weight[..., None] > 0, step, 0)
+    return from_totals(totals, _fault_of_merge(a.fault, b.fault, totals, steps, a.diagonal), **form)
+
+
+def _fault_of_merge(a: Fault, b: Fault, totals: Totals, steps: Array, diagonal: bool) -> Fault:
+    if a.ndim > 1:
+        return jax.vmap(functools.partial(_fault_of_merge, diagonal=diagonal))(a, b, totals, steps)
+    squares = totals.scatter.value if diagonal else squares_in(totals.scatter.value)
+    spread = Spread.of(totals.count.value, totals.weight.value, totals.mean, squares)
+    return of_merged(a, b, spread, jnp.atleast_2d(steps))
 
 
 def combined_about(found: Moments, a: Moments, b: Moments, *, sign: int = 1) -> Moments:

@@ -32,7 +32,6 @@ from mvjax.moments._record import (
     Form,
     Moments,
     Totals,
-    diagonal_of,
     from_totals,
     merge,
     moving_with,
@@ -182,14 +181,18 @@ def _of_shard(batch: Batch, k: int, form: Form) -> Moments:
     causes: list[Checks] = [batch.value_checks(k)]
     if batch.weights is not None:
         causes.append(_range.of_large_weights(found.weight))
-    moments = _checked(found, causes, form)
-    lost = [_range.of_integers(batch, moments.weight, moments.mean, diagonal_of(moments).scatter)]
+    count, weight, mean, scatter = found
+    squares = scatter if form["diagonal"] else squares_in(scatter)
+    lost = [_range.of_integers(batch, weight, mean.value, squares)]
     if batch.weights is not None:
         # A class may rightly have next to no share in every row.
-        weight = found.weight.sum() if batch.is_soft else found.weight
-        small = _range.are_small(weight, found.count.max() if batch.is_soft else found.count)
+        small = _range.are_small(
+            *((weight.sum(), count.max()) if batch.is_soft else (weight, count))
+        )
         lost.append(status.flag(small, status.Status.SMALL_WEIGHTS))
-    return moments.replace(fault=status.first(moments.fault, lost))
+    steps = _range.steps_to_first_row(batch, mean.value)
+    lost.append(_range.of_columns(_range.Spread(count, weight, mean, squares), steps))
+    return _checked(found, causes, form, lost)
 
 
 def from_sums(
@@ -200,9 +203,10 @@ def from_sums(
     return _checked(moments_from_sums(SumsAbout(centres=centres, **form), sums), causes, form)
 
 
-def _checked(found: ClassMoments, causes: Checks, form: Form) -> Moments:
-    """The record of ``found``, with the first fault among ``causes`` and its own values."""
+def _checked(found: ClassMoments, causes: Checks, form: Form, lost: Checks = ()) -> Moments:
+    """The record of ``found``, with the first fault among ``causes``, its values and ``lost``."""
     count, weight, mean, scatter = found
     exactly, squares = Compensated.exactly, scatter if form["diagonal"] else squares_in(scatter)
     totals = Totals(exactly(count), exactly(weight), mean, exactly(scatter))
-    return from_totals(totals, status.first(causes, status.of_sums(mean.value, squares)), **form)
+    fault = status.first(causes, status.of_sums(mean.value, squares), lost)
+    return from_totals(totals, fault, **form)

@@ -25,7 +25,15 @@ from mvjax._passes.stacks import Series, Spreads, Windows, group_moments, window
 from mvjax._rows.batch import Batch
 from mvjax._rows.shards import on_every_device, on_shards
 from mvjax.moments import _range
-from mvjax.moments._record import Moments, Totals, form_of, from_totals, merge, totals_of
+from mvjax.moments._record import (
+    Moments,
+    Totals,
+    form_of,
+    from_totals,
+    merge,
+    merge_unchecked,
+    totals_of,
+)
 
 Parts = TypeVar("Parts")
 
@@ -75,7 +83,7 @@ def by_group(
                 weights=_nan_unless_valid(batch.weights_or_ones(working_dtype(X)))
             )
         count, *spreads = group_moments(MomentsOf(n_classes=n_groups, diagonal=diagonal), batch)
-        return _checked(Spreads._make(spreads), count, X.dtype, stray)
+        return _checked(Spreads._make(spreads), count, X.dtype, stray, fades=False)
 
     return on_shards(of_shard, None, batch, merge)
 
@@ -266,7 +274,7 @@ def _merged(earlier: Spreads, later: Spreads, factor: Array | None = None) -> Sp
     """:func:`merge`, with the earlier weights times ``factor``. Faults are read from the values."""
     no_fault = jnp.zeros_like(later.weight, jnp.int32, shape=(*later.weight.shape, 3))
     pair = (_moments(a, a.weight, no_fault) for a in (earlier.times(factor), later))
-    both = merge(*pair)
+    both = merge_unchecked(*pair)
     return Spreads(both.weight, totals_of(both).mean, both.scatter)
 
 
@@ -306,19 +314,22 @@ def _check_size(X: Array, n_members: int, diagonal: bool, remedy: str) -> None:
     checks.size_limit("The stack of scatters", shape, working_dtype(X), remedy)
 
 
-def _checked(spreads: Spreads, count: Array, given: jnp.dtype, *causes: Fault) -> Moments:
+def _checked(
+    spreads: Spreads, count: Array, given: jnp.dtype, *causes: Fault, fades: bool = True
+) -> Moments:
     """The stack, with each member's fault. ``given`` is the type that the rows came in."""
 
-    def fault_of(weight: Array, count: Array, mean: Array, squares: Array) -> Fault:
+    def fault_of(weight: Array, count: Array, mean: Compensated, squares: Array) -> Fault:
         return status.first(
             causes,
             status.flag(jnp.isnan(weight), Status.BAD_WEIGHT),
             _range.of_large_weights(weight),
-            status.of_sums(mean, squares),
+            status.of_sums(mean.value, squares),
             status.flag_column(
-                _range.may_lose_integers(given, weight, mean, squares), Status.LARGE_INTEGERS
+                _range.may_lose_integers(given, weight, mean.value, squares), Status.LARGE_INTEGERS
             ),
             status.flag(_range.are_small(weight, count), Status.SMALL_WEIGHTS),
+            _range.of_columns(_range.Spread.of(count, weight, mean, squares), fades=fades),
         )
 
     weight, mean, scatter = spreads
@@ -326,7 +337,7 @@ def _checked(spreads: Spreads, count: Array, given: jnp.dtype, *causes: Fault) -
         count.astype(weight.dtype),
         scatter if scatter.ndim == 2 else squares_in(scatter),
     )
-    return _moments(spreads, count, jax.vmap(fault_of)(weight, count, mean.value, squares))
+    return _moments(spreads, count, jax.vmap(fault_of)(weight, count, mean, squares))
 
 
 def _moments(spreads: Spreads, count: Array, fault: Fault) -> Moments:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import IRIS, close
+from support import IRIS, SPECIES, class_parameters, close, log_posterior
 
 import mvjax as mv
 from mvjax import Status, stream
@@ -32,3 +32,68 @@ def test_extreme_weights():
     assert large.status == small.merge(large).status == Status.LARGE_WEIGHTS
     for moments in *fair, small.merge(fair[1]):
         close(moments.covariance(), np.cov(IRIS.T, ddof=0), 1e-5)
+
+
+SECONDS = np.c_[np.arange(150) % 7, 1.7e9 + np.arange(150) / 2]
+FITS = {
+    "compute": mv.moments.compute,
+    "groups": lambda X: mv.moments.by_group(X, np.arange(150) % 2, 2),
+    "normal": lambda X: mv.gaussian.fit(X, allow_singular=True),
+    "classifier": lambda X: mv.discriminant.fit(X, np.arange(150) % 2, 2, kind="linear"),
+    "regression": lambda X: mv.regression.fit(X, IRIS[:, 0]),
+}
+
+
+@pytest.mark.usefixtures("_each_form")
+@pytest.mark.parametrize("fit", FITS.values(), ids=FITS)
+def test_rounding_that_the_values_show_is_reported_in_any_type(fit):
+    with jax.enable_x64(False):
+        for X in SECONDS, SECONDS.astype(np.float32), IRIS[:, :2] / [1, 10] + [0, 1e6]:
+            with pytest.raises(ValueError, match=r"timestamps.*column 1"):
+                mv.check(jax.jit(fit)(X))
+        shares = (IRIS / IRIS.sum(1, keepdims=True)).astype(np.float32)
+        for column in np.full(150, 1.7e9), 1e4 + IRIS[:, 1], shares.sum(1), 1.7e9 * IRIS[:, 1]:
+            assert not fit(np.c_[SECONDS[:, 0], column]).status.any()
+
+
+def test_a_merge_judges_the_rounding_of_all_its_rows():
+    X = SECONDS.astype(np.float32)
+    early, late, whole = map(mv.moments.compute, (X[:75], X[-10:], X))
+    assert early.status == late.status == Status.OK
+    assert early.merge(late).status == whole.merge(whole).status == Status.LARGE_INTEGERS
+    later = X + np.float32([0, 1e6])
+    close(whole.merge(mv.moments.compute(later)).variance(), np.r_[X, later].var(0, float), 1e-5)
+
+
+@pytest.mark.rounding
+@pytest.mark.usefixtures("_each_form")
+@pytest.mark.parametrize("kind", ["quadratic", "linear", "naive_bayes"])
+def test_columns_in_tiny_units(kind):
+    expected = np.exp(log_posterior(IRIS, *class_parameters(IRIS, SPECIES, kind)))
+    for unit in 1e-16, 1e-17, 1e-19, 1e-22, 1e-27:
+        X = (IRIS * [1, 1, unit, unit]).astype(np.float32)
+        model = mv.discriminant.fit(X, SPECIES, 3, kind=kind)
+        assert model.status == (Status.OK if unit >= 1e-17 else Status.UNDERFLOW)
+        if not model.status:
+            close(mv.discriminant.predict_proba(model, X), expected, 1e-2)
+    dead = np.c_[IRIS[:, :3], 2e-33 * IRIS[:, 3]].astype(np.float32)
+    assert mv.discriminant.fit(dead, SPECIES, 3, kind=kind).rank == 3
+    assert mv.discriminant.fit(dead, SPECIES, 3, kind=kind).status == Status.OK
+    assert mv.discriminant.fit(X, SPECIES, 3, kind=kind, ridge=0.1).status == Status.OK
+
+
+@pytest.mark.usefixtures("_each_form")
+def test_squares_that_underflow_are_reported():
+    X, w = IRIS.astype(np.float32), np.full(150, 1e-15, np.float32)
+    tiny, centred = X * np.float32(1e-22), (X - X.mean(0)) * np.float32(1e-25)
+    for moments in (
+        mv.moments.compute(X * np.float32(1e-12), weights=w),
+        mv.moments.compute(centred),
+        mv.moments.compute(X * np.float32(1e-33)),
+        mv.moments.compute(tiny[:1]).merge(mv.moments.compute(tiny[60:61])),
+        mv.moments.by_group(tiny, SPECIES, 3),
+        mv.moments.rolling(tiny, 50),
+    ):
+        assert (moments.status == Status.UNDERFLOW).all()
+    assert mv.moments.compute(tiny).merge(mv.moments.compute(X)).status == Status.OK
+    assert mv.moments.compute(np.full_like(X, 1e-23)).status == Status.OK
