@@ -145,8 +145,8 @@ _MESSAGES = {
         "shrinkage, a ridge or smoothing, or if this fit was to moments, fit from the rows."
     ),
     Status.ILL_CONDITIONED: (
-        "The columns are too ill-conditioned to solve at this precision. Fit from the rows and not "
-        "from moments, use float64, or add a ridge."
+        "The columns are too ill-conditioned to solve at this precision{column}. Fit from the rows "
+        "and not from moments, use float64, drop redundant columns, or use a larger ridge."
     ),
     Status.BAD_COVARIANCE: "The covariance given is not symmetric, or holds NaN or infinity.",
     Status.PENALISED: "A ridge biases the fit, so t tests and intervals do not hold. Use ridge=0.",

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from mvjax._core import status
 from mvjax._core.status import Checks, Status
-from mvjax._estimation import least_squares
+from mvjax._estimation import least_squares, redundancy
 from mvjax._estimation.expectation import Rereadable, RowsByPosterior, sums_about
 from mvjax._estimation.layout import Layout
 from mvjax._estimation.problem import Factors, Problem, Task
@@ -198,6 +198,13 @@ def _resolve(
     checks.append(
         status.flag_class(singular, Status.SINGULAR_CLASS if several else Status.SINGULAR)
     )
+    if not task.given:
+        unsure = redundancy.drops_padding(problem, involved)
+        if second is None:
+            unsure |= involved & redundancy.may_hide_variation(
+                problem, directions, columns, subspace.null
+            )
+        checks.append(status.flag_column(unsure, Status.ILL_CONDITIONED))
     found = status.first(checks)
     # A class may be singular only because the pooled covariance is, which is then the cause.
     is_effect = first.fault[0] == Status.SINGULAR_CLASS.value

@@ -196,9 +196,9 @@ def least_visible_step(columns: Columns) -> Float[Array, " d"]:
     return 32 * resolution(columns.variance) * jnp.sqrt(columns.variance)
 
 
-def involved_columns(null: Matrix, columns: Columns) -> Bool[Array, " d"]:
-    """The varying columns that take part in a null direction."""
-    return columns.varies & (jnp.square(null * columns.own_units()[None]).sum(0) > 0.01)
+def involved_columns(null: Matrix, columns: Columns, least: float = 0.01) -> Bool[Array, " d"]:
+    """The varying columns that have over this share in the null directions."""
+    return columns.varies & (jnp.square(null * columns.own_units()[None]).sum(0) > least)
 
 
 def precisions_on_axes(

@@ -244,9 +244,6 @@ def test_a_route_is_right_or_says_that_it_is_not(shape, model, route):
         if found is None:
             continue
         expected, *others = exact_answers(shape, model, seed)
-        # A model that has left a direction out says so in its rank.
-        if found["rank"] < expected["rank"] and (problem.ridge or route in ("moments", "streamed")):
-            continue
         answered += 1
         if wrong := wrong_outputs(found, expected, others, 0.1 if one_pass else 0.02):
             failures[seed] = wrong
