@@ -38,6 +38,7 @@ from mvjax.moments._internal import (
     about_origin,
     check_form,
     diagonal_of,
+    is_doubled,
     moving_with,
     pool,
     summarise,
@@ -57,6 +58,8 @@ def estimate(
     if isinstance(scatters, wide.WideScatter):
         assert isinstance(options, Regularisation)
         return wide.estimate_in_span(scatters, options, task.pooled, estimate)
+    if rows is None and scatters is not None and is_doubled(scatters) and not task.diagonal:
+        rows = scatters if scatters.weight.ndim else with_class_axis(scatters)
     if isinstance(rows.rows if isinstance(rows, RowsByPosterior) else rows, HostBatch):
         # Rows on the host cannot be traced, so any derivative comes through their moments.
         find, closed_form = (
@@ -103,7 +106,7 @@ def resolve_shrinkage(
 ) -> Regularisation:
     """``options``, with a named shrinkage replaced by its intensity for ``scatters``."""
     shrunk = _in_form(task, scatters) if isinstance(scatters, Moments) else scatters
-    return with_intensity(options, shrunk, None if isinstance(rows, RowsByPosterior) else rows)
+    return with_intensity(options, shrunk, rows if isinstance(rows, Batch | HostBatch) else None)
 
 
 def _takes_low_rank(task: Task, options: Regularisation, rows: Batch | HostBatch) -> bool:
@@ -226,7 +229,7 @@ def _about_the_answer(
     """The diagonal moments and the products that were found, as functions of the rows."""
     moments, products = found.problem.moments, found.factors.products
     frame = None if products is None else products.frame
-    lean = 0 if isinstance(rows, RowsByPosterior) else lean_targets(rows)
+    lean = 0 if isinstance(rows, RowsByPosterior | Moments) else lean_targets(rows)
     about = SumsAbout(
         centres=moments.mean,
         frame=frame,

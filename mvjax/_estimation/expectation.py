@@ -15,7 +15,7 @@ from mvjax._passes.mixture_sums import Components, mixture_sums
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch, reduce_rows
 from mvjax.moments import Moments
-from mvjax.moments._internal import from_sums
+from mvjax.moments._internal import from_sums, sums_of_doubled
 
 
 class RowsByPosterior(NamedTuple):
@@ -25,8 +25,8 @@ class RowsByPosterior(NamedTuple):
     classes: Classes
 
 
-Rereadable = Batch | HostBatch | RowsByPosterior
-"""Rows that a second pass can read."""
+Rereadable = Batch | HostBatch | RowsByPosterior | Moments
+"""Rows that a second pass can read, or doubled class moments that stand in for them."""
 
 
 class Expected(NamedTuple):
@@ -49,6 +49,8 @@ def expect(labelled: RowsByPosterior, *, diagonal: bool = False, pooled: bool = 
 
 def sums_about(about: SumsAbout, rows: Rereadable) -> Sums:
     """One more pass over ``rows``, wherever they are and however they are labelled."""
+    if isinstance(rows, Moments):
+        return sums_of_doubled(about, rows)
     if isinstance(rows, RowsByPosterior):
         return reduce_rows(_sum_batch, rows.rows, about, rows.classes)
     return reduce_rows(_sum_batch, rows, about, None)

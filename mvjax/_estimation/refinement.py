@@ -33,7 +33,7 @@ from mvjax._linalg.structures import Full
 from mvjax._passes.class_sums import Sums, SumsAbout, lean_targets
 from mvjax._rows.sample import steps_finer_than
 from mvjax.moments import Moments
-from mvjax.moments._internal import diagonal_of
+from mvjax.moments._internal import diagonal_of, is_doubled
 
 
 class _Rough(NamedTuple):
@@ -57,7 +57,7 @@ class _Rough(NamedTuple):
 
 class _SecondPass(NamedTuple):
     sums: Sums
-    hidden_steps: Float[Array, " d"]
+    hidden_steps: Float[Array, " d"] | None
 
 
 def factor_carefully(
@@ -74,9 +74,12 @@ def factor_carefully(
             centres=problem.moments.mean,
             frame=frame,
             pooled=task.pooled,
-            n_targets=lean_targets(unlabelled),
+            n_targets=0 if isinstance(unlabelled, Moments) else lean_targets(unlabelled),
         )
-        second = _SecondPass(sums_about(about, rows), steps_finer_than(rough.step, unlabelled))
+        hidden = (
+            None if isinstance(unlabelled, Moments) else steps_finer_than(rough.step, unlabelled)
+        )
+        second = _SecondPass(sums_about(about, rows), hidden)
         first = _resolve(first, problem, rough, second, task)
     return first
 
@@ -91,7 +94,7 @@ def resolved_directions(moments: Moments, whiteners: Array, found: Array) -> tup
     squares = jnp.atleast_2d(diagonal_of(moments).scatter).sum(0)[:d]
     size = jnp.abs(jnp.atleast_2d(moments.mean)).max(0)[:d]
     columns = rank.Columns(safe_divide(squares, moments.weight.sum()), size)
-    noise = rank.resolution(size) * columns.variance
+    noise = rank.resolution(size) ** (2 if is_doubled(moments) else 1) * columns.variance
     blurred = (rank.noise_share(whiteners.reshape(-1, d), noise) > 0.05).reshape(-1, d)
     spare_rows = jnp.maximum(moments.count - 1, 0).sum().astype(jnp.int32)
     possible = jnp.minimum(columns.varies.sum(dtype=jnp.int32), spare_rows)
@@ -175,7 +178,7 @@ def _resolve(
     involved = rank.involved_columns(subspace.null, columns)
     faint = columns.variance < rank.full_precision_variance(columns.variance)
     checks: list[Checks] = [status.flag_column(involved & faint, Status.UNDERFLOW)]
-    if second is not None:
+    if second is not None and second.hidden_steps is not None:
         checks.append(status.flag_column(involved & (second.hidden_steps > 0), Status.SWAMPED))
     if task.n_targets:
         solution = least_squares.solve(

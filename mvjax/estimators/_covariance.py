@@ -89,7 +89,7 @@ class EmpiricalCovariance(Estimator):
         if final and len(rows.X) == 1:
             warn("Only one sample available. You may want to reshape your data array.")
         with self._precision_scope():
-            self._merge_into("moments_", self._moments_of(rows))
+            self._merge_into("moments_", self._moments_of(rows, read_once=not final))
             again, centred = rows if final else None, not self.assume_centered
             fit = fit_on_host(again, self.moments_, self._shrinkage, centred=centred)
             if fit.shrinkage is not None:

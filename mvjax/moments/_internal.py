@@ -1,6 +1,7 @@
 """What the rest of mvjax takes from this package, beyond its public names."""
 
 from mvjax.moments._algebra import about_origin
+from mvjax.moments._doubled import is_doubled, parts_after, sums_of_doubled
 from mvjax.moments._record import (
     check_form,
     degrees_of_freedom,
@@ -9,7 +10,7 @@ from mvjax.moments._record import (
     totals_of,
     with_class_axis,
 )
-from mvjax.moments._rows import correlation, covariance, from_sums, summarise
+from mvjax.moments._rows import correlation, covariance, from_sums, summarise, summarise_after
 from mvjax.moments._selection import pool, renumber
 from mvjax.moments._statistics import as_moments
 
@@ -22,10 +23,14 @@ __all__ = [
     "degrees_of_freedom",
     "diagonal_of",
     "from_sums",
+    "is_doubled",
     "moving_with",
+    "parts_after",
     "pool",
     "renumber",
     "summarise",
+    "summarise_after",
+    "sums_of_doubled",
     "totals_of",
     "with_class_axis",
 ]

@@ -1,10 +1,11 @@
 """The record of moments, what can be read from it, and how two of them merge."""
 
 import functools
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, Self, TypedDict
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
@@ -20,6 +21,7 @@ from mvjax._linalg.arithmetic import (
     from_diagonal,
     safe_divide,
     safe_sqrt,
+    two_sum,
 )
 from mvjax._passes.class_sums import Sums, scatter_of_steps, squares_in
 from mvjax._passes.class_sums.empty import cross_products, split_first_sum, with_first_sum
@@ -50,6 +52,8 @@ class Moments(Record):
     diagonal: bool = static()
     pooled: bool = static()
     n_targets: int = static(default=0)
+    # Whether the rows were summed in float64, so that `_lost` holds true digits. See _doubled.py.
+    _is_doubled: bool = static(default=False)
 
     def covariance(self, ddof: ArrayLike = 0) -> Float[Array, "..."]:
         """The scatter over ``weight − ddof``, or NaN where that is not positive."""
@@ -75,6 +79,12 @@ class Moments(Record):
     def variance(self, ddof: ArrayLike = 0) -> Float[Array, "*k d"]:
         """The diagonal of :meth:`covariance`."""
         return diagonal_of(self).covariance(ddof)
+
+    def replace(self, **changes: object) -> Self:
+        """A copy with some fields changed."""
+        if changes.keys() & {"weight", "mean", "scatter"}:  # their low parts no longer match
+            changes = {"_is_doubled": False} | changes
+        return super().replace(**changes)
 
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows together, as :func:`merge` gives them."""
@@ -137,8 +147,35 @@ def merge(a: Moments, b: Moments) -> Moments:
     300.0
     """
     check_alike(a, b, "merge")
+    if a._is_doubled and b._is_doubled:
+        return differentiate_as(_merge_doubled, combined_about)(a, b)
     a, b = cast_floats((a, b), working_dtype(a.mean, b.mean))
     return differentiate_as(_merge, combined_about)(a, b)
+
+
+def _merge_doubled(a: Moments, b: Moments) -> Moments:
+    fault = _merge(a, b).fault
+    with jax.enable_x64(True):
+        return as_doubled(_merge(widened(a), widened(b), checked=False)).replace(fault=fault)
+
+
+def widened(moments: Moments) -> Moments:
+    """The moments in float64, with their rounding errors added back. It needs x64."""
+    totals = (two_sum(*cast_floats(total, jnp.float64)) for total in totals_of(moments))
+    return from_totals(Totals(*totals), moments.fault, **form_of(moments))
+
+
+def as_doubled(moments: Moments) -> Moments:
+    """The inverse of :func:`widened`: float64 moments as pairs of float32."""
+
+    def split(total: Compensated) -> Compensated:
+        high = lax.reduce_precision(
+            total.value, 8, 23
+        )  # a compiler may skip a cast and its inverse
+        return cast_floats(Compensated(high, (total.value - high) + total.error), jnp.float32)
+
+    totals = Totals(*map(split, totals_of(moments)))
+    return from_totals(totals, moments.fault, **form_of(moments)).replace(_is_doubled=True)
 
 
 @jax.jit
@@ -202,6 +239,7 @@ def moving_with(found: Moments, sums: Sums, *, mergeable: bool = False) -> Momen
         weight=valued_as(found.weight, sums.weight),
         mean=valued_as(found.mean, found.mean + safe_divide(sums.first, found.weight)),
         scatter=valued_as(found.scatter, sums.second),
+        _is_doubled=found._is_doubled,
     )
 
 

@@ -1,6 +1,8 @@
 """Moments from rows."""
 
 import functools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +30,7 @@ from mvjax._rows.batch import Batch
 from mvjax._rows.shards import on_shards
 from mvjax._rows.staging import HostBatch, reduce_rows
 from mvjax.moments import _range
+from mvjax.moments._doubled import parts_after
 from mvjax.moments._record import (
     Form,
     Moments,
@@ -147,6 +150,22 @@ def summarise(
 ) -> Moments:
     """The moments of rows and any targets, by class if ``n_classes`` is given, in this form."""
     return reduce_rows(_of_batch, rows, n_classes, diagonal, pooled, n_targets)
+
+
+def summarise_after(
+    total: Moments | None, rows: HostBatch, n_classes: int | None = None, **form: Any
+) -> Moments:
+    """:func:`summarise`, for rows that will be merged into ``total`` and never be read again."""
+    settings = Form(diagonal=False, pooled=False, n_targets=0) | form
+
+    def of_chunk(X: Array, *others: Array) -> Moments:
+        return _of_batch(Batch(X, *others), n_classes, **settings)
+
+    def read(function: Callable[..., Moments]) -> Iterator[tuple[int, Moments]]:
+        yield len(rows.X), reduce_rows(lambda batch: function(*batch), rows)
+
+    ((_, part),) = parts_after(total, read, of_chunk)
+    return part
 
 
 @functools.partial(jax.jit, static_argnames=("n_classes", "diagonal", "pooled", "n_targets"))

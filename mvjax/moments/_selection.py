@@ -122,7 +122,7 @@ def _select(moments: Moments, columns: ArrayLike) -> Moments:
         status.first(moments.fault.at[2].set(culprit), outside),
         diagonal=moments.diagonal,
         pooled=moments.pooled,
-    )
+    ).replace(_is_doubled=moments._is_doubled)
 
 
 def pool(moments: Moments) -> Moments:
@@ -142,4 +142,5 @@ def _map_classes(function: Callable[[Array], Array], moments: Moments) -> Moment
         mapped = mapped._replace(scatter=totals.scatter)
     else:
         mapped = jax.tree.map(function, totals)
-    return from_totals(mapped, moments.fault, diagonal=moments.diagonal, pooled=moments.pooled)
+    result = from_totals(mapped, moments.fault, diagonal=moments.diagonal, pooled=moments.pooled)
+    return result.replace(_is_doubled=moments._is_doubled)
