@@ -20,6 +20,7 @@ from mvjax._core.compiled import is_compiled
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Record
 from mvjax._rows.staging import Arrays, Stager, merge_summaries
+from mvjax.moments._internal import parts_after
 
 __all__ = ["apply", "reduce"]
 
@@ -68,7 +69,7 @@ def reduce(
                     "With weighted=True, each batch must be a tuple ending in weights."
                 )
             for rows, part in _summaries(
-                stager, summarise, batch if weighted else (*batch, None), options
+                stager, summarise, batch if weighted else (*batch, None), options, total
             ):
                 if not hasattr(part, "merge"):
                     raise TypeError(
@@ -213,7 +214,11 @@ def _check_columns(names: list[Hashable], expected: list[Hashable], number: int)
 
 
 def _summaries(
-    stager: Stager, summarise: Callable[..., _Summary], batch: Arrays, options: dict[str, object]
+    stager: Stager,
+    summarise: Callable[..., _Summary],
+    batch: Arrays,
+    options: dict[str, object],
+    total: _Summary | None,
 ) -> Iterator[tuple[int, _Summary]]:
     """Summarise a batch in chunks, cut along its rows, which any axes of problems precede."""
     lead = tuple(cast(NumpyOrJax, batch[0]).shape[:-1])
@@ -227,7 +232,12 @@ def _summaries(
         return summarise(*arrays, weights=weights, **options)
 
     by_row = list(map(_move_axis, batch, axes, itertools.repeat(0)))
-    return stager.map(of_chunk, by_row, mask=True, traceable=is_compiled(summarise))
+
+    def read(function: Callable[..., _Summary]) -> Iterator[tuple[int, _Summary]]:
+        traceable = function is of_chunk and is_compiled(summarise)
+        return stager.map(function, by_row, mask=True, traceable=traceable)
+
+    return parts_after(total, read, of_chunk)
 
 
 def _move_axis(array: NumpyOrJax | None, source: int, destination: int) -> NumpyOrJax | None:

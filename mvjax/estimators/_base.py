@@ -26,7 +26,7 @@ from mvjax._core.status import Status, check
 from mvjax._rows import staging
 from mvjax._rows.staging import HostBatch
 from mvjax.moments import Moments
-from mvjax.moments._internal import summarise
+from mvjax.moments._internal import summarise, summarise_after
 
 Method = TypeVar("Method", bound=Callable[..., object])
 
@@ -165,9 +165,14 @@ class Estimator(BaseEstimator):
         *,
         diagonal: bool = False,
         pooled: bool = False,
+        n_targets: int = 0,
+        read_once: bool = False,
     ) -> Moments:
         """The moments of ``rows``, by class if ``n_classes`` is given. A fault raises."""
-        moments = summarise(rows, n_classes, diagonal=diagonal, pooled=pooled)
+        after = functools.partial(summarise_after, vars(self).get("moments_"))
+        moments = (after if read_once else summarise)(
+            rows, n_classes, diagonal=diagonal, pooled=pooled, n_targets=n_targets
+        )
         self._raise_if_faulty(moments)
         return moments
 
