@@ -96,7 +96,7 @@ class GaussianClassifier(Classifier):
         """What to fit from: ``rows`` if they are ``final``, or ``moments_`` with them added."""
         if final:
             return rows, None
-        self._add_moments(rows, **form)
+        self._add_moments(rows, read_once=True, **form)
         return None, self.moments_
 
 
