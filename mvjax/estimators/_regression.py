@@ -30,7 +30,6 @@ from mvjax.estimators._base import (
     raise_unsupported,
     warn_if_unresolved,
 )
-from mvjax.moments._internal import summarise
 from mvjax.regression._internal import (
     Weighting,
     fit_on_host,
@@ -91,8 +90,8 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         with self._precision_scope(), _naming_bad_targets(y):
             if not (final and solves_dual(rows)):
                 lean = self.moments_.n_targets if "moments_" in vars(self) else lean_targets(batch)
-                summary = summarise(batch, n_targets=lean and _targets(batch).shape[1])
-                self._raise_if_faulty(summary)
+                n_targets = lean and _targets(batch).shape[1]
+                summary = self._moments_of(batch, n_targets=n_targets, read_once=not final)
                 self._merge_into("moments_", summary)
             ridges, t = np.ravel(choose_ridges(rows)).astype(float), _targets(batch).shape[1]
             if len(ridges) not in (1, t):
