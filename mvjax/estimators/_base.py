@@ -47,6 +47,8 @@ MENDED_BY_MORE_ROWS = {
     Status.ILL_CONDITIONED,
 }
 
+MENDED_BY_FLOAT64 = {Status.UNDERFLOW, Status.ILL_CONDITIONED}
+
 # What a new fit must not inherit. It overwrites its other results, and a subclass's own stay.
 FITTED_STATE = {
     "model_",
@@ -67,11 +69,20 @@ def atomic(method: Method) -> Method:
 
     @functools.wraps(method)
     def fit(self: "Estimator", *args: object, **kwargs: object) -> "Estimator":
-        draft = copy.copy(self)
-        if method.__name__ != "partial_fit":
-            draft.__dict__ = {name: v for name, v in vars(self).items() if name not in FITTED_STATE}
-        method(draft, *args, **kwargs)
-        self.__dict__ = draft.__dict__
+        def attempt(**state: object) -> dict[str, object]:
+            draft, stale = copy.copy(self), () if method.__name__ == "partial_fit" else FITTED_STATE
+            draft.__dict__ = {
+                name: v for name, v in vars(self).items() if name not in stale
+            } | state
+            method(draft, *args, **kwargs)
+            return draft.__dict__
+
+        try:
+            self.__dict__ = attempt()
+        except ValueError as error:
+            if getattr(error, "status", None) not in MENDED_BY_FLOAT64:
+                raise
+            self.__dict__ = attempt(_double_=True)
         return self
 
     return cast(Method, fit)
@@ -139,7 +150,9 @@ class Estimator(BaseEstimator):
     def _training_batch(self, X: RowsLike, sample_weight: NumbersLike | None) -> HostBatch:
         """Check the rows and weights to fit, and note the precision that they call for."""
         X = self._validate_rows(X, reset=not self.__sklearn_is_fitted__())
-        self._double_ = vars(self).get("_double_", False) or is_double(X)
+        if vars(self).get("_double_", False) and not is_double(X):
+            X = np.asarray(X, np.float64)
+        self._double_ = is_double(X)
         if sample_weight is None:
             return HostBatch(X)
         sample_weight = in_standard_types(sample_weight)
