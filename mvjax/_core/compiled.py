@@ -12,6 +12,7 @@ from jax import lax
 from mvjax._core import checks
 from mvjax._core.arrays import as_numbers
 from mvjax._core.records import RECORDS, Struct, is_concrete
+from mvjax._core.rounding import with_rounding_fault
 from mvjax._core.sharded_batches import call_batching_on_shards
 from mvjax._core.transforms import is_traced, worst_case
 
@@ -128,7 +129,10 @@ def staged(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             positional = [*map(prepare, names, args), *args[len(names) :]]
             named = {name: prepare(name, value) for name, value in kwargs.items()}
-            return guarded(*positional, **named)  # type: ignore[arg-type]
+            result = guarded(*positional, **named)  # type: ignore[arg-type]
+            if names[0] != "X":
+                return result
+            return with_rounding_fault(result, positional[0] if positional else named["X"])
 
         _COMPILED.append(call)
         return call
