@@ -8,6 +8,7 @@ from support import IRIS, SPECIES, class_parameters, close, log_posterior
 
 import mvjax as mv
 from mvjax import Status, stream
+from mvjax.estimators import EmpiricalCovariance, GaussianDiscriminant
 
 
 def test_timestamps_that_float32_cannot_tell_apart():
@@ -97,3 +98,28 @@ def test_squares_that_underflow_are_reported():
         assert (moments.status == Status.UNDERFLOW).all()
     assert mv.moments.compute(tiny).merge(mv.moments.compute(X)).status == Status.OK
     assert mv.moments.compute(np.full_like(X, 1e-23)).status == Status.OK
+
+
+@pytest.mark.parametrize("unit", [1e-17, 1e-19, 1e-26])
+def test_wrappers_fit_tiny_units(unit):
+    X = (IRIS * [1, 1, unit, unit]).astype(np.float32)
+    expected = np.exp(log_posterior(IRIS, *class_parameters(IRIS, SPECIES)))
+    whole, in_parts = GaussianDiscriminant().fit(X, SPECIES), GaussianDiscriminant()
+    for start in range(2):
+        in_parts.partial_fit(X[start::2], SPECIES[start::2])
+    for wrapper in whole, in_parts:
+        close(wrapper.predict_proba(X), expected, 1e-2)
+
+
+def test_wrappers_fit_tiny_rows_with_tiny_weights():
+    X, w = (IRIS * 1e-12).astype(np.float32), np.full(150, 1e-15)
+    found = EmpiricalCovariance().fit(X, sample_weight=w).covariance_
+    close(found, np.cov(IRIS.T, ddof=0) * 1e-24, 1e-5)
+
+
+@pytest.mark.parametrize("fit", FITS.values(), ids=FITS)
+def test_an_eager_call_reports_rounding_that_leaves_no_trace(fit):
+    with jax.enable_x64(False):
+        for column in 1.7e9 + IRIS[:, 1], 48.8566 + 1e-7 * IRIS[:, 1]:
+            with pytest.raises(ValueError, match=r"timestamps.*column 1"):
+                mv.check(fit(np.c_[SECONDS[:, 0], column]))
