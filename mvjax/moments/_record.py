@@ -180,8 +180,20 @@ def as_doubled(moments: Moments) -> Moments:
 
 @jax.jit
 def merge_unchecked(a: Moments, b: Moments) -> Moments:
-    """:func:`merge`, for a caller that reads faults from the values."""
-    return differentiate_as(functools.partial(_merge, checked=False), combined_about)(a, b)
+    """:func:`merge` inside a scan: with no new fault, and derivatives that need no custom rule."""
+    form, sides, firsts = form_of(a), [], []
+    for side in a, b:
+        mean, first = split_first_sum(totals_of(side).mean)
+        sides.append(from_totals(totals_of(side)._replace(mean=mean), side.fault, **form))
+        firsts.append(first)
+    both, first = _merge(sides[0], sides[1], checked=False), firsts[0] + firsts[1]
+    shift, totals = safe_divide(first, both.weight), totals_of(both)
+    scatter = both.scatter
+    for side, own in zip(sides, firsts, strict=True):
+        scatter += cross_products(own, side.mean - both.mean - shift / 2, **form)
+    mean = with_first_sum(totals.mean._replace(value=both.mean + shift), both.weight, first)
+    totals = totals._replace(mean=mean, scatter=totals.scatter._replace(value=scatter))
+    return from_totals(totals, both.fault, **form)
 
 
 def _merge(a: Moments, b: Moments, *, checked: bool = True) -> Moments:

@@ -2,7 +2,7 @@
 
 Such a set has no mean, yet a merge depends on its first sum, Σ w·(x − stored mean). That sum is
 zero, and its derivative is carried as that of the mean's rounding error, which otherwise has none.
-These functions serve derivative rules alone: they change no value.
+These functions change no value. They have no custom rules, which `scan` drops at second order.
 """
 
 import functools
@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from mvjax._core.transforms import valued_as
 from mvjax._linalg.arithmetic import Compensated
 from mvjax._passes.class_sums.definition import outer
 
@@ -21,7 +20,9 @@ Vectors = Float[Array, "*k d"]
 def with_first_sum(mean: Compensated, weight: Float[Array, "*k"], first: Vectors) -> Compensated:
     """``mean``, carrying the derivative of ``first`` wherever there is no weight."""
     carried = jnp.where(weight[..., None] == 0, first, 0)
-    return Compensated(mean.value, valued_as(mean.error, carried))
+    return Compensated(
+        mean.value, lax.stop_gradient(mean.error) + (carried - lax.stop_gradient(carried))
+    )
 
 
 def split_first_sum(mean: Compensated) -> tuple[Compensated, Vectors]:
@@ -34,7 +35,7 @@ def with_first_sum_times(factor: Array, mean: Compensated) -> Compensated:
     """``mean``, once the weights are multiplied by ``factor``, which matches leading axes."""
     plain, first = split_first_sum(mean)
     factor = lax.expand_dims(factor, range(factor.ndim, first.ndim))
-    return Compensated(plain.value, valued_as(plain.error, factor * first))
+    return Compensated(plain.value, plain.error + factor * first)
 
 
 def cross_products(
