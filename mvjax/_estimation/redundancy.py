@@ -39,8 +39,8 @@ def may_hide_variation(
     def breaks_relation(counted: Array) -> Array:
         along = matmul(jnp.where(counted[None], points, 0), directions.rows.T)
         squares = matmul(layout.shares, jnp.square(along))
-        # A null direction is tilted toward each other one by its noise, which is a safe bound.
-        by_tilt = jnp.where(is_null, 0, directions.noise * squares).sum() / 32
+        # Noise tilts a null direction toward the others, though never by all of its bound.
+        by_tilt = jnp.where(is_null, 0, directions.noise * squares).sum() / 4
         return jnp.where(is_null, squares - rounding - by_tilt, 0).sum() > 0
 
     spare_rows = jnp.maximum(problem.moments.count - 1, 0).sum()

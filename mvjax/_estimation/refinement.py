@@ -202,12 +202,15 @@ def _resolve(
         status.flag_class(singular, Status.SINGULAR_CLASS if several else Status.SINGULAR)
     )
     if not task.given:
-        unsure = redundancy.drops_padding(problem, involved)
         if second is None:
-            unsure |= involved & redundancy.may_hide_variation(
-                problem, directions, columns, subspace.null
+            hides = redundancy.may_hide_variation(problem, directions, columns, subspace.null)
+            # To a shared covariance, all that matters is that the means differ there.
+            shared = len(layout.means) > 1 and not several
+            checks.append(
+                status.flag(hides, Status.ZERO_VARIANCE if shared else Status.ILL_CONDITIONED)
             )
-        checks.append(status.flag_column(unsure, Status.ILL_CONDITIONED))
+        unpadded = redundancy.drops_padding(problem, involved)
+        checks.append(status.flag_column(unpadded, Status.ILL_CONDITIONED))
     found = status.first(checks)
     # A class may be singular only because the pooled covariance is, which is then the cause.
     is_effect = first.fault[0] == Status.SINGULAR_CLASS.value
