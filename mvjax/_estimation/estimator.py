@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool
 from mvjax._core import options as settings
 from mvjax._core import status
 from mvjax._core.compiled import refine_if
+from mvjax._core.dtypes import epsilon
 from mvjax._core.records import is_concrete
 from mvjax._core.status import Checks, Fault, Status
 from mvjax._core.transforms import differentiate_as, is_traced, valued_as
@@ -26,7 +27,6 @@ from mvjax._estimation.problem import Estimate, Factors, Problem, Task
 from mvjax._estimation.products import Products
 from mvjax._estimation.refinement import factor_carefully
 from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
-from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import diagonal
 from mvjax._linalg.cholesky import whitener_change
 from mvjax._linalg.structures import Diagonal, Full
@@ -174,13 +174,11 @@ def _first_attempt(
 
 def _unless_padded(fault: Fault, problem: Problem, task: Task) -> Fault:
     """The fault of the moments, unless it is an underflow that a ridge or shrinkage outweighs."""
-    moments, added = problem.moments, problem.blend.added
-    least = rank.full_precision_variance(added) * jnp.maximum(
-        moments.count.sum(), moments.weight.sum()
-    )
-    padded = added.min() * moments.weight.sum() > least
+    # With any weights that are not themselves too small, underflow costs a variance at most eps².
+    least = 1024 * epsilon(problem.blend.added) ** 2
+    padded = problem.blend.added.min() > least
     if task.n_targets:
-        padded &= moments.scatter[0, -task.n_targets :].min() > least
+        padded &= problem.moments.scatter[0, -task.n_targets :].min() > least
     return status.unless(fault, Status.UNDERFLOW, padded)
 
 

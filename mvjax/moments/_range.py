@@ -43,17 +43,28 @@ class Spread(NamedTuple):
         mean, squares = jax.tree.map(jnp.atleast_2d, (mean, squares))
         return lax.stop_gradient(cls(jnp.atleast_1d(count), jnp.atleast_1d(weight), mean, squares))
 
-    def behind_squares(self) -> tuple[Array, Array, Array]:
-        """For each row of ``squares``: its count and weight, and its floats' least spacing."""
-        count, weight = self.count[:, None], self.weight[:, None]
-        spacing = epsilon(weight) * jnp.abs(self.mean.value)
-        if len(self.squares) == len(weight):
-            return count, weight, spacing
-        least = jnp.where(weight > 0, spacing, jnp.inf).min(0, keepdims=True)
-        return count.sum(keepdims=True), weight.sum(keepdims=True), least
+    @property
+    def spacing(self) -> Float[Array, "k d"]:
+        """The step between floats at each mean."""
+        return epsilon(self.weight) * jnp.abs(self.mean.value)
+
+    @property
+    def least_squares(self) -> Float[Array, "k 1"]:
+        """A sum over classes like each one that is right to 1e-3, though terms are flushed."""
+        least = 32 * len(self.weight) * float(jnp.finfo(self.weight.dtype).tiny)
+        return least * jnp.maximum(self.count, self.weight)[:, None]
+
+    @property
+    def is_faint(self) -> Bool[Array, "k d"]:
+        """Whether a column's squares are under that. It is never so for a class with no rows."""
+        return self.squares.sum(0, keepdims=True) < self.least_squares
+
+    def is_within(self, deviation: Float[Array, "k d"]) -> Bool[Array, "k d"]:
+        """Whether the squares are less than a class would have with this ``deviation``."""
+        return self.squares < self.weight[:, None] * deviation**2
 
 
-def are_rounded(spread: Spread, *, fades: bool = False) -> Bool[Array, "#k d"]:
+def are_rounded(spread: Spread, *, fades: bool = False) -> Bool[Array, "k d"]:
     """Whether a column varies by so few of float32's steps that rounding has shaped its variance.
 
     A computed constant, such as a sum of shares, also varies by a step, and only its size tells it
@@ -62,37 +73,26 @@ def are_rounded(spread: Spread, *, fades: bool = False) -> Bool[Array, "#k d"]:
     unless its variance ``fades``, as that of any column does while it stands still.
     """
     if spread.squares.dtype != jnp.float32:
-        return jnp.zeros_like(spread.squares, bool)
-    count, weight, spacing = spread.behind_squares()
-    may_be_dropped = (spacing >= 2**-13) & (count >= 16) & (not fades)
+        return jnp.zeros_like(spread.mean.value, bool)
+    spacing = spread.spacing
+    may_be_dropped = (spacing >= 2**-13) & (spread.count[:, None] >= 16) & (not fades)
     least = jnp.where(spacing >= 2, _SPACINGS * spacing, jnp.where(may_be_dropped, spacing, 0))
-    return (spread.squares > 0) & (spread.squares < weight * least**2)
+    return (spread.squares > 0) & spread.is_within(least)
 
 
-def underflow(spread: Spread, steps: Float[Array, "#k d"] | None = None) -> Bool[Array, "1 d"]:
+def underflow(spread: Spread, steps: Float[Array, "#k d"] | None = None) -> Bool[Array, "k d"]:
     """Whether a column varies, but by too little for its weighted squares to be summed.
 
     That it varies shows in a mean that is inexact, or in ``steps`` between values that it holds.
     Beside live columns, one at the very bottom of the range is dead, and counts as constant.
     """
-    info, faint = jnp.finfo(spread.squares.dtype), _are_faint(spread)
-    dead = jnp.where(faint.all(), 0, 100 * float(info.tiny / info.eps)).astype(info.dtype)
-    shown = jnp.where(spread.mean.error != 0, jnp.abs(spread.mean.value), 0)
+    info, mean = jnp.finfo(spread.squares.dtype), spread.mean
+    dead = jnp.minimum(100 * float(info.tiny / info.eps), spread.squares.max())
+    shown = jnp.where(mean.error != 0, jnp.abs(mean.value), 0)
     shown = shown if steps is None else jnp.maximum(shown, jnp.abs(steps))
     # In a larger column, squares this small come of weights that have faded, and not of its unit.
-    limit = _least_squares(spread) / spread.weight.sum()
-    is_small = jnp.square(epsilon(shown) * spread.mean.value) < limit
-    return faint & ((shown > dead) & is_small & (spread.weight[:, None] > 0)).any(0, keepdims=True)
-
-
-def _least_squares(spread: Spread) -> Float[Array, ""]:
-    """A sum of squares that is right to 1e-3, though its terms and its variance may be flushed."""
-    rows = jnp.maximum(spread.count, spread.weight).sum()
-    return rows * (32 * float(jnp.finfo(rows.dtype).tiny))
-
-
-def _are_faint(spread: Spread) -> Bool[Array, "1 d"]:
-    return spread.squares.sum(0, keepdims=True) < _least_squares(spread)
+    is_small = spread.weight[:, None] * spread.spacing**2 < spread.least_squares
+    return spread.is_faint & is_small & (shown > dead)
 
 
 def of_columns(spread: Spread, steps: Array | None = None, *, fades: bool = False) -> Checks:
@@ -121,11 +121,10 @@ def of_merged(a: Fault, b: Fault, spread: Spread, steps: Float[Array, "k d"]) ->
         named = (faults[:, :1] == int(code)) & (faults[:, 2:] == columns[None])
         return holds & named.any(0, keepdims=True)
 
-    _, weight, spacing = spread.behind_squares()
-    is_coarse = spread.squares < weight * (_SPACINGS * spacing) ** 2
+    is_coarse = spread.is_within(_SPACINGS * spread.spacing)
     rounded = are_rounded(spread, fades=True) | is_still(Status.LARGE_INTEGERS, is_coarse)
     small = are_small(spread.weight, spread.count)
-    faint = underflow(spread, steps) | is_still(Status.UNDERFLOW, _are_faint(spread))
+    faint = underflow(spread, steps) | is_still(Status.UNDERFLOW, spread.is_faint)
     others = faults
     for code in Status.LARGE_INTEGERS, Status.SMALL_WEIGHTS, Status.UNDERFLOW:
         others = status.unless(others, code, True)

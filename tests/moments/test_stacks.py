@@ -179,7 +179,7 @@ def test_reliability_keeps_the_freedom_of_a_faded_row(gap):
     X, w = np.full((502, 1), np.nan, np.float32), np.zeros(502, np.float32)
     X[[0, gap + 1], 0], w[[0, gap + 1]] = [3, 7], 1
     found = running(X, decay=0.94, weighting="reliability", weights=w)
-    last = members(found, gap + 1)
+    last = jax.tree.map(lambda a: a[gap + 1], found)
     close(last.variance(ddof=1), [8.0], 1e-4)
     close(mv.gaussian.from_moments(last, ddof=1).covariance, [[8.0]], 1e-4)
 
