@@ -153,9 +153,9 @@ FAULTS = [
     ),
     Fault(
         "the rank rule sees no swamped column",
-        "_linalg/rank.py",
-        "columns.varies & involved & hidden",
-        "columns.varies & involved & False",
+        "_estimation/refinement.py",
+        "involved & (second.hidden_steps > 0)",
+        "involved & False",
         "tests/linalg/test_rank.py::test_a_row_too_huge_to_see_past_is_named[-1000000000.0]",
     ),
     Fault(
