@@ -15,6 +15,7 @@ from mvjax._core import checks
 from mvjax._core.arrays import as_numbers
 from mvjax._core.feature_names import Rule, keeps_names
 from mvjax._core.records import RECORDS, Struct, is_concrete
+from mvjax._core.rounding import with_rounding_fault
 from mvjax._core.sharded_batches import call_batching_on_shards
 from mvjax._core.transforms import is_traced, worst_case
 
@@ -139,7 +140,10 @@ def staged(*static: str, names: Rule | None = None) -> Callable[[Callable[P, R]]
                 raise ValueError(refusals[public])
             positional = [*map(prepare, order, args), *args[len(order) :]]
             named = {name: prepare(name, value) for name, value in kwargs.items()}
-            return guarded(*positional, **named)  # type: ignore[arg-type]
+            result = guarded(*positional, **named)  # type: ignore[arg-type]
+            if names[0] != "X":
+                return result
+            return with_rounding_fault(result, positional[0] if positional else named["X"])
 
         public = keeps_names(call, names)
         _COMPILED.append(public)

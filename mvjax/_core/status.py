@@ -49,6 +49,7 @@ class Status(enum.IntEnum):
     SMALL_WEIGHTS = 26
     LARGE_WEIGHTS = 27
     UNRESOLVED = 28
+    UNDERFLOW = 29
 
 
 _MESSAGES = {
@@ -57,8 +58,12 @@ _MESSAGES = {
         "allows no more: it is singular, or nearly so. Use refine=True, a larger ridge, or float64."
     ),
     Status.LARGE_INTEGERS: (
-        "Some integers, such as timestamps, are too large for their differences to survive at this "
-        "precision{column}. Subtract an origin from them, or use float64."
+        "Some values, such as timestamps, are too large for their differences to survive at this "
+        "precision{column}. Subtract an origin before they become float32, or use float64."
+    ),
+    Status.UNDERFLOW: (
+        "Some values vary by so little that their weighted squares underflow at this precision"
+        "{column}. Put them in larger units, divide the weights by the largest, or use float64."
     ),
     Status.SMALL_WEIGHTS: (
         "The weights are so small that weighted sums underflow at this precision. "
@@ -105,7 +110,8 @@ _MESSAGES = {
         "[0, n_groups). Encode the labels, raise that number, or give those rows zero weight."
     ),
     Status.BAD_WEIGHT: (
-        "A weight is negative or not finite, or a membership is. Use zero to leave a row out."
+        "A weight is negative or not finite, or a membership is, or a decay is outside [0, 1]. "
+        "Use zero to leave a row out."
     ),
     Status.BAD_CATEGORY: (
         "A value is negative, out of range, NaN or infinity{column}. Binary features lie in "
@@ -139,8 +145,8 @@ _MESSAGES = {
         "shrinkage, a ridge or smoothing, or if this fit was to moments, fit from the rows."
     ),
     Status.ILL_CONDITIONED: (
-        "The columns are too ill-conditioned to solve at this precision. Fit from the rows and not "
-        "from moments, use float64, or add a ridge."
+        "The columns are too ill-conditioned to solve at this precision{column}. Fit from the rows "
+        "and not from moments, use float64, drop redundant columns, or use a larger ridge."
     ),
     Status.BAD_COVARIANCE: "The covariance given is not symmetric, or holds NaN or infinity.",
     Status.PENALISED: "A ridge biases the fit, so t tests and intervals do not hold. Use ridge=0.",
@@ -168,6 +174,13 @@ class Check(NamedTuple):
 
 
 Checks: TypeAlias = Check | Fault | Sequence["Checks"]
+
+
+def unless(fault: Fault, status: Status, dropped: Array | bool) -> Fault:
+    """``fault``, or none where it is ``status`` and ``dropped`` holds."""
+    dropped = (fault[..., 0] == int(status)) & dropped
+    none = jnp.broadcast_to(jnp.array([0, -1, -1], fault.dtype), fault.shape)
+    return jnp.where(dropped[..., None], none, fault)
 
 
 def flag(failed: ArrayLike, status: Status) -> Check:
@@ -329,4 +342,6 @@ def check(
         if column < 0
         else f" (column {column if features is None else features[column]})",
     )
-    raise ValueError(f"Model {where.tolist()} of the batch: {message}" if where.size else message)
+    error = ValueError(f"Model {where.tolist()} of the batch: {message}" if where.size else message)
+    vars(error)["status"] = Status(status)  # so that a caller can try the remedy
+    raise error

@@ -14,8 +14,9 @@ from jaxtyping import Array, Bool
 from mvjax._core import options as settings
 from mvjax._core import status
 from mvjax._core.compiled import refine_if
+from mvjax._core.dtypes import epsilon
 from mvjax._core.records import is_concrete
-from mvjax._core.status import Checks, Status
+from mvjax._core.status import Checks, Fault, Status
 from mvjax._core.transforms import differentiate_as, is_traced, valued_as
 from mvjax._estimation import least_squares, wide
 from mvjax._estimation.expectation import Rereadable, RowsByPosterior, sums_about
@@ -37,6 +38,7 @@ from mvjax.moments._internal import (
     about_origin,
     check_form,
     diagonal_of,
+    is_doubled,
     moving_with,
     pool,
     summarise,
@@ -56,6 +58,8 @@ def estimate(
     if isinstance(scatters, wide.WideScatter):
         assert isinstance(options, Regularisation)
         return wide.estimate_in_span(scatters, options, task.pooled, estimate)
+    if rows is None and scatters is not None and is_doubled(scatters) and not task.diagonal:
+        rows = scatters if scatters.weight.ndim else with_class_axis(scatters)
     if isinstance(rows.rows if isinstance(rows, RowsByPosterior) else rows, HostBatch):
         # Rows on the host cannot be traced, so any derivative comes through their moments.
         find, closed_form = (
@@ -102,7 +106,7 @@ def resolve_shrinkage(
 ) -> Regularisation:
     """``options``, with a named shrinkage replaced by its intensity for ``scatters``."""
     shrunk = _in_form(task, scatters) if isinstance(scatters, Moments) else scatters
-    return with_intensity(options, shrunk, None if isinstance(rows, RowsByPosterior) else rows)
+    return with_intensity(options, shrunk, rows if isinstance(rows, Batch | HostBatch) else None)
 
 
 def _takes_low_rank(task: Task, options: Regularisation, rows: Batch | HostBatch) -> bool:
@@ -142,9 +146,10 @@ def _first_attempt(
         moments = _summarise(task, rows)
     moments = _in_form(task, moments)
     problem, causes = _pose(task, options, diagonal_of(moments))
+    inherited = _unless_padded(moments.fault, problem, task)
     if task.diagonal:
         variances, checks = _diagonal(task, problem)
-        factors = Factors(variances, status.first(moments.fault, causes, checks))
+        factors = Factors(variances, status.first(inherited, causes, checks))
         return Estimate(problem, factors, jnp.array(False)), None
 
     products, solution = Products.of_moments(moments, task.n_targets), None
@@ -155,7 +160,7 @@ def _first_attempt(
         doubts = least_squares.with_doubts(doubts, structure, solution)
     may_refine = settings.current().refine or task.refinements > 0
     unresolved = [] if may_refine else [status.flag_class(doubts.unresolved, Status.UNRESOLVED)]
-    fault = status.first(moments.fault, causes, checks, unresolved)
+    fault = status.first(inherited, causes, checks, unresolved)
     # Care also shows whether a singular class is the effect of a singular pooled covariance.
     mendable = (fault[0] == 0) | (fault[0] == Status.SINGULAR_CLASS.value)
     doubtful = status.anywhere(doubts.improvable) & (
@@ -165,6 +170,16 @@ def _first_attempt(
     if not may_refine:
         return found, None
     return found, doubtful if can_reread else status.anywhere(doubts.unresolved) & mendable
+
+
+def _unless_padded(fault: Fault, problem: Problem, task: Task) -> Fault:
+    """The fault of the moments, unless it is an underflow that a ridge or shrinkage outweighs."""
+    # With any weights that are not themselves too small, underflow costs a variance at most eps².
+    least = 1024 * epsilon(problem.blend.added) ** 2
+    padded = problem.blend.added.min() > least
+    if task.n_targets:
+        padded &= problem.moments.scatter[0, -task.n_targets :].min() > least
+    return status.unless(fault, Status.UNDERFLOW, padded)
 
 
 @jax.jit
@@ -212,7 +227,7 @@ def _about_the_answer(
     """The diagonal moments and the products that were found, as functions of the rows."""
     moments, products = found.problem.moments, found.factors.products
     frame = None if products is None else products.frame
-    lean = 0 if isinstance(rows, RowsByPosterior) else lean_targets(rows)
+    lean = 0 if isinstance(rows, RowsByPosterior | Moments) else lean_targets(rows)
     about = SumsAbout(
         centres=moments.mean,
         frame=frame,

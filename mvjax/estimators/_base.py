@@ -28,7 +28,7 @@ from mvjax._core.status import Status, check
 from mvjax._rows import staging
 from mvjax._rows.staging import HostBatch
 from mvjax.moments import Moments
-from mvjax.moments._internal import summarise
+from mvjax.moments._internal import summarise, summarise_after
 
 Method = TypeVar("Method", bound=Callable[..., object])
 
@@ -48,6 +48,8 @@ MENDED_BY_MORE_ROWS = {
     Status.ZERO_VARIANCE,
     Status.ILL_CONDITIONED,
 }
+
+MENDED_BY_FLOAT64 = {Status.UNDERFLOW, Status.ILL_CONDITIONED}
 
 # What a new fit must not inherit. It overwrites its other results, and a subclass's own stay.
 FITTED_STATE = {
@@ -69,13 +71,22 @@ def atomic(method: Method) -> Method:
 
     @functools.wraps(method)
     def fit(self: "Estimator", *args: object, **kwargs: object) -> "Estimator":
-        draft = copy.copy(self)
-        if method.__name__ != "partial_fit":
-            draft.__dict__ = {name: v for name, v in vars(self).items() if name not in FITTED_STATE}
-        draft._name_records(None)  # as in the functions, no compiled code sees the names
-        method(draft, *args, **kwargs)
-        draft._name_records(draft._feature_names())
-        self.__dict__ = draft.__dict__
+        def attempt(**state: object) -> dict[str, object]:
+            draft, stale = copy.copy(self), () if method.__name__ == "partial_fit" else FITTED_STATE
+            draft.__dict__ = {
+                name: v for name, v in vars(self).items() if name not in stale
+            } | state
+            draft._name_records(None)  # as in the functions, no compiled code sees the names
+            method(draft, *args, **kwargs)
+            draft._name_records(draft._feature_names())
+            return draft.__dict__
+
+        try:
+            self.__dict__ = attempt()
+        except ValueError as error:
+            if getattr(error, "status", None) not in MENDED_BY_FLOAT64:
+                raise
+            self.__dict__ = attempt(_double_=True)
         return self
 
     return cast(Method, fit)
@@ -160,7 +171,9 @@ class Estimator(BaseEstimator):
     def _training_batch(self, X: RowsLike, sample_weight: NumbersLike | None) -> HostBatch:
         """Check the rows and weights to fit, and note the precision that they call for."""
         X = self._validate_rows(X, reset=not self.__sklearn_is_fitted__())
-        self._double_ = vars(self).get("_double_", False) or is_double(X)
+        if vars(self).get("_double_", False) and not is_double(X):
+            X = np.asarray(X, np.float64)
+        self._double_ = is_double(X)
         if sample_weight is None:
             return HostBatch(X)
         sample_weight = in_standard_types(sample_weight)
@@ -186,9 +199,14 @@ class Estimator(BaseEstimator):
         *,
         diagonal: bool = False,
         pooled: bool = False,
+        n_targets: int = 0,
+        read_once: bool = False,
     ) -> Moments:
         """The moments of ``rows``, by class if ``n_classes`` is given. A fault raises."""
-        moments = summarise(rows, n_classes, diagonal=diagonal, pooled=pooled)
+        after = functools.partial(summarise_after, vars(self).get("moments_"))
+        moments = (after if read_once else summarise)(
+            rows, n_classes, diagonal=diagonal, pooled=pooled, n_targets=n_targets
+        )
         self._raise_if_faulty(moments)
         return moments
 

@@ -1,10 +1,11 @@
 """The record of moments, what can be read from it, and how two of them merge."""
 
 import functools
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, Self, TypedDict
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
@@ -13,15 +14,18 @@ from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats, working_dtype
 from mvjax._core.records import Record, static
 from mvjax._core.status import Fault
+from mvjax._core.transforms import differentiate_as, valued_as
 from mvjax._linalg.arithmetic import (
     Compensated,
     diagonal,
     from_diagonal,
     safe_divide,
     safe_sqrt,
+    two_sum,
 )
-from mvjax._passes.class_sums import scatter_of_steps, squares_in
-from mvjax.moments._range import of_merged
+from mvjax._passes.class_sums import Sums, scatter_of_steps, squares_in
+from mvjax._passes.class_sums.empty import cross_products, split_first_sum, with_first_sum
+from mvjax.moments._range import Spread, of_merged
 
 
 class Moments(Record):
@@ -48,6 +52,8 @@ class Moments(Record):
     diagonal: bool = static()
     pooled: bool = static()
     n_targets: int = static(default=0)
+    # Whether the rows were summed in float64, so that `_lost` holds true digits. See _doubled.py.
+    _is_doubled: bool = static(default=False)
 
     def covariance(self, ddof: ArrayLike = 0) -> Float[Array, "..."]:
         """The scatter over ``weight − ddof``, or NaN where that is not positive."""
@@ -73,6 +79,12 @@ class Moments(Record):
     def variance(self, ddof: ArrayLike = 0) -> Float[Array, "*k d"]:
         """The diagonal of :meth:`covariance`."""
         return diagonal_of(self).covariance(ddof)
+
+    def replace(self, **changes: object) -> Self:
+        """A copy with some fields changed."""
+        if changes.keys() & {"weight", "mean", "scatter"}:  # their low parts no longer match
+            changes = {"_is_doubled": False} | changes
+        return super().replace(**changes)
 
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows together, as :func:`merge` gives them."""
@@ -135,8 +147,57 @@ def merge(a: Moments, b: Moments) -> Moments:
     300.0
     """
     check_alike(a, b, "merge")
-    form = form_of(a)
-    left, right = cast_floats((totals_of(a), totals_of(b)), working_dtype(a.mean, b.mean))
+    if a._is_doubled and b._is_doubled:
+        return differentiate_as(_merge_doubled, combined_about)(a, b)
+    a, b = cast_floats((a, b), working_dtype(a.mean, b.mean))
+    return differentiate_as(_merge, combined_about)(a, b)
+
+
+def _merge_doubled(a: Moments, b: Moments) -> Moments:
+    fault = _merge(a, b).fault
+    with jax.enable_x64(True):
+        return as_doubled(_merge(widened(a), widened(b), checked=False)).replace(fault=fault)
+
+
+def widened(moments: Moments) -> Moments:
+    """The moments in float64, with their rounding errors added back. It needs x64."""
+    totals = (two_sum(*cast_floats(total, jnp.float64)) for total in totals_of(moments))
+    return from_totals(Totals(*totals), moments.fault, **form_of(moments))
+
+
+def as_doubled(moments: Moments) -> Moments:
+    """The inverse of :func:`widened`: float64 moments as pairs of float32."""
+
+    def split(total: Compensated) -> Compensated:
+        high = lax.reduce_precision(
+            total.value, 8, 23
+        )  # a compiler may skip a cast and its inverse
+        return cast_floats(Compensated(high, (total.value - high) + total.error), jnp.float32)
+
+    totals = Totals(*map(split, totals_of(moments)))
+    return from_totals(totals, moments.fault, **form_of(moments)).replace(_is_doubled=True)
+
+
+@jax.jit
+def merge_unchecked(a: Moments, b: Moments) -> Moments:
+    """:func:`merge` inside a scan: with no new fault, and derivatives that need no custom rule."""
+    form, sides, firsts = form_of(a), [], []
+    for side in a, b:
+        mean, first = split_first_sum(totals_of(side).mean)
+        sides.append(from_totals(totals_of(side)._replace(mean=mean), side.fault, **form))
+        firsts.append(first)
+    both, first = _merge(sides[0], sides[1], checked=False), firsts[0] + firsts[1]
+    shift, totals = safe_divide(first, both.weight), totals_of(both)
+    scatter = both.scatter
+    for side, own in zip(sides, firsts, strict=True):
+        scatter += cross_products(own, side.mean - both.mean - shift / 2, **form)
+    mean = with_first_sum(totals.mean._replace(value=both.mean + shift), both.weight, first)
+    totals = totals._replace(mean=mean, scatter=totals.scatter._replace(value=scatter))
+    return from_totals(totals, both.fault, **form)
+
+
+def _merge(a: Moments, b: Moments, *, checked: bool = True) -> Moments:
+    form, left, right = form_of(a), totals_of(a), totals_of(b)
     weight = left.weight.plus(right.weight)
     step = (right.mean.value - left.mean.value) + (right.mean.error - left.mean.error)
     # Step from the heavier side: the step is then short, and nothing if the other is empty.
@@ -151,8 +212,55 @@ def merge(a: Moments, b: Moments) -> Moments:
         mean=start.plus(Compensated.exactly(share[..., None] * step)),
         scatter=left.scatter.plus(Compensated(added, right.scatter.error)),
     )
-    fault = of_merged(a.fault, b.fault, weight.value, totals.count.value)
-    return from_totals(totals, fault, **form)
+    if not checked:
+        return from_totals(totals, a.fault, **form)
+    steps = jnp.where(reduced_weight[..., None] > 0, step, 0)
+    return from_totals(totals, _fault_of_merge(a.fault, b.fault, totals, steps, a.diagonal), **form)
+
+
+def _fault_of_merge(a: Fault, b: Fault, totals: Totals, steps: Array, diagonal: bool) -> Fault:
+    if a.ndim > 1:
+        return jax.vmap(functools.partial(_fault_of_merge, diagonal=diagonal))(a, b, totals, steps)
+    squares = totals.scatter.value if diagonal else squares_in(totals.scatter.value)
+    spread = Spread.of(totals.count.value, totals.weight.value, totals.mean, squares)
+    return of_merged(a, b, spread, jnp.atleast_2d(steps))
+
+
+def combined_about(found: Moments, a: Moments, b: Moments, *, sign: int = 1) -> Moments:
+    """``found``, which is a ± b, with the derivatives of their sums about its mean.
+
+    Unlike Chan's update, those are right in the weights of a side that has none.
+    """
+    centre, _ = split_first_sum(totals_of(found).mean)
+    each = ((side.weight, *sums_about(centre, side)) for side in (a, b))
+    sums = (left + sign * right for left, right in zip(*each, strict=True))
+    return moving_with(found, Sums(found.count, *sums), mergeable=True)
+
+
+def moving_with(found: Moments, sums: Sums, *, mergeable: bool = False) -> Moments:
+    """``found``, with the derivatives of ``sums``, which are those of its rows about its means.
+
+    About the means the first sums are zero, so a mean's own change adds nothing to the scatter's.
+    Moments that are ``mergeable`` also carry the first sums of their empty classes.
+    """
+    if mergeable:
+        count, weight, mean, scatter = totals_of(found)
+        totals = Totals(count, weight, with_first_sum(mean, found.weight, sums.first), scatter)
+        found = found.replace(_lost=tuple(total.error for total in totals))
+    return found.replace(
+        weight=valued_as(found.weight, sums.weight),
+        mean=valued_as(found.mean, found.mean + safe_divide(sums.first, found.weight)),
+        scatter=valued_as(found.scatter, sums.second),
+        _is_doubled=found._is_doubled,
+    )
+
+
+def sums_about(centre: Compensated, moments: Moments) -> tuple[Array, Array]:
+    """Σ w·u and Σ w·uuᵀ, where u is a row less ``centre``."""
+    form, (mean, first) = form_of(moments), split_first_sum(totals_of(moments).mean)
+    step = (mean.value - centre.value) + (mean.error - centre.error)
+    between = scatter_of_steps(moments.weight, step, **form) + cross_products(first, step, **form)
+    return moments.weight[..., None] * step + first, moments.scatter + between
 
 
 @jax.jit
@@ -169,7 +277,8 @@ def without_class_axis(moments: Moments) -> Moments:
 def degrees_of_freedom(moments: Moments, ddof: ArrayLike) -> Float[Array, "*k"]:
     """Each class's divisor. One with no rows gives up no degree of freedom."""
     (ddof,) = checks.scalars(moments.weight, ddof=ddof)
-    return jnp.where(moments.weight > 0, moments.weight - ddof, 0)
+    weight = totals_of(moments).weight
+    return jnp.where(weight.value > 0, (weight.value - ddof) + weight.error, 0)
 
 
 def diagonal_of(moments: Moments) -> Moments:

@@ -1,6 +1,8 @@
 """Moments from rows."""
 
 import functools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +14,8 @@ from mvjax._core.checks import Labels, Points, Rows, Weights
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import working_dtype
 from mvjax._core.status import Checks
-from mvjax._core.transforms import differentiate_as, valued_as
-from mvjax._linalg.arithmetic import Compensated, safe_divide
+from mvjax._core.transforms import differentiate_as
+from mvjax._linalg.arithmetic import Compensated
 from mvjax._passes.class_sums import (
     ClassMoments,
     MomentsOf,
@@ -28,13 +30,14 @@ from mvjax._rows.batch import Batch
 from mvjax._rows.shards import on_shards
 from mvjax._rows.staging import HostBatch, reduce_rows
 from mvjax.moments import _range
+from mvjax.moments._doubled import parts_after
 from mvjax.moments._record import (
     Form,
     Moments,
     Totals,
-    diagonal_of,
     from_totals,
     merge,
+    moving_with,
     without_class_axis,
 )
 
@@ -149,6 +152,22 @@ def summarise(
     return reduce_rows(_of_batch, rows, n_classes, diagonal, pooled, n_targets)
 
 
+def summarise_after(
+    total: Moments | None, rows: HostBatch, n_classes: int | None = None, **form: Any
+) -> Moments:
+    """:func:`summarise`, for rows that will be merged into ``total`` and never be read again."""
+    settings = Form(diagonal=False, pooled=False, n_targets=0) | form
+
+    def of_chunk(X: Array, *others: Array) -> Moments:
+        return _of_batch(Batch(X, *others), n_classes, **settings)
+
+    def read(function: Callable[..., Moments]) -> Iterator[tuple[int, Moments]]:
+        yield len(rows.X), reduce_rows(lambda batch: function(*batch), rows)
+
+    ((_, part),) = parts_after(total, read, of_chunk)
+    return part
+
+
 @functools.partial(jax.jit, static_argnames=("n_classes", "diagonal", "pooled", "n_targets"))
 def _of_batch(
     batch: Batch, n_classes: int | None, diagonal: bool, pooled: bool, n_targets: int
@@ -167,7 +186,8 @@ def _of_batch(
         return _of_shard(batch, k, form)
 
     def about_its_means(found: Moments, batch: Batch) -> Moments:
-        return moving_with(found, class_sums(SumsAbout(centres=found.mean, **form), batch))
+        sums = class_sums(SumsAbout(centres=found.mean, **form), batch)
+        return moving_with(found, sums, mergeable=True)
 
     moments = differentiate_as(
         lambda batch: on_shards(of_shard, None, batch, merge), about_its_means
@@ -180,14 +200,18 @@ def _of_shard(batch: Batch, k: int, form: Form) -> Moments:
     causes: list[Checks] = [batch.value_checks(k)]
     if batch.weights is not None:
         causes.append(_range.of_large_weights(found.weight))
-    moments = _checked(found, causes, form)
-    lost = [_range.of_integers(batch, moments.weight, moments.mean, diagonal_of(moments).scatter)]
+    count, weight, mean, scatter = found
+    squares = scatter if form["diagonal"] else squares_in(scatter)
+    lost = [_range.of_integers(batch, weight, mean.value, squares)]
     if batch.weights is not None:
         # A class may rightly have next to no share in every row.
-        weight = found.weight.sum() if batch.is_soft else found.weight
-        small = _range.are_small(weight, found.count.max() if batch.is_soft else found.count)
+        small = _range.are_small(
+            *((weight.sum(), count.max()) if batch.is_soft else (weight, count))
+        )
         lost.append(status.flag(small, status.Status.SMALL_WEIGHTS))
-    return moments.replace(fault=status.first(moments.fault, lost))
+    steps = _range.steps_to_first_row(batch, mean.value)
+    lost.append(_range.of_columns(_range.Spread(count, weight, mean, squares), steps))
+    return _checked(found, causes, form, lost)
 
 
 def from_sums(
@@ -198,22 +222,10 @@ def from_sums(
     return _checked(moments_from_sums(SumsAbout(centres=centres, **form), sums), causes, form)
 
 
-def _checked(found: ClassMoments, causes: Checks, form: Form) -> Moments:
-    """The record of ``found``, with the first fault among ``causes`` and its own values."""
+def _checked(found: ClassMoments, causes: Checks, form: Form, lost: Checks = ()) -> Moments:
+    """The record of ``found``, with the first fault among ``causes``, its values and ``lost``."""
     count, weight, mean, scatter = found
     exactly, squares = Compensated.exactly, scatter if form["diagonal"] else squares_in(scatter)
     totals = Totals(exactly(count), exactly(weight), mean, exactly(scatter))
-    return from_totals(totals, status.first(causes, status.of_sums(mean.value, squares)), **form)
-
-
-def moving_with(found: Moments, sums: Sums) -> Moments:
-    """``found``, with the derivatives of ``sums``, which are those of its rows about its means.
-
-    About the means the first sums are zero, so a mean's own change adds nothing to the scatter's.
-    """
-    mean = found.mean + safe_divide(sums.first, found.weight)
-    return found.replace(
-        weight=valued_as(found.weight, sums.weight),
-        mean=valued_as(found.mean, mean),
-        scatter=valued_as(found.scatter, sums.second),
-    )
+    fault = status.first(causes, status.of_sums(mean.value, squares), lost)
+    return from_totals(totals, fault, **form)
