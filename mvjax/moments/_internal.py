@@ -1,6 +1,7 @@
 """What the rest of mvjax takes from this package, beyond its public names."""
 
 from mvjax.moments._algebra import about_origin
+from mvjax.moments._range import of_large_weights
 from mvjax.moments._record import (
     check_form,
     degrees_of_freedom,
@@ -22,6 +23,7 @@ __all__ = [
     "diagonal_of",
     "from_sums",
     "moving_with",
+    "of_large_weights",
     "pool",
     "renumber",
     "summarise",
