@@ -24,6 +24,7 @@ from mvjax._linalg.arithmetic import Compensated, safe_divide, safe_log
 from mvjax._passes.outputs import Output
 from mvjax._passes.tables import Lookup, TableLayout, count_categories, first_columns, look_up
 from mvjax._rows.batch import Batch
+from mvjax.moments._internal import of_large_weights
 
 __all__ = [
     "Counts",
@@ -179,6 +180,7 @@ def count(
     weight, table, strays = count_categories(layout, rows)
     fault = status.first(
         rows.value_checks(n_classes),
+        of_large_weights(weight),
         status.flag_column(strays > 0, Status.BAD_CATEGORY),
     )
     lost = jnp.zeros_like(weight), jnp.zeros_like(table)
@@ -225,7 +227,7 @@ def merge(a: Counts, b: Counts) -> Counts:
         table=table.value,
         _lost=(weight.error, table.error),
         n_categories=sizes,
-        fault=status.first(a.fault, b.fault),
+        fault=status.first(a.fault, b.fault, of_large_weights(weight.value)),
     )
 
 
@@ -265,7 +267,7 @@ def from_counts(
         binary=counts.binary,
         fault=status.first(
             counts.fault,
-            status.of_options(penalties=[alpha]),
+            status.of_options(penalties=[alpha, totals]),
             bad_priors,
             status.flag_column(never_seen, Status.TOO_FEW_ROWS, by_class=True),
         ),

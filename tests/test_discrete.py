@@ -89,3 +89,15 @@ def test_a_feature_that_a_class_never_shows_needs_alpha():
     close(discrete.from_counts(counts).log_probabilities[1, 7:10], np.log([1 / 3] * 3))
     with pytest.raises(ValueError, match=r"class 1 \(column 2\)"):
         mv.check(discrete.from_counts(counts, alpha=0.0))
+
+
+def test_weights_whose_sums_may_overflow_have_a_status():
+    X, large = np.float32(CODES), np.full(150, 1e36, np.float32)
+    for model in (
+        discrete.fit_categorical(X, SPECIES, 3, SIZES, weights=large),
+        discrete.fit_bernoulli(X % 2, SPECIES, 3, weights=100 * large),
+    ):
+        assert model.status == mv.Status.LARGE_WEIGHTS
+    half = discrete.count(X, SPECIES, 3, SIZES, weights=large / 2e6)
+    assert (half.status, half.merge(half).status) == (0, mv.Status.LARGE_WEIGHTS)
+    assert discrete.from_counts(half, alpha=1e38).status == mv.Status.BAD_PENALTY
