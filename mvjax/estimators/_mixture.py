@@ -240,7 +240,9 @@ class GaussianMixture(DensityMixin, Estimator):
 
     def _options(self) -> Regularisation:
         spherical = self.covariance_type == "spherical"
-        return Regularisation.given(shrinkage=float(spherical), ridge=float(self.reg_covar))
+        return Regularisation.given(
+            shrinkage=float(spherical), target="spherical", ridge=float(self.reg_covar)
+        )
 
     def _watch(self, run: Run) -> None:
         """Raise for a fault in any run, as scikit-learn does, and print progress if asked."""

@@ -34,7 +34,7 @@ Seed = TypeVar("Seed")
 
 
 class Job(NamedTuple):
-    """What every step of a fit shares. A change of less than ``tol`` counts as convergence."""
+    """What every step of a fit shares. Convergence takes a change of less than ``tol``."""
 
     rows: Batch | HostBatch
     options: Regularisation
@@ -86,7 +86,8 @@ def fit(
             and this share squared of its overall variance.
         n_init: How many starts to run. The likeliest result is kept.
         max_iter: The most steps to take. Reverse-mode derivatives go through those taken.
-        tol: Stop once the mean log-density changes by less than this; 0 takes every step.
+        tol: Stop once the gains in mean log-density are shrinking, and those to come are expected
+            to sum to less than this; 0 takes every step.
 
     Returns:
         The mixture. Its ``converged`` says whether EM finished.
@@ -107,7 +108,8 @@ def fit(
         start_from = functools.partial(
             start, rows=job.rows, k=n_components, kind=kind, options=job.options
         )
-        return likeliest_run(start_from, split_key(key, int(n_init)), job, int(max_iter)).model
+        seeds = split_key(key, int(n_init))
+        return likeliest_run(start_from, seeds, job, int(max_iter), looks_ahead=True).model
 
     return call_batching_on_shards(from_key, key, Job(rows, options, as_jit_argument(tol)))
 
@@ -150,23 +152,27 @@ def likeliest_run(
     job: Job,
     max_iter: int,
     watch: Callable[[Run], None] = lambda run: None,
+    *,
+    looks_ahead: bool = False,
 ) -> Run:
     """Run EM from ``start_from(seed)`` for each seed, and keep the likeliest run with no fault.
 
     Rows on the host are stepped in Python, and ``watch`` is shown each run at its start and after
-    every step. Otherwise the steps are a scan, and the starts are under ``vmap``.
+    every step. Otherwise the steps are a scan, and the starts are under ``vmap``. If it
+    ``looks_ahead``, one small gain is not enough to stop: see :func:`_looking_ahead`.
     """
     in_python = isinstance(job.rows, HostBatch)
 
     def run_from(seed: Seed) -> Run:
         run = Run(start_from(seed), [])
         if not in_python:
-            return Run(_scan(run.model, job, max_iter), [])
+            return Run(_scan(run.model, job, max_iter, looks_ahead), [])
         watch(run)
+        state = _State.at_start(run.model, looks_ahead)
         while len(run.history) < max_iter and not _is_finished(run.model):
-            model = _advance(run.model, job)
-            run.history.append(model.log_likelihood)
-            run = Run(model, run.history)
+            state = state.advance(job)
+            run.history.append(state.model.log_likelihood)
+            run = Run(state.model, run.history)
             watch(run)
         return run
 
@@ -181,23 +187,61 @@ def likeliest_run(
     return jax.tree.map(lambda a: a[best], stack)
 
 
-@functools.partial(jax.jit, static_argnames="max_iter")
-def _scan(first: Mixture, job: Job, max_iter: int) -> Mixture:
+class _State(NamedTuple):
+    """A mixture and, if convergence depends on it, its latest gain in mean log-density."""
+
+    model: Mixture
+    gain: Float[ArrayLike, ""] | None
+
+    @classmethod
+    def at_start(cls, model: Mixture, looks_ahead: bool) -> "_State":
+        return cls(model, np.array(np.inf, model.log_likelihood.dtype) if looks_ahead else None)
+
+    def advance(self, job: Job) -> "_State":
+        model = _advance(self.model, job)
+        if self.gain is None:
+            return _State(model, None)
+        likelihoods = self.model.log_likelihood, model.log_likelihood
+        converged, gain = _looking_ahead(*likelihoods, self.gain, model.n_iter, job.tol)
+        return _State(model.replace(converged=converged), gain)
+
+
+@jax.jit
+def _looking_ahead(
+    before: Array, after: Array, last_gain: ArrayLike, n_iter: Array, tol: ArrayLike
+) -> tuple[Bool[Array, ""], Float[Array, ""]]:
+    """Whether the gains to come sum to less than ``tol``, and the gain from the latest step.
+
+    Near a maximum they shrink by a steady ratio, and so sum as a geometric series. Near a saddle
+    they shrink ever more slowly before they grow, so a gain is also taken to last for as many steps
+    again as have been taken.
+    """
+    before, after = lax.stop_gradient((before, after))
+    (tol,) = checks.scalars(after, tol=tol)
+    gain = jnp.abs(after - before.astype(after.dtype))
+    shrinks = gain < tol * (1 - gain / last_gain)
+    is_noise = gain <= 2 * epsilon(after) * jnp.maximum(jnp.abs(after), 1)
+    return (shrinks & (gain * n_iter.astype(gain.dtype) < tol)) | (is_noise & (gain < tol)), gain
+
+
+@functools.partial(jax.jit, static_argnames=("max_iter", "looks_ahead"))
+def _scan(first: Mixture, job: Job, max_iter: int, looks_ahead: bool) -> Mixture:
     """Take ``max_iter`` steps, in which a mixture that is finished stays as it is."""
 
     @jax.checkpoint
-    def unless_finished(model: Mixture) -> Mixture:
-        stay = functools.partial(jnp.where, _is_finished(model))
-        return jax.tree.map(stay, model, _advance(model, job))
+    def unless_finished(state: _State) -> _State:
+        stay = functools.partial(jnp.where, _is_finished(state.model))
+        return jax.tree.map(stay, state, state.advance(job))
 
-    def one_step(model: Mixture, _: None) -> tuple[Mixture, None]:
+    def one_step(state: _State, _: None) -> tuple[_State, None]:
         if not current().refine:
-            return unless_finished(model), None
+            return unless_finished(state), None
         # The branch only saves work: under vmap, the step runs while any mixture needs it.
-        needed = worst_case(jnp.logical_not(_is_finished(model)))
-        return lax.cond(needed, unless_finished, lambda m: m, model), None
+        needed = worst_case(jnp.logical_not(_is_finished(state.model)))
+        return lax.cond(needed, unless_finished, lambda same: same, state), None
 
-    return lax.scan(one_step, varying_like(first, first.means), length=max_iter)[0]
+    state = varying_like(_State.at_start(first, looks_ahead), first.means)
+    return lax.scan(one_step, state, length=max_iter)[0].model
 
 
 def _is_finished(model: Mixture) -> Bool[ArrayLike, ""]:

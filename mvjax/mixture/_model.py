@@ -36,7 +36,7 @@ class Mixture(Record):
         n_iter: How many EM steps were taken.
         log_likelihood: The rows' mean log-density before the last step; −∞ before any.
         n_parameters: How many free parameters it has, for :func:`bic` and :func:`aic`.
-        converged: Whether :func:`fit` stopped because that had ceased to change.
+        converged: Whether :func:`fit` stopped because that had little more to gain.
     """
 
     components: Discriminant
@@ -108,7 +108,9 @@ def options_for(
     rows: Batch | HostBatch, shrinkage: ArrayLike, ridge: ArrayLike, smoothing: ArrayLike
 ) -> Regularisation:
     """A user's options, with what keeps far rows from raising the floor of ``smoothing``."""
-    given = Regularisation.given(shrinkage=shrinkage, ridge=ridge, smoothing=smoothing)
+    given = Regularisation.given(
+        shrinkage=shrinkage, target="spherical", ridge=ridge, smoothing=smoothing
+    )
     return given.replace(extents=extents(rows))
 
 

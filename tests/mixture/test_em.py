@@ -35,7 +35,12 @@ def plain_step(X, weights, means, covariances):
 def plain_fit(X, start, tol):
     """The means that EM reaches from ``start``, and the mean log-density before each step."""
     parameters, history = jax.device_get((start.weights, start.means, start.covariances)), [-np.inf]
-    while len(history) < 2 or abs(history[-1] - history[-2]) >= tol:
+
+    def is_finished():
+        *_, last, gain = np.abs(np.r_[np.inf, np.inf, np.diff(history)])
+        return gain * (len(history) - 1 or 1) < tol and gain < tol * (1 - gain / last)
+
+    while not is_finished():
         parameters, likelihood = plain_step(X, *parameters)
         history.append(likelihood)
     return parameters[1], history[1:]
@@ -104,6 +109,22 @@ def test_a_small_tol_finds_parallel_clusters():
     X = (rng.standard_normal((600, 2)) * [10, 0.2] + np.c_[0 * y, 2 * y]) @ [[1, 1], [-1, 1]]
     model = mixture.fit(KEY, X / np.sqrt(2), 3, n_init=10, tol=1e-6, max_iter=1000)
     assert adjusted_rand_score(y, mixture.predict(model, X / np.sqrt(2))) > 0.99
+
+
+@pytest.mark.parametrize(("seed", "turned"), [(0, False), (2, False), (1, True), (2, True)])
+def test_a_fit_on_a_plateau_has_not_converged(seed, turned):
+    rng, y = np.random.default_rng(seed), np.arange(600) % 3
+    X = rng.standard_normal((600, 2)) * [10, 0.2] + np.c_[0 * y, 2 * y]
+    X = np.float32(X @ [[1, 1], [-1, 1]] / np.sqrt(2) if turned else X)
+    model = mixture.fit(KEY, X, 3, n_init=10)
+    found = adjusted_rand_score(y, mixture.predict(model, X)) > 0.99
+    assert found or (turned and not model.converged)
+
+
+def test_shrinkage_is_toward_a_sphere():
+    model, _ = mixture.step(mixture.from_parameters(*START), IRIS, shrinkage=0.5, smoothing=0.0)
+    (*_, own), _ = plain_step(IRIS, *START)
+    close(model.covariances, own / 2 + np.trace(own, 0, 1, 2)[:, None, None] / 8 * np.eye(4))
 
 
 def test_a_weighted_step_is_the_textbook_one():
