@@ -49,6 +49,7 @@ class Status(enum.IntEnum):
     SMALL_WEIGHTS = 26
     LARGE_WEIGHTS = 27
     UNRESOLVED = 28
+    SMALL_RESIDUALS = 29
 
 
 _MESSAGES = {
@@ -147,6 +148,10 @@ _MESSAGES = {
     Status.NO_FREEDOM: (
         "No residual degrees of freedom are left. Add rows or, if the weights are inverse "
         "variances and not counts, use weighting='precision'."
+    ),
+    Status.SMALL_RESIDUALS: (
+        "The residuals are too small to measure at this precision. Fit from the rows and not from "
+        "moments (under jit, with solver='qr'), use float64, or if the target is tiny, rescale it."
     ),
     Status.BAD_FOLD: (
         "A row number in folds is out of range, or appears twice. Count rows from 0, and pad short "
