@@ -102,7 +102,7 @@ def resolve_shrinkage(
 ) -> Regularisation:
     """``options``, with a named shrinkage replaced by its intensity for ``scatters``."""
     shrunk = _in_form(task, scatters) if isinstance(scatters, Moments) else scatters
-    return with_intensity(options, shrunk, None if isinstance(rows, RowsByPosterior) else rows)
+    return with_intensity(options, shrunk, rows if isinstance(rows, Batch | HostBatch) else None)
 
 
 def _takes_low_rank(task: Task, options: Regularisation, rows: Batch | HostBatch) -> bool:
@@ -192,8 +192,7 @@ def _closed_form(
 
     assert isinstance(structure, Full)
     if solution is not None:
-        whitener = structure.whiteners[0]
-        solution = least_squares.closed_form(solution, found.problem, whitener, problem, products)
+        solution = least_squares.closed_form(found, problem, products)
     change = problem.blend.along(structure.whiteners, products)
     structure = structure.replace(
         matrices=problem.blend.covariances(products.in_given_units()),
@@ -212,7 +211,7 @@ def _about_the_answer(
     """The diagonal moments and the products that were found, as functions of the rows."""
     moments, products = found.problem.moments, found.factors.products
     frame = None if products is None else products.frame
-    lean = 0 if isinstance(rows, RowsByPosterior) else lean_targets(rows)
+    lean = lean_targets(rows) if isinstance(rows, Batch | HostBatch) else 0
     about = SumsAbout(
         centres=moments.mean,
         frame=frame,

@@ -8,6 +8,7 @@ from jax import lax
 
 from mvjax._core import status
 from mvjax._core.dtypes import cast_floats, working_dtype
+from mvjax._estimation.summarised import Summarised, sums_about_origin
 from mvjax._linalg.arithmetic import Compensated
 from mvjax._passes.class_sums import Sums, SumsAbout, class_sums
 from mvjax._passes.distances import Classes
@@ -25,7 +26,7 @@ class RowsByPosterior(NamedTuple):
     classes: Classes
 
 
-Rereadable = Batch | HostBatch | RowsByPosterior
+Rereadable = Batch | HostBatch | RowsByPosterior | Summarised
 """Rows that a second pass can read."""
 
 
@@ -49,6 +50,9 @@ def expect(labelled: RowsByPosterior, *, diagonal: bool = False, pooled: bool = 
 
 def sums_about(about: SumsAbout, rows: Rereadable) -> Sums:
     """One more pass over ``rows``, wherever they are and however they are labelled."""
+    if isinstance(rows, Summarised):
+        assert about.frame is not None
+        return sums_about_origin(rows, about.frame)
     if isinstance(rows, RowsByPosterior):
         return reduce_rows(_sum_batch, rows.rows, about, rows.classes)
     return reduce_rows(_sum_batch, rows, about, None)

@@ -21,6 +21,7 @@ from mvjax._estimation.layout import Layout
 from mvjax._estimation.problem import Factors, Problem, Task
 from mvjax._estimation.products import Basis, Products
 from mvjax._estimation.regularisation import Blend
+from mvjax._estimation.summarised import Summarised
 from mvjax._linalg import lapack, rank
 from mvjax._linalg.arithmetic import (
     diagonal,
@@ -58,6 +59,7 @@ class _Rough(NamedTuple):
 class _SecondPass(NamedTuple):
     sums: Sums
     hidden_steps: Float[Array, " d"]
+    summarised: Summarised | None = None  # what stood in for the rows, if anything did
 
 
 def factor_carefully(
@@ -70,13 +72,17 @@ def factor_carefully(
     for done in range(max(task.refinements, 1)):
         rough = _whiten_roughly(first, problem, rereads=True, refined=done > 0)
         frame = rough.products.frame
-        about = SumsAbout(
-            centres=problem.moments.mean,
-            frame=frame,
-            pooled=task.pooled,
-            n_targets=lean_targets(unlabelled),
-        )
-        second = _SecondPass(sums_about(about, rows), steps_finer_than(rough.step, unlabelled))
+        if isinstance(unlabelled, Summarised):
+            sums = sums_about(SumsAbout(centres=problem.moments.mean, frame=frame), rows)
+            second = _SecondPass(sums, 0 * rough.step, unlabelled)
+        else:
+            about = SumsAbout(
+                centres=problem.moments.mean,
+                frame=frame,
+                pooled=task.pooled,
+                n_targets=lean_targets(unlabelled),
+            )
+            second = _SecondPass(sums_about(about, rows), steps_finer_than(rough.step, unlabelled))
         first = _resolve(first, problem, rough, second, task)
     return first
 
@@ -145,6 +151,8 @@ def _resolve(
     along_rough = layout.pool(rough.blend.along(varying[None], products))
     # No second pass sharpens a target that was given as a matrix.
     in_target = rank.resolution(varying) * rough.blend.target_variances()
+    if summarised := second and second.summarised:  # nor a scatter that stood in for the rows
+        in_target += rank.resolution(varying) * summarised.variances[None, : len(varying)]
     pooled_noise = columns.noise(passes) + layout.pool(in_target)
     directions = rank.principal_directions(along_rough, rough.whitener, pooled_noise)
     subspace = _subspace(directions, columns, passes, problem, task)
@@ -184,6 +192,10 @@ def _resolve(
         if second is None:
             lost |= least_squares.is_past_one_pass(structure)
             lost |= least_squares.depends_on_null(directions, products, problem.moments.weight)
+        elif summarised:
+            solution, lost = least_squares.within_one_pass(
+                solution, structure, directions, summarised
+            )
         fault = status.first(first.fault, checks, status.flag_class(lost, Status.ILL_CONDITIONED))
         return Factors(structure, fault, subspace.null, products, solution)
     if second is None:
