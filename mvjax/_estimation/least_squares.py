@@ -7,17 +7,21 @@ iterative refinement.
 """
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from mvjax._core import options
 from mvjax._core.dtypes import epsilon
 from mvjax._estimation.factoring import Doubts
-from mvjax._estimation.problem import Problem, Solution
+from mvjax._estimation.problem import Estimate, Problem, Solution
 from mvjax._estimation.products import Products, Targets
 from mvjax._estimation.regularisation import Penalty
+from mvjax._estimation.summarised import Summarised, sums_about_origin
 from mvjax._linalg import rank
-from mvjax._linalg.arithmetic import matmul, safe_divide
+from mvjax._linalg.arithmetic import diagonal, matmul, safe_divide
 from mvjax._linalg.damping import damp
 from mvjax._linalg.structures import Full
+from mvjax._passes.class_sums import Frame
 
 
 def per_unit_weight(problem: Problem) -> Problem:
@@ -42,23 +46,27 @@ def solve(problem: Problem, products: Products, whitener: Float[Array, "d d"]) -
     if products.basis is not None:
         step = matmul(products.basis.forward[0].T, in_basis)
     level = problem.moments.mean[0, d:] + (targets.shift - matmul(targets.row_shift, step))
-    return Solution(
+    solution = Solution(
         coef=step if targets.coef is None else targets.coef + step,
         level=level,
-        residual_ss=jnp.maximum(_squares_after(in_basis, products), 0),
+        residual_ss=_squares_after(in_basis, products),
         total_ss=problem.moments.scatter[0, d:],
         blurred=blurred,
     )
+    noise = _cancellation(in_basis, diagonal(products.scatter[0]), targets.squares)
+    # Squares below the least float are lost, and fewer are so small the larger their mean is.
+    least = problem.moments.count[0] * float(jnp.finfo(noise.dtype).tiny)
+    flushed = least * jnp.fmin(jnp.sqrt(least / targets.squares) / 3, 1)
+    return _unless_noise(solution, noise + jnp.where((targets.cross != 0).any(0), flushed, 0))
 
 
-def closed_form(
-    found: Solution,
-    at: Problem,
-    whitener: Float[Array, "d d"],
-    problem: Problem,
-    products: Products,
-) -> Solution:
-    """The solution's derivative: Σ⁻¹ times the change in the normal equations at ``found``."""
+def closed_form(estimate: Estimate, problem: Problem, products: Products) -> Solution:
+    """The solution's derivative: Σ⁻¹ times the change in the normal equations at ``estimate``."""
+    at, (structure, _, null, _, found), _ = estimate
+    assert isinstance(structure, Full)
+    assert found is not None
+    assert null is not None
+    whitener = structure.whiteners[0]
     targets, d, weight = _targets(products), len(whitener), at.moments.weight[0]
     step = _in_basis(found.coef if targets.coef is None else found.coef - targets.coef, products)
     cross = targets.cross - matmul(products.scatter[0], step)
@@ -67,6 +75,8 @@ def closed_form(
     whitened, _ = _with_own_ridges(at, whitener, whitened - matmul(whitener, pull))
     coef = matmul(whitener.T, whitened) / weight
     by_slopes = -2 * weight * (_ridges(at) * found.coef * coef).sum(0)
+    if options.current().refine or products.basis is not None:  # else no column is redundant
+        coef += _sharing(found.coef, structure, null, at, problem, products)
     return Solution(
         coef=coef,
         level=problem.moments.mean[0, d:],
@@ -74,6 +84,43 @@ def closed_form(
         total_ss=problem.moments.scatter[0, d:],
         blurred=found.blurred,
     )
+
+
+def _sharing(
+    coef: Float[Array, "d t"],
+    structure: Full,
+    null: Float[Array, "d d"],
+    at: Problem,
+    problem: Problem,
+    products: Products,
+) -> Float[Array, "d t"]:
+    """A function whose derivative is that of the way in which redundant columns share a slope.
+
+    The slopes have the least norm βᵀMβ, so NMβ = 0 for the null directions N. As those turn, by
+    dN = −N dΣ Σ⁺, and as M changes, the slopes must move along them to keep it so.
+    """
+    d, whitener, ridged = len(coef), structure.whiteners[0], (at.blend.added > 0).any()
+    factors, moving_factors = (p.penalty and p.penalty.factors for p in (at, problem))
+    variances = problem.blend.mix(problem.moments.scatter[:, :d])
+    columns = at.layout.columns(lax.stop_gradient(variances))
+    own = columns.own_units()
+    units = lax.stop_gradient(jnp.where(ridged, columns.common_units(factors), own))
+    metric, in_own_units = jnp.square(units), variances[0] * jnp.square(units / own)
+    by_penalty = jnp.zeros_like(metric)
+    if factors is not None and moving_factors is not None:
+        by_penalty = moving_factors * safe_divide(columns.variance, factors).max()
+    follows_penalty = ridged & (units < 0.99 * own / (8 * epsilon(own) ** 0.5))
+    moving_metric = jnp.where(follows_penalty, by_penalty, in_own_units)
+
+    is_null = (jnp.arange(d, dtype=jnp.int32) < d - structure.ranks[0]) & (
+        columns.varies.sum(dtype=jnp.int32) > structure.ranks[0]
+    )
+    (null,) = rank.orthonormalise(lax.stop_gradient(null), is_null, units[None])
+    null = jnp.where(columns.varies[None], null, 0)
+    pulled = _in_basis(matmul(whitener.T, matmul(whitener, metric[:, None] * coef)), products)
+    turning = matmul(products.coordinates(null[None])[0], matmul(products.scatter[0], pulled))
+    along = turning / at.moments.weight[0] - matmul(null, moving_metric[:, None] * coef)
+    return matmul(null.T, along)
 
 
 def squares_of_targets(products: Products) -> Float[Array, "1 t"]:
@@ -87,7 +134,7 @@ def squares_of_targets(products: Products) -> Float[Array, "1 t"]:
 def with_doubts(doubts: Doubts, structure: Full, solution: Solution) -> Doubts:
     """Slopes lose digits sooner than densities do, and so does a small residual sum of squares."""
     unresolved = doubts.unresolved | is_past_one_pass(structure)
-    from_a_small_difference = (solution.residual_ss < 1e-4 * solution.total_ss).any()
+    from_a_small_difference = ~(solution.residual_ss >= 1e-4 * solution.total_ss).all()
     return Doubts(unresolved | (inflation(structure) > 100) | from_a_small_difference, unresolved)
 
 
@@ -116,11 +163,48 @@ def depends_on_null(
     directions: rank.Directions, products: Products, weight: Float[Array, " 1"]
 ) -> Bool[Array, ""]:
     """Whether a target correlates with a null direction, which then is small and not redundant."""
-    targets, null = _targets(products), directions.is_null[:, None]
-    explained = jnp.square(matmul(directions.rows, targets.cross / weight[0]))
+    targets = _targets(products)
+    covariances = matmul(directions.rows, targets.cross / weight[0])
+    return _follows_null(directions, covariances, targets.squares / weight[0])
+
+
+def within_one_pass(
+    solution: Solution, structure: Full, directions: rank.Directions, rows: Summarised
+) -> tuple[Solution, Bool[Array, "1 d"]]:
+    """What of a refined solution holds, given the scatter's noise; and where the slopes do not."""
+    weight, d = rows.moments.weight, len(solution.coef)
+    own, of_targets = jnp.split(rows.variances, [d])
+    noise = rank.resolution(own) / 8 * rank.noise_share(structure.whiteners, own[None])
+    sums = sums_about_origin(rows, Frame(bases=directions.rows[None], coef=solution.coef))
+    follows = _follows_null(directions, sums.second[0, :d, d:] / weight, of_targets)
+    lost = ~(noise <= rank.tolerable_share(noise)) | follows
+    return _unless_noise(solution, weight * _cancellation(solution.coef, own, of_targets)), lost
+
+
+def _follows_null(
+    directions: rank.Directions, covariances: Float[Array, "d t"], variances: Float[Array, " t"]
+) -> Bool[Array, ""]:
+    null, explained = directions.is_null[:, None], jnp.square(covariances)
     by_tilt = (jnp.where(null, 0, explained) * directions.noise[:, None]).sum(0)
-    by_rounding = rank.resolution(directions.noise) * targets.squares / weight[0]
+    by_rounding = rank.resolution(directions.noise) * variances
     return (null & (explained > (by_tilt + by_rounding)[None])).any()
+
+
+def _cancellation(
+    coef: Float[Array, "d t"], of_rows: Float[Array, " d"], of_targets: Float[Array, " t"]
+) -> Float[Array, " t"]:
+    """The noise in residual sums of squares that are worked out from these sums of squares."""
+    return rank.resolution(of_rows) / 8 * (of_targets + (coef * (coef * of_rows[:, None])).sum(0))
+
+
+def _unless_noise(solution: Solution, noise: Float[Array, " t"]) -> Solution:
+    """``solution``, with NaN for a residual sum whose root ``noise`` may move by a hundredth.
+
+    Noise no greater than the rounding of the targets themselves takes nothing from an exact fit.
+    """
+    squares, eps = jnp.maximum(solution.residual_ss, 0), epsilon(noise)
+    holds = 50 * noise <= squares + 50 * eps**2 * solution.total_ss
+    return solution._replace(residual_ss=jnp.where(holds, squares, jnp.nan))
 
 
 def _targets(products: Products) -> Targets:

@@ -1,5 +1,6 @@
 """Fitting, from rows or from moments."""
 
+import dataclasses
 import functools
 from typing import Literal, NamedTuple
 
@@ -8,16 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
-from mvjax._core import checks
+from mvjax._core import checks, options
 from mvjax._core.checks import Rows, Weights
 from mvjax._core.compiled import as_jit_argument, compiled, staged
-from mvjax._core.dtypes import working_dtype
+from mvjax._core.dtypes import epsilon, working_dtype
+from mvjax._core.records import is_concrete
+from mvjax._core.transforms import is_traced
 from mvjax._estimation import estimator, least_squares
 from mvjax._estimation.problem import Estimate, Task
 from mvjax._estimation.refinement import resolved_directions
 from mvjax._estimation.regularisation import Penalty, Regularisation
+from mvjax._estimation.summarised import Summarised
 from mvjax._linalg.arithmetic import matmul
 from mvjax._linalg.structures import Full
 from mvjax._rows.batch import Batch
@@ -27,6 +31,7 @@ from mvjax.moments._internal import check_form, summarise
 from mvjax.regression._dual import solve_dual
 from mvjax.regression._model import Regression, Targets, checked_batch, finished
 from mvjax.regression._ridges import Fit, checked_factors, checked_ridge, fit_own_ridges
+from mvjax.regression._units import target_units
 
 
 @staged("intercept", "solver")
@@ -186,20 +191,65 @@ def solve(
         if moments is None and rows is not None and solves_dual(rows):
             batch = Batch._make(map(as_jit_argument, rows))  # host rows are read in one piece
             return solve_dual(batch, ridge, penalty, task.centred, vector)
-        options = Regularisation(ridge=ridge, penalty=penalty)
-        found = estimator.estimate(task, options, rows, moments)
-        return _of_estimate(found, ridge, task.centred, rows is not None, vector)
+        return _solve_primal(
+            task, Regularisation(ridge=ridge, penalty=penalty), rows, moments, vector
+        )
 
     if np.ndim(ridge):
         return fit_own_ridges(with_ridge, checks.real("ridge", ridge).astype(dtype))
     return with_ridge(ridge)
 
 
+def _solve_primal(
+    task: Task,
+    penalty: Regularisation,
+    rows: Batch | HostBatch | None,
+    moments: Moments | None,
+    vector: bool,
+) -> Fit:
+    """The estimator's solution. An eager call tries again for residuals that it did not resolve."""
+
+    def attempt(
+        task: Task, source: Batch | HostBatch | Summarised | None, moments: Moments | None
+    ) -> tuple[Fit, Array]:
+        found = estimator.estimate(task, penalty, source, moments)
+        return _of_estimate(found, penalty.ridge, task.centred, rows is not None, vector)
+
+    source = rows if rows is not None or moments is None or task.centred else Summarised(moments)
+    fit, unresolved = attempt(task, source, moments)
+    may_retry = source is not None and options.current().refine and is_concrete(unresolved)
+    if not (may_retry and not is_traced((fit, source)) and jax.device_get(unresolved)):
+        return fit
+    thorough = dataclasses.replace(task, refinements=2)
+    if rows is not None and ((units := target_units(rows)) != 1).any():
+        fit, _ = attempt(thorough, rows._replace(targets=rows.targets / units[None]), None)
+        return fit._replace(model=_in_units(fit.model, units[0] if vector else units), reread=True)
+    return fit if jax.device_get(fit.model.status) else attempt(thorough, source, moments)[0]
+
+
+@jax.jit
+def _in_units(model: Regression, units: Array) -> Regression:
+    """The regression of the targets times ``units``."""
+
+    def squares(values: Array) -> Array:
+        scaled = jnp.square(jnp.sqrt(values) * units)
+        return jnp.where((scaled < jnp.finfo(units.dtype).tiny) & (values > 0), jnp.nan, scaled)
+
+    return model.replace(
+        coef=model.coef * units[None],
+        intercept=model.intercept * units,
+        level=model.level * units,
+        residual_ss=squares(model.residual_ss),
+        total_ss=squares(model.total_ss),
+    )
+
+
 @functools.partial(jax.jit, static_argnames=("intercept", "had_rows", "vector"))
 def _of_estimate(
     found: Estimate, ridge: ArrayLike, intercept: bool, had_rows: bool, vector: bool
-) -> Fit:
-    (moments, layout, *_), (structure, fault, _, _, solution) = found.problem, found.factors
+) -> tuple[Fit, Bool[Array, ""]]:
+    """The regression, and whether its sums of squares have lost digits."""
+    (moments, layout, *_), (structure, fault, null, _, solution) = found.problem, found.factors
     assert isinstance(structure, Full)
     assert solution is not None
     model = Regression(
@@ -216,7 +266,12 @@ def _of_estimate(
         total_ss=solution.total_ss,
         ridge=jnp.asarray(ridge, layout.centre.dtype),
         has_intercept=intercept,
+        null_space=null,
+        variances=structure.variances[0],
         fault=fault,
     )
     model = finished(model, (found.problem.penalty or Penalty()).factors, vector=vector)
-    return Fit(model, found.doubtful & had_rows, solution.blurred)
+    squares = lax.stop_gradient(model.residual_ss)
+    least = model.count * float(jnp.finfo(squares.dtype).tiny / epsilon(squares))
+    unresolved = ~((squares == 0) | (squares > lax.stop_gradient(least))).all()
+    return Fit(model, found.doubtful & had_rows, solution.blurred), unresolved

@@ -14,15 +14,16 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from mvjax._core import checks, status
+from mvjax._core import checks, options, status
 from mvjax._core.checks import Points, Weights
-from mvjax._core.compiled import compiled
+from mvjax._core.compiled import compiled, refine_if
 from mvjax._core.records import Record, static
 from mvjax._core.status import Fault, Status
 from mvjax._estimation import tails
 from mvjax._linalg.arithmetic import matmul, safe_sqrt
 from mvjax._passes.affine import Affine, affine
 from mvjax.regression._model import Regression, predict
+from mvjax.regression._redundancy import nan_off_the_rows, undetermined_terms
 
 Weighting = Literal["frequency", "precision"]
 
@@ -34,8 +35,8 @@ class Summary(Record):
         p: The two-sided p value of each coefficient's ``t``.
         sigma: The residual standard deviation.
         r2: The share of variance explained; about zero if there is no intercept.
-        redundant: How many columns add nothing to the rank. Columns that depend on each other share
-            their effect, so their tests, and intervals at rows that break the tie, mean nothing.
+        redundant: How many columns add nothing to the rank. Terms that cannot be told apart share
+            their effect, and their errors and tests are NaN.
     """
 
     names: tuple[str, ...] = static()
@@ -67,8 +68,8 @@ class Summary(Record):
             lines.append(f"R² {r2:.4f}, adjusted {adjusted:.4f}")
         if self.redundant:
             lines.append(
-                f"Redundant columns: {self.redundant}. Terms that depend on each other share their "
-                "effect, and their tests do not hold."
+                f"Redundant columns: {self.redundant}. Terms that cannot be told apart share their "
+                "effect, and have no tests."
             )
         return "\n".join(lines)
 
@@ -103,7 +104,7 @@ def summary(
     Residual deviation 0.4343 on 148 degrees of freedom
     R² 0.0138, adjusted 0.0072
     """
-    variance, freedom, fault = _error_variance(model, weighting)
+    sigma, freedom, fault = _error_deviation(model, weighting)
     d, whitener, coef = len(model.centre), _whitener(model), model.coef
     names = tuple(f"x{j}" for j in range(d)) if names is None else tuple(map(str, names))
     if len(names) != d:
@@ -113,15 +114,21 @@ def summary(
         at_origin = 1 + jnp.square(matmul(whitener, model.centre)).sum(keepdims=True)
         variance_factor = jnp.concatenate([at_origin, variance_factor])
         names, coef = ("intercept", *names), jnp.concatenate([model.intercept[None], coef])
-    stderr = safe_sqrt(jnp.outer(variance_factor / model.weight, variance)).reshape(coef.shape)
+    stderr = jnp.outer(safe_sqrt(variance_factor) / jnp.sqrt(model.weight), sigma)
+    stderr = stderr.reshape(coef.shape)
+    undetermined = jnp.expand_dims(undetermined_terms(model), range(1, coef.ndim))
+    t = coef / jnp.where(undetermined, 1, stderr)
+    stderr, t, p = (
+        jnp.where(undetermined, jnp.nan, a) for a in (stderr, t, tails.two_sided_p(t, freedom))
+    )
     unexplained = model.residual_ss / model.total_ss
     return Summary(
         names=names,
         coef=coef,
         stderr=stderr,
-        t=coef / stderr,
-        p=tails.two_sided_p(coef / stderr, freedom),
-        sigma=safe_sqrt(variance),
+        t=t,
+        p=p,
+        sigma=sigma,
         r2=1 - unexplained,
         adjusted_r2=1 - unexplained * (freedom + model.rank.astype(freedom.dtype)) / freedom,
         df_residual=freedom,
@@ -140,7 +147,7 @@ def leverage(model: Regression, X: Points, *, weights: Weights = None) -> Float[
         weights: Each point's w; by default 1.
 
     Returns:
-        A value for each point.
+        A value for each point; NaN for one that breaks a redundancy among the model's columns.
 
     >>> model = mv.regression.fit(X[:, :3], X[:, 3])
     >>> round(float(mv.regression.leverage(model, X[:, :3]).sum()), 3)
@@ -150,6 +157,10 @@ def leverage(model: Regression, X: Points, *, weights: Weights = None) -> Float[
     # Redundant columns share their part of the whitener, which then is not triangular.
     whitening = Affine(centre=model.centre, matrix=_whitener(model).T, output="squared_norms")
     distance = affine.at_points(whitening, X)
+    if options.current().refine:
+        distance = refine_if(model.rank < len(model.centre), nan_off_the_rows, distance, model, X)
+    else:
+        distance = nan_off_the_rows(distance, model, X)
     values = (distance + float(model.has_intercept)) / model.weight.astype(distance.dtype)
     weights = checks.weights(weights, X)
     return status.nan_if_faulty(
@@ -178,7 +189,7 @@ def interval(
         weighting: As in :func:`summary`.
 
     Returns:
-        The predictions, and their lower and upper bounds.
+        The predictions, and their lower and upper bounds. Those are NaN where :func:`leverage` is.
 
     >>> model = mv.regression.fit(X[:, :3], X[:, 3])
     >>> fit, lower, upper = mv.regression.interval(model, X[:, :3])
@@ -186,13 +197,13 @@ def interval(
     True
     """
     checks.choice("kind", kind, ("confidence", "prediction"))
-    variance, freedom, _ = _error_variance(model, weighting)
+    sigma, freedom, _ = _error_deviation(model, weighting)
     fit, variance_factor = predict(model, X), leverage(model, X)
     weights = checks.weights(weights, jnp.asarray(X))
     if kind == "prediction":
         variance_factor += 1 if weights is None else 1 / weights.astype(fit.dtype)
     (level,) = checks.scalars(freedom, level=level)
-    half_width = (tails.critical_value(level, freedom) * safe_sqrt(variance)).astype(fit.dtype)
+    half_width = (tails.critical_value(level, freedom) * sigma).astype(fit.dtype)
     half = jnp.outer(safe_sqrt(variance_factor), half_width).reshape(fit.shape)
     return Interval(fit, fit - half, fit + half)
 
@@ -203,7 +214,7 @@ def _whitener(model: Regression) -> Array:
     return model.whitener
 
 
-def _error_variance(model: Regression, weighting: Weighting) -> tuple[Array, Array, Fault]:
+def _error_deviation(model: Regression, weighting: Weighting) -> tuple[Array, Array, Fault]:
     checks.not_a_stack(model)
     checks.choice("weighting", weighting, ("frequency", "precision"))
     rows = model.weight if weighting == "frequency" else model.count
@@ -213,4 +224,7 @@ def _error_variance(model: Regression, weighting: Weighting) -> tuple[Array, Arr
         status.flag(model.ridge != 0, Status.PENALISED),
         status.flag(freedom <= 0, Status.NO_FREEDOM),
     )
-    return status.nan_if_faulty(fault, model.residual_ss / freedom), freedom, fault
+    # Roots come first, since a tiny target's variance may underflow.
+    sigma = status.nan_if_faulty(fault, safe_sqrt(model.residual_ss) / jnp.sqrt(freedom))
+    unresolved = status.flag(jnp.isnan(model.residual_ss), Status.SMALL_RESIDUALS)
+    return sigma, freedom, status.first(fault, unresolved)

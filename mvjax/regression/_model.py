@@ -1,5 +1,7 @@
 """The record, and prediction."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Real
@@ -28,7 +30,8 @@ class Regression(Record):
         condition: An estimate of the equilibrated normal equations' condition number.
         count: How many rows had a weight other than zero.
         weight: The sum of the weights.
-        residual_ss: The weighted sum of squared residuals.
+        residual_ss: The weighted sum of squared residuals; NaN if rounding hides it, as it does in
+            the moments of a fit that is nearly exact.
         total_ss: The same about the mean of ``y``, or about zero without an intercept.
     """
 
@@ -45,6 +48,9 @@ class Regression(Record):
     total_ss: Float[Array, "*t"]
     ridge: Float[Array, ""] | Float[Array, "*t"]
     has_intercept: bool = static()
+    # For inference: the directions that the whitener leaves out, and the columns' variances.
+    null_space: Float[Array, "d d"] | None = dataclasses.field(default=None, repr=False)
+    variances: Float[Array, " d"] | None = dataclasses.field(default=None, repr=False)
 
 
 @compiled()

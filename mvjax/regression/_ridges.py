@@ -92,7 +92,8 @@ def _above_least(ridges: Array, waiting: Array | None) -> tuple[Array, Array]:
 @jax.jit
 def _take(so_far: _Progress | None, fit: Fit, ridges: Array) -> _Progress:
     """The new fit's results for the targets that were waiting, and which of them still are."""
-    model, reread = fit.model.replace(whitener=None), jnp.asarray(fit.reread)
+    model = fit.model.replace(whitener=None, null_space=None, variances=None)
+    reread = jnp.asarray(fit.reread)
     assert fit.blurred is not None
     # With no ridge, slopes that are not unique are chosen by another rule.
     unlike = (model.ridge == 0) & (ridges > 0) & (model.rank < len(model.centre))

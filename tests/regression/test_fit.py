@@ -171,3 +171,38 @@ def test_gradient_through_weightless_rows_of_nan():
         return jnp.append(coef, mv.covariance(X, weights=WEIGHTS))
 
     check_derivatives(function, IRIS)
+
+
+@pytest.mark.rounding
+@pytest.mark.parametrize("offset", [0, 30, 1000, 10_000])
+@pytest.mark.parametrize("extra", ["none", "twin", "ones"])
+def test_moments_far_from_the_origin_regress_through_it(offset, extra):
+    rng = np.random.default_rng(0)
+    rows = np.float32(offset + rng.standard_normal((200, 2)))
+    target = np.float32(rows @ [3, -1] + 0.1 * rng.standard_normal(200))
+    rows = np.c_[rows, {"none": rows[:, :0], "twin": rows[:, 1], "ones": 1 + 0 * target}[extra]]
+    expected, *_ = np.linalg.lstsq(np.float64(rows), np.float64(target), 1e-10)
+    squares = np.square(target - rows @ expected).sum()
+    summary = regression.joint_moments(rows, target)
+    model = regression.from_moments(summary, intercept=False)
+    close(model.coef[:2], expected[:2], 1e-3)
+    close(model.residual_ss, squares, 1e-2)
+    if (offset, extra) != (10_000, "twin"):  # whose rows are SWAMPED
+        close(regression.fit(rows, target, intercept=False).residual_ss, squares, 1e-2)
+    traced = jax.jit(lambda m: regression.from_moments(m, intercept=False))(summary)
+    close(traced.coef[:2], expected[:2], 1e-3)
+
+
+def test_a_direction_that_the_scatter_itself_hides_has_a_status_through_the_origin():
+    rows = np.float32(10 + np.c_[X[:, 0], X[:, 0] + 1e-4 * X[:, 1]])
+    summary = regression.joint_moments(rows, np.float32(20 + 2 * X[:, 0] + X[:, 1]))
+    assert regression.from_moments(summary, intercept=False).status == mv.Status.ILL_CONDITIONED
+
+
+def test_derivatives_of_moments_through_the_origin():
+    def function(X, weights):
+        summary = regression.joint_moments(X[:, 1:] + 50, X[:, :1] + 50, weights=weights)
+        model = regression.from_moments(summary, intercept=False, ridge=0.1)
+        return jnp.hstack([model.coef, model.residual_ss / 100, model.total_ss / 1e6])
+
+    check_derivatives(function, X, WEIGHTS + 1)
