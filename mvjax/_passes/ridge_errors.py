@@ -20,6 +20,8 @@ class RidgeFits(Struct):
         centre, level: The mean row and the mean targets, or zeros without an intercept.
         weight: The sum of the weights behind the fit, if each row is to be left out of it. The
             penalised covariances then have the inverses basisᵀ diag(gains) basis.
+        least: With ``weight``, the least 1 − leverage that each solution resolves. If a row has
+            less, that solution's errors are NaN.
         in_basis: If False, there is one solution, and ``coef`` holds its slopes as they are.
     """
 
@@ -29,6 +31,7 @@ class RidgeFits(Struct):
     centre: Float[Array, " d"]
     level: Float[Array, " t"]
     weight: Float[Array, ""] | None = None
+    least: Float[Array, " r"] | None = None
     has_intercept: bool = static(default=True)
     in_basis: bool = static(default=True)
 
@@ -41,23 +44,25 @@ class RidgeFits(Struct):
 
 def _reference(fits: RidgeFits, batch: Batch) -> Float[Array, "r t"]:
     """Σ w·error² for each fit and target. Left out, an error is a residual over 1 − leverage."""
-    u, targets, weights = _prepared(fits, batch)
-    predictions = einsum("nd,rdt->rnt", u, fits.slopes())
-    return (weights[..., None] * jnp.square((targets - fits.level[None])[None] - predictions)).sum(
-        1
-    )
+    u, targets, weights, lost = _prepared(fits, batch)
+    errors = (targets - fits.level[None])[None] - einsum("nd,rdt->rnt", u, fits.slopes())
+    return (weights[..., None] * jnp.square(errors)).sum(1) + lost
 
 
-def _prepared(fits: RidgeFits, batch: Batch) -> tuple[Array, Array, Float[Array, "r n"]]:
-    """The centred rows, the targets, and the weight of each squared residual under each fit."""
+def _prepared(
+    fits: RidgeFits, batch: Batch
+) -> tuple[Array, Array, Float[Array, "r n"], Float[Array, "r 1"] | float]:
+    """The centred rows, the targets, each squared residual's weight, and NaN for a lost fit."""
     batch, dtype = batch.zero_unweighted_extremes(), fits.coef.dtype
     assert batch.targets is not None
     u, w = batch.X.astype(dtype) - fits.centre[None], batch.weights_or_ones(dtype)[None]
     if fits.weight is None:
-        return u, batch.targets.astype(dtype), jnp.repeat(w, len(fits.gains), 0)
+        return u, batch.targets.astype(dtype), jnp.repeat(w, len(fits.gains), 0), 0.0
     squared = matmul(fits.gains, jnp.square(matmul(u, fits.basis.T)).T)
-    leverage = jnp.where(w < 1, w, 1) * (squared + float(fits.has_intercept)) / fits.weight
-    return u, batch.targets.astype(dtype), w / jnp.square(1 - leverage)
+    kept = 1 - jnp.where(w < 1, w, 1) * (squared + float(fits.has_intercept)) / fits.weight
+    resolved = kept > (0 if fits.least is None else fits.least[:, None])
+    lost = jnp.where(resolved.all(1, keepdims=True), 0, jnp.nan).astype(dtype)
+    return u, batch.targets.astype(dtype), w / jnp.square(jnp.where(resolved, kept, 1)), lost
 
 
 def _of_block(fits: RidgeFits, batch: Batch, config: XlaConfig) -> Float[Array, "r t"]:
@@ -68,10 +73,10 @@ def _of_block(fits: RidgeFits, batch: Batch, config: XlaConfig) -> Float[Array, 
         errors = (targets - level[None])[:, None] - predictions
         return (weights.T[..., None] * jnp.square(errors)).sum(0)
 
-    u, targets, weights = _prepared(fits, batch)
+    u, targets, weights, lost = _prepared(fits, batch)
     rows = matmul(u, fits.basis.T) if fits.in_basis else u, fits.gains, weights
     size = config.strip_columns(weights.size)
-    return map_columns(of_strip, rows, (targets, fits.level, fits.coef), size)
+    return map_columns(of_strip, rows, (targets, fits.level, fits.coef), size) + lost
 
 
 def _xla(fits: RidgeFits, batch: Batch, config: XlaConfig) -> Float[Array, "r t"]:

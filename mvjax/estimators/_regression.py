@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from sklearn import get_config
 from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.exceptions import UndefinedMetricWarning
 from sklearn.metrics import get_scorer
 from sklearn.model_selection import GridSearchCV, check_cv
 from sklearn.utils import assert_all_finite, check_array, check_consistent_length
@@ -28,6 +29,7 @@ from mvjax.estimators._base import (
     attribute,
     not_finite,
     raise_unsupported,
+    warn,
     warn_if_unresolved,
 )
 from mvjax.moments._internal import summarise
@@ -39,6 +41,7 @@ from mvjax.regression._internal import (
     singular_values,
     singular_values_of_moments,
     solves_dual,
+    target_units,
 )
 
 RidgeSolver = Literal["auto", "svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga", "lbfgs"]
@@ -380,30 +383,35 @@ class RidgeCV(_Penalised):
         alphas = np.ravel(self.alphas).astype(float)
         if alphas.size == 0:
             raise ValueError("alphas must hold one penalty or more.")
-        batch = Batch._make(jax.device_put(tuple(_with_target_matrix(rows))))
+        rows = _with_target_matrix(rows)
+        if ((units := target_units(rows)) != 1).any():
+            rows = rows._replace(targets=_targets(rows) / units[None])
+        batch = Batch._make(jax.device_put(tuple(rows)))
         score = self._left_out_scores if self.cv is None else self._fold_scores
-        scores = score(batch, alphas, params)
+        scores = score(batch, units, alphas, params)
         scores = scores if each else scores.mean(1)
         self.alpha_, self.best_score_ = alphas[np.argmax(scores, 0)], np.max(scores, 0)
         return self.alpha_
 
     def _left_out_scores(
-        self, rows: Batch, alphas: np.ndarray, params: dict[str, object]
+        self, rows: Batch, units: np.ndarray, alphas: np.ndarray, params: dict[str, object]
     ) -> np.ndarray:
-        """Minus the mean squared error of each alpha and target."""
+        """Minus the mean squared error of each alpha and target, which is given in ``units``."""
         if params:
             raise_unsupported("cv", None, f"leaving one row out cannot use {sorted(params)}")
         checks.choice("Without cv, scoring", self.scoring, (None, "neg_mean_squared_error"))
         if len(rows.X) < 2:
             raise ValueError("Leaving one row out needs two or more; got 1 sample.")
-        known = vars(self).get("moments_")
+        rescaled = (units != 1).any()
+        known = None if rescaled else vars(self).get("moments_")
         path = path_errors(rows, alphas, self.fit_intercept, moments=known)
         self._raise_if_faulty(path)
-        self.loo_error_ = np.array(path.loo_error)
+        errors = np.array(path.loo_error)
+        self.loo_error_ = errors * np.square(units, dtype=float) if rescaled else errors
         return -self.loo_error_
 
     def _fold_scores(
-        self, rows: Batch, alphas: np.ndarray, params: dict[str, object]
+        self, rows: Batch, units: np.ndarray, alphas: np.ndarray, params: dict[str, object]
     ) -> np.ndarray:
         """The mean score over the folds, of each alpha and target."""
         allowed = None, "r2", "neg_mean_squared_error"
@@ -412,12 +420,20 @@ class RidgeCV(_Penalised):
         folds, scores = list(check_cv(self.cv).split(rows.X, rows.targets, **routed)), []
         if not folds or not all(len(test) for _, test in folds):
             raise ValueError("cv must give one fold or more, each with rows to test.")
+        by_r2 = self.scoring != allowed[-1]
+        if by_r2 and any(len(test) < 2 for _, test in folds):
+            warn(
+                "R^2 is not defined on a fold of one row, so every score is NaN and the first "
+                "alpha is taken. Use scoring='neg_mean_squared_error', or cv=None.",
+                UndefinedMetricWarning,
+            )
+            return np.full((len(alphas), len(units)), np.nan)
         for path, of_targets in fold_errors(rows, alphas, self.fit_intercept, folds):
             self._raise_if_faulty(path)
             errors, variances = np.array(path.loo_error, float), np.array(of_targets, float)
             # As in scikit-learn, a constant target has an R² of 1 if it is met, and otherwise 0.
             unexplained = np.divide(errors, variances, np.sign(errors), where=variances > 0)
-            scores.append(-errors if self.scoring == allowed[-1] else 1 - unexplained)
+            scores.append(1 - unexplained if by_r2 else -errors * np.square(units, dtype=float))
         return np.mean(scores, 0)
 
     def _grid_search(self, rows: HostBatch, params: dict[str, object]) -> float:

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from mvjax._core import checks, options, status
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import epsilon, working_dtype
-from mvjax._core.status import Status
-from mvjax._core.transforms import worst_case
+from mvjax._core.status import Checks, Status
+from mvjax._core.transforms import differentiate_as, worst_case
 from mvjax._estimation.regularisation import Penalty
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import (
@@ -89,9 +89,7 @@ def evenly_penalised(
     if factors is None:
         return given, lambda coef: coef
     scale = safe_divide(1.0, safe_sqrt(factors))
-    free_scale = jnp.where(factors == 0, given.equilibrating(), 0)
-    free = given.A * free_scale[None]
-    inverse = jnp.linalg.pinv(finite_or_zero(free), rtol=rank.resolution(free.T) / 2)
+    free_scale, free, inverse = _free_columns(given, factors)
     on_free = matmul(free, inverse)
 
     def rest(a: Array) -> Array:  # twice, since the free columns may explain nearly all of it
@@ -108,18 +106,108 @@ def evenly_penalised(
     return given._replace(A=rest(given.A * scale[None]), B=rest(given.B), taken=taken), slopes
 
 
+def _free_columns(given: Unweighted, factors: Float[Array, " d"]) -> tuple[Array, Array, Array]:
+    """What equilibrates the unpenalised columns and clears the rest; the result; its inverse."""
+    scale = jnp.where(factors == 0, given.equilibrating(), 0)
+    free = given.A * scale[None]
+    return scale, free, jnp.linalg.pinv(finite_or_zero(free), rtol=rank.resolution(free.T) / 2)
+
+
+class _Solution(NamedTuple):
+    coef: Float[Array, "d t"]
+    residual_ss: Float[Array, " t"]
+    gram_rank: Int[Array, ""]
+    condition: Float[Array, ""]
+    blurred: Bool[Array, " t"] | None
+    checks: Checks
+
+
 @functools.partial(jax.jit, static_argnames=("intercept", "vector"))
 def solve_dual(
     rows: Batch, ridge: ArrayLike, penalty: Penalty, intercept: bool, vector: bool
 ) -> Fit:
     """The ridge solution; with no ridge, the one of least norm in equilibrated columns."""
-    given, (factors, extra) = unweighted(rows, intercept), penalty
+    given = unweighted(rows, intercept)
     (ridge,) = checks.scalars(given.A, ridge=ridge)
+    found, (moments, mean, root, *_), d = _solve(given, ridge, penalty), given, rows.X.shape[1]
+    coef, residual_ss, total_ss = found.coef, found.residual_ss, jnp.square(given.B).sum(0)
+    if rows.weights is not None or penalty.factors is not None:
+        fixed = lax.stop_gradient((coef, given, rows, ridge, penalty))
+        changes = differentiate_as(_no_change, _from_zeros)(fixed, rows.weights, penalty.factors)
+        coef, residual_ss, total_ss = map(jnp.add, (coef, residual_ss, total_ss), changes)
+    model = Regression(
+        coef=coef,
+        intercept=mean[d:] - matmul(mean[:d], coef),
+        centre=mean[:d],
+        level=mean[d:],
+        whitener=None,
+        rank=found.gram_rank - int(intercept) - (root == 0).sum(dtype=jnp.int32),
+        condition=jnp.nan_to_num(found.condition, nan=jnp.inf),
+        count=moments.count,
+        weight=moments.weight,
+        residual_ss=residual_ss,
+        total_ss=total_ss,
+        ridge=ridge,
+        has_intercept=intercept,
+        fault=status.first(
+            moments.fault,
+            status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS),
+            status.of_options(penalties=[ridge]),
+            found.checks,
+        ),
+    )
+    return Fit(finished(model, penalty.factors, vector=vector), False, found.blurred)
+
+
+_Fixed = tuple[Float[Array, "d t"], Unweighted, Batch, Float[Array, ""], Penalty]
+
+
+def _no_change(fixed: _Fixed, *_: Array | None) -> tuple[Array, Array, Array]:
+    zeros = jnp.zeros_like(fixed[0])
+    return zeros, zeros[0], zeros[0]
+
+
+def _from_zeros(
+    _: object, fixed: _Fixed, weights: Array | None, factors: Array | None
+) -> tuple[Array, Array, Array]:
+    """How the slopes and sums of squares change as weights and factors rise from 0.
+
+    The solution is written in their roots, which have no derivative there. But each adds a linear
+    term to the objective, and that is the same problem with other targets, about other slopes.
+    """
+    coef, given, rows, ridge, penalty = fixed
+    ridges = ridge + (jnp.zeros_like(coef[0]) if penalty.extra is None else penalty.extra)
+    penalties = jnp.broadcast_to(ridges, coef.shape)
+    pull, by_rows, in_total = jnp.zeros_like(coef), 0 * ridges, 0 * ridges
+    if weights is not None:
+        X, _, _, Y = rows.zero_unweighted_extremes()
+        assert Y is not None
+        centre, level = jnp.split(given.mean, [len(coef)])
+        X, Y = X.astype(coef.dtype) - centre[None], Y.astype(coef.dtype) - level[None]
+        # With no ridge a row is fitted exactly however light it is, so the slopes jump.
+        at_zero = jnp.where(given.root == 0, jnp.where(ridge > 0, 1, jnp.nan), 0)
+        rising = weights.astype(coef.dtype) * at_zero.astype(coef.dtype)
+        residuals = Y - matmul(X, coef)
+        pull = matmul(X.T, rising[:, None] * residuals)
+        by_rows, in_total = matmul(rising, jnp.square(residuals)), matmul(rising, jnp.square(Y))
+    targets = jnp.zeros_like(given.B)
+    if factors is not None and penalty.factors is not None:
+        pull -= jnp.where(penalty.factors == 0, factors, 0)[:, None] * penalties * coef
+        scale, _, inverse = _free_columns(given, penalty.factors)
+        targets = matmul(inverse.T, scale[:, None] * pull)
+        pull, penalties = pull - matmul(given.A.T, targets), penalties * penalty.factors[:, None]
+    start = safe_divide(pull, penalties)
+    step = start + _solve(given._replace(B=targets - matmul(given.A, start)), ridge, penalty).coef
+    return step, by_rows - 2 * (penalties * coef * step).sum(0), in_total
+
+
+def _solve(given: Unweighted, ridge: Float[Array, ""], penalty: Penalty) -> _Solution:
+    factors, extra = penalty
     problem, slopes = evenly_penalised(
         given, None if factors is None else jnp.where(ridge > 0, factors, 1)
     )
     scale = jnp.where(ridge > 0, 1, given.equilibrating())
-    moments, mean, root, A, B, taken = problem = problem._replace(A=problem.A * scale[None])
+    _, _, root, A, B, taken = problem = problem._replace(A=problem.A * scale[None])
     (n, d), eps = A.shape, epsilon(A)
     gram, size = problem.filled_gram()
     gram += ridge * jnp.eye(n, dtype=A.dtype)
@@ -164,30 +252,9 @@ def solve_dual(
     missed = ~(unmet <= slack)
     if extra is not None and blurred is not None:  # another fit, at its own ridge, may serve it
         blurred, missed = blurred | (missed.any(0) & (extra > 0)), missed & (extra == 0)[None]
-    coef = slopes(coef * scale[:, None])
-    model = Regression(
-        coef=coef,
-        intercept=mean[d:] - matmul(mean[:d], coef),
-        centre=mean[:d],
-        level=mean[d:],
-        whitener=None,
-        rank=gram_rank - int(intercept) - (root == 0).sum(dtype=jnp.int32),
-        condition=jnp.nan_to_num(condition, nan=jnp.inf),
-        count=moments.count,
-        weight=moments.weight,
-        residual_ss=jnp.square(residuals).sum(0),
-        total_ss=total_ss,
-        ridge=ridge,
-        has_intercept=intercept,
-        fault=status.first(
-            moments.fault,
-            status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS),
-            status.of_options(penalties=[ridge]),
-            unresolved,
-            status.flag(missed, Status.ILL_CONDITIONED),
-        ),
-    )
-    return Fit(finished(model, factors, vector=vector), False, blurred)
+    coef, residual_ss = slopes(coef * scale[:, None]), jnp.square(residuals).sum(0)
+    faults = [unresolved, status.flag(missed, Status.ILL_CONDITIONED)]
+    return _Solution(coef, residual_ss, gram_rank, condition, blurred, faults)
 
 
 @compiled("intercept")

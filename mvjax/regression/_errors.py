@@ -10,11 +10,13 @@ from jaxtyping import Array, Float
 from mvjax._core import checks, status
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats, epsilon, working_dtype
+from mvjax._core.status import Fault
 from mvjax._linalg.arithmetic import matmul
 from mvjax._rows.batch import Batch
 from mvjax.moments import Moments
 from mvjax.moments._internal import check_form, diagonal_of, summarise, totals_of
-from mvjax.regression._model import Regression
+from mvjax.regression._fit import fit
+from mvjax.regression._model import Regression, predict
 from mvjax.regression._path import RidgePath, path_errors
 
 
@@ -24,8 +26,7 @@ def mean_squared_error(model: Regression, moments: Moments) -> Float[Array, "*t"
 
     No row is read, so a ridge can be chosen on streamed data. The error is a difference of sums of
     squares, and so is resolved only down to 32 eps of the target's variance plus Σᵢ βᵢ²·var(xᵢ): in
-    float32, to an R² of about 0.99999. A smaller one is given as 0. If slopes that cancel each
-    other raise that limit past a thousandth of the variance, an error below it is given as NaN.
+    float32, to an R² of about 0.99999. A smaller one is given as NaN.
 
     Args:
         model: The regression.
@@ -54,8 +55,7 @@ def mean_squared_error(model: Regression, moments: Moments) -> Float[Array, "*t"
     spread = squares[d:] - (coef * (2 * cross - matmul(own, coef))).sum(0)
     noise = 32 * eps * (squares[d:] + matmul(squares[:d], jnp.square(coef)))
     error = jnp.maximum(spread, 0) + moments.weight * jnp.square(bias)
-    too_small = jnp.where(noise <= 1e-3 * squares[d:], 0, jnp.nan).astype(error.dtype)
-    error = jnp.where(error > noise, error, too_small) / moments.weight
+    error = jnp.where(error >= noise, error, jnp.nan) / moments.weight
     fault = status.first(model.fault, moments.fault)
     return status.nan_if_faulty(fault, error).reshape(model.level.shape)
 
@@ -69,9 +69,36 @@ def fold_errors(
         copies = np.bincount(np.arange(n)[train], minlength=n).astype(np.int32)
         padded = np.resize(np.arange(n)[test], longest).astype(np.int32)
         weights, held_out, variances = _fold(rows, copies, padded, len(np.arange(n)[test]))
-        path = path_errors(rows._replace(weights=weights), ridges, intercept, held_out=held_out)
+        path = _held_out_errors(rows._replace(weights=weights), ridges, intercept, held_out)
         results.append(jax.block_until_ready((path, variances)))
     return results
+
+
+def _held_out_errors(
+    rows: Batch, ridges: np.ndarray, intercept: bool, held_out: Batch
+) -> RidgePath:
+    """A path's errors. A ridge of 0 chooses among slopes by another rule, so it has its own fit."""
+    is_zero = ridges == 0
+    positive = np.where(is_zero, ridges.max() or 1, ridges)
+    path = path_errors(rows, positive, intercept, held_out=held_out)
+    if not is_zero.any():
+        return path
+    assert rows.targets is not None
+    model = fit(rows.X, rows.targets, weights=rows.weights, intercept=intercept)
+    errors, fault = _with_model(path, is_zero, model, held_out)
+    return path.replace(loo_error=errors, fault=fault)
+
+
+@jax.jit
+def _with_model(
+    path: RidgePath, chosen: Array, model: Regression, held_out: Batch
+) -> tuple[Array, Fault]:
+    X, _, weights, targets = held_out.zero_unweighted_extremes()
+    assert weights is not None
+    assert targets is not None
+    errors = matmul(weights, jnp.square(targets - predict(model, X))) / weights.sum()
+    errors = jnp.where(chosen[:, None], errors[None], path.loo_error)
+    return errors, status.first(path.fault, model.fault)
 
 
 @jax.jit

@@ -5,6 +5,7 @@ from mvjax.regression._errors import fold_errors
 from mvjax.regression._fit import fit_on_host, solves_dual
 from mvjax.regression._inference import Weighting
 from mvjax.regression._path import path_errors
+from mvjax.regression._units import target_units
 
 __all__ = [
     "Weighting",
@@ -14,4 +15,5 @@ __all__ = [
     "singular_values",
     "singular_values_of_moments",
     "solves_dual",
+    "target_units",
 ]

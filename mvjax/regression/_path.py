@@ -15,9 +15,9 @@ from mvjax._core import checks, options, status
 from mvjax._core.checks import Rows, Weights
 from mvjax._core.compiled import refine_if, staged
 from mvjax._core.dtypes import epsilon, working_dtype
-from mvjax._core.records import Record, Struct, static
+from mvjax._core.records import Record, Struct, is_concrete, static
 from mvjax._core.status import Fault, Status
-from mvjax._core.transforms import differentiate_as
+from mvjax._core.transforms import differentiate_as, valued_as, worst_case
 from mvjax._estimation.problem import Task
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import diagonal, einsum, from_diagonal, matmul, safe_divide
@@ -30,8 +30,11 @@ from mvjax.moments import Moments
 from mvjax.moments._internal import about_origin, summarise
 from mvjax.regression._dual import Unweighted, evenly_penalised, unweighted
 from mvjax.regression._fit import solve, solves_dual
+from mvjax.regression._leverage import errors_by_qr
 from mvjax.regression._model import Targets, checked_batch
 from mvjax.regression._ridges import checked_factors
+
+_TRACED_QR_ENTRIES = 2**20  # under jit, a branch's memory is set aside even if it is not taken
 
 
 class RidgePath(Record):
@@ -60,7 +63,8 @@ def ridge_path(
 ) -> RidgePath:
     """Fit every one of the positive ``ridges``, from one factorisation and two passes.
 
-    Ridges too small for that, beside nearly dependent columns, take more of each.
+    Ridges too small for that, beside nearly dependent columns or rows that are fitted almost
+    exactly, take more of each.
 
     Args:
         X, y, weights, penalty_factor, intercept: As in :func:`fit`.
@@ -141,9 +145,21 @@ class _Solutions(NamedTuple):
 
 def _solutions(problem: _Problem) -> _Solutions:
     solutions, doubtful = _solve(problem)
-    if options.current().refine:
-        return refine_if(doubtful, _solve_again, solutions, problem)
+    if not options.current().refine:
+        return solutions
+    if is_concrete(doubtful) and not jax.device_get(doubtful):
+        return solutions
+    solutions, (n, d) = refine_if(doubtful, _solve_again, solutions, problem), problem.rows.X.shape
+    if problem.held_out is not None or solves_dual(problem.rows):
+        return solutions
+    if is_concrete(doubtful) or n <= 4 * d or n * d <= _TRACED_QR_ENTRIES:
+        return refine_if(_is_lost(solutions), _leave_out_by_qr, solutions, problem)
     return solutions
+
+
+@jax.jit
+def _is_lost(solutions: _Solutions) -> Bool[Array, ""]:
+    return jnp.isnan(solutions.errors).any() & (solutions.fault[0] == 0)
 
 
 @jax.jit
@@ -157,7 +173,8 @@ def _solve(problem: _Problem) -> tuple[_Solutions, Bool[Array, ""]]:
         status.flag(~((ridges > 0) & (ridges < jnp.inf)), Status.BAD_PENALTY),
         status.of_options(penalties=[] if problem.factors is None else [problem.factors]),
     )
-    return _Solutions(moments, coef, errors, fault), jnp.isnan(errors).any() & (fault[0] == 0)
+    solutions = _Solutions(moments, coef, errors, fault)
+    return solutions, _is_lost(solutions)
 
 
 @jax.jit
@@ -171,6 +188,8 @@ def _solve_again(first: _Solutions, problem: _Problem) -> _Solutions:
         task = Task(centred=problem.intercept, n_targets=first.errors.shape[1])
         model = solve(task, first.moments, problem.rows, ridge, problem.factors).model
         assert model.whitener is not None
+        # Past a condition number of 100, the fit read its rows again, which takes the root.
+        condition = jnp.maximum(jnp.minimum(model.condition, 100), jnp.sqrt(model.condition))
         fits = RidgeFits(
             basis=model.whitener,
             gains=jnp.ones_like(model.centre)[None],
@@ -178,6 +197,7 @@ def _solve_again(first: _Solutions, problem: _Problem) -> _Solutions:
             centre=model.centre,
             level=model.level,
             weight=model.weight,
+            least=_least_kept(rank.resolution(model.centre) * condition)[None],
             has_intercept=problem.intercept,
             in_basis=False,
         )
@@ -190,12 +210,36 @@ def _solve_again(first: _Solutions, problem: _Problem) -> _Solutions:
     )
 
 
+def _least_kept(blur: Array) -> Array:
+    """The least 1 − leverage that keeps its digits, if ``blur`` bounds the leverages' noise."""
+    return jnp.minimum(blur / (8 * rank.tolerable_share(blur)), 0.5)
+
+
+@jax.jit
+def _leave_out_by_qr(solutions: _Solutions, problem: _Problem) -> _Solutions:
+    """The errors that were lost to a leverage near 1."""
+    given = unweighted(problem.rows, problem.intercept)
+    factors = jnp.ones_like(given.A[0]) if problem.factors is None else problem.factors
+
+    def one(each: tuple[Array, Array]) -> Array:
+        ridge, errors = each
+        lost = worst_case(jnp.isnan(errors).any())
+        return lax.cond(lost, lambda: errors_by_qr(given, ridge * factors), lambda: errors)
+
+    errors = lax.map(jax.checkpoint(one), (problem.float_ridges, solutions.errors))
+    return solutions._replace(errors=errors)
+
+
 @functools.partial(jax.jit, static_argnames="vector")
 def _finish(solutions: _Solutions, problem: _Problem, vector: bool) -> RidgePath:
     (_, d, t), mean = solutions.coef.shape, solutions.moments.mean * float(problem.intercept)
     cause = Status.ILL_CONDITIONED if options.current().refine else Status.UNRESOLVED
     lost = status.flag(jnp.isnan(solutions.errors), cause)
-    fault = status.first(solutions.fault, lost)
+    least = 100 * float(jnp.finfo(mean.dtype).tiny)
+    underflows = (solutions.errors < least) & (solutions.coef != 0).any(1)
+    fault = status.first(solutions.fault, lost, status.flag(underflows, Status.SMALL_RESIDUALS))
+    if solves_dual(problem.rows):
+        solutions = _without_derivative_at_zeros(solutions, problem)
     intercept = mean[None, -t:] - einsum("d,rdt->rt", mean[:d], solutions.coef)
     coef, intercept, errors = (
         status.nan_if_faulty(fault, a[..., 0] if vector else a)
@@ -206,13 +250,26 @@ def _finish(solutions: _Solutions, problem: _Problem, vector: bool) -> RidgePath
     )
 
 
+def _without_derivative_at_zeros(solutions: _Solutions, problem: _Problem) -> _Solutions:
+    """NaN for the derivative in a weight or a factor of 0: the dual is written in their roots."""
+    coef, errors = solutions.coef, solutions.errors
+    for values in problem.rows.weights, problem.factors:
+        if values is not None:
+            slopes = jnp.where(values == 0, jnp.nan, 0).astype(coef.dtype)
+            unknown = matmul(slopes, values.astype(coef.dtype))
+            coef, errors = (valued_as(a, a + unknown) for a in (coef, errors))
+    return solutions._replace(coef=coef, errors=errors)
+
+
 def _primal(problem: _Problem) -> tuple[Moments, Array, Array]:
     d, rows = problem.rows.X.shape[1], problem.rows
     moments = problem.moments or summarise(rows, n_targets=lean_targets(rows))
     about = moments if problem.intercept else about_origin(moments)
     second = safe_divide(about.scatter[:d], about.weight)
 
-    def evaluate(basis: Array, gains: Array, _: Array, given: PyTree) -> tuple[Array, Array]:
+    def evaluate(
+        basis: Array, gains: Array, blur: Array, _: Array, given: PyTree
+    ) -> tuple[Array, Array]:
         cross, mean, weight, problem = given
         fits = RidgeFits(
             basis=basis,
@@ -221,6 +278,7 @@ def _primal(problem: _Problem) -> tuple[Moments, Array, Array]:
             centre=mean[:d],
             level=mean[d:],
             weight=weight,
+            least=_least_kept(blur),
             has_intercept=problem.intercept,
         )
         return problem.evaluate(fits)
@@ -235,7 +293,9 @@ def _dual(problem: _Problem) -> tuple[Moments, Array, Array]:
     even, slopes = evenly_penalised(unweighted(problem.rows, problem.intercept), problem.factors)
     gram, size = even.filled_gram()
 
-    def evaluate(basis: Array, gains: Array, ridges: Array, given: PyTree) -> tuple[Array, Array]:
+    def evaluate(
+        basis: Array, gains: Array, _: Array, ridges: Array, given: PyTree
+    ) -> tuple[Array, Array]:
         # With G the inverse, residuals are ridge·GB, and 1 − leverage is ridge·diag G: no
         # difference is taken, though the fit all but interpolates.
         even, size, problem = given
@@ -287,7 +347,10 @@ def _along(
     factors: Array | None,
     problem: PyTree,
 ) -> PyTree:
-    """``evaluate(basis, gains, ...)``: basisᵀ diag(gains) basis inverts each penalised matrix."""
+    """``evaluate(basis, gains, blur, ...)``, with ``blur`` the share of each inverse that is noise.
+
+    The inverse of each penalised matrix is basisᵀ diag(gains) basis.
+    """
 
     def whitener(matrix: Array, added: Array) -> Array:
         result = inverse_cholesky(matrix + from_diagonal(added))
@@ -307,7 +370,7 @@ def _along(
         usable = ((gains > 0) & (rough[0, 0] > 0) & (blur < rank.tolerable_share(blur))).all(
             1, keepdims=True
         )
-        coef, errors = evaluate(basis, jnp.where(usable, gains, 0), penalties, problem)
+        coef, errors = evaluate(basis, jnp.where(usable, gains, 0), blur.max(1), penalties, problem)
         return coef, jnp.where(usable, errors, jnp.nan)
 
     def one_by_one(
@@ -315,8 +378,8 @@ def _along(
     ) -> PyTree:
         # Eigenvectors have no derivative where eigenvalues tie, but each solution does.
         def one(penalty: Array) -> PyTree:
-            gains = jnp.ones_like(matrix[:1])
-            result = evaluate(whitener(matrix, penalty * factors), gains, penalty[None], problem)
+            basis, gains = whitener(matrix, penalty * factors), jnp.ones_like(matrix[:1])
+            result = evaluate(basis, gains, 0 * gains[:, 0], penalty[None], problem)
             return jax.tree.map(lambda a: a[0], result)
 
         return lax.map(jax.checkpoint(one), penalties)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from awkward import smooth
 from sklearn import linear_model
-from sklearn.model_selection import KFold, ShuffleSplit
+from sklearn.exceptions import UndefinedMetricWarning
+from sklearn.model_selection import KFold, LeaveOneOut, ShuffleSplit
 from support import WEIGHTS, check_derivatives, close
 
 import mvjax as mv
@@ -202,7 +203,7 @@ def test_mean_squared_error_is_that_of_the_rows(between):
 
 @pytest.mark.rounding
 @pytest.mark.parametrize(
-    ("gap", "noise", "expected"), [(1, 1e-5, 0), (1, 0.1, 0.01), (1e-3, 0.1, np.nan)]
+    ("gap", "noise", "expected"), [(1, 1e-5, np.nan), (1, 0.1, 0.01), (1e-3, 0.1, np.nan)]
 )
 def test_mean_squared_error_reports_no_rounding_noise(gap, noise, expected):
     a, b, c = np.random.default_rng(0).standard_normal((3, 4000))
@@ -247,3 +248,144 @@ def test_a_target_that_is_not_finite_is_named(shape, name):
     Y[3, 7] = np.nan
     with pytest.raises(ValueError, match="y contains NaN"):
         getattr(estimators, name)().fit(X, Y)
+
+
+@pytest.mark.parametrize("shape", FACTORS)
+def test_each_target_may_get_an_alpha_of_zero(shape):
+    X, Y, _ = problem(shape, 4)
+    options = {"alphas": [0, 3.0, 1e3], "cv": KFold(3)}
+    ours = estimators.RidgeCV(**options, alpha_per_target=True).fit(X, Y)
+    library = linear_model if shape == "tall" else estimators  # whose least norm is in other units
+    alone = [library.RidgeCV(**options).fit(X, y) for y in Y.T]
+    assert 0 in ours.alpha_ or shape == "wide"
+    for name in "alpha_", "best_score_", "coef_":
+        close(getattr(ours, name), [getattr(one, name) for one in alone], 1e-8)
+
+
+def test_folds_of_one_row_have_no_r2():
+    X, Y, _ = problem("wide", 2)
+    with pytest.warns(UndefinedMetricWarning):
+        ours = estimators.RidgeCV(cv=LeaveOneOut(), alpha_per_target=True).fit(X, Y)
+    assert np.isnan(ours.best_score_).all()
+    assert ours.alpha_.tolist() == [0.1, 0.1]
+
+
+def left_out_by_refitting(X, y, ridges, intercept=True):
+    X, y, errors = X.astype(float), y.astype(float), []
+    for i in range(len(X)):
+        A, b = np.delete(X, i, 0), np.delete(y, i)
+        centre, level = A.mean(0) * intercept, b.mean() * intercept
+        left, values, right = np.linalg.svd(A - centre, full_matrices=False)
+        parts = (right @ (X[i] - centre)) * (left.T @ (b - level)) * values
+        errors.append(y[i] - level - (parts / (values**2 + np.c_[ridges])).sum(1))
+    return np.square(errors).mean(0)
+
+
+@pytest.mark.rounding
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize(("d", "intercept"), [(98, True), (99, True), (100, True), (100, False)])
+def test_a_path_through_nearly_square_rows(d, intercept, traced):
+    rng, ridges = np.random.default_rng(0), [0.1, 1.0, 10.0]
+    X, y = np.float32(1000 * rng.standard_normal((100, d))), np.float32(rng.standard_normal(100))
+
+    def errors(X):
+        return regression.ridge_path(X, y, ridges, intercept=intercept).loo_error
+
+    found = (jax.jit(errors) if traced else errors)(X)
+    np.testing.assert_allclose(found, left_out_by_refitting(X, y, ridges, intercept), rtol=0.01)
+
+
+@pytest.mark.rounding
+def test_a_path_with_a_category_of_one_row():
+    (X, Y, _), ridges = problem("tall"), [1e-5, 1e-3, 1.0]
+    X, y = (
+        np.float32(np.c_[X, np.arange(150) == 7]),
+        np.float32(Y[:, 0] + 5 * (np.arange(150) == 7)),
+    )
+    errors = regression.ridge_path(X, y, ridges).loo_error
+    np.testing.assert_allclose(errors, left_out_by_refitting(X, y, ridges), rtol=0.01)
+
+
+@pytest.mark.rounding
+def test_square_rows_always_get_a_choice_of_alpha():
+    alphas = np.geomspace(1e-6, 1e3, 10)
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        X = np.float32(rng.standard_normal((100, 100)))
+        y = np.float32(X[:, :10].sum(1) + rng.standard_normal(100))
+        expected = linear_model.RidgeCV(alphas, store_cv_results=True).fit(np.float64(X), y)
+        ours = estimators.RidgeCV(alphas).fit(X, y)
+        np.testing.assert_allclose(ours.loo_error_[:, 0], expected.cv_results_.mean(0), rtol=0.01)
+
+
+def test_a_tiny_target_gets_the_same_alpha():
+    X, Y, _ = problem("tall")
+    expected = linear_model.RidgeCV(RIDGES).fit(X, Y[:, -1])
+    X, y = np.float32(X), np.float32(1e-25 * Y[:, -1])
+    ours = estimators.RidgeCV(RIDGES).fit(X, y)
+    assert ours.alpha_ == expected.alpha_
+    close(ours.best_score_, 1e-50 * expected.best_score_, 1e-4)
+    assert regression.ridge_path(X, y, RIDGES).status != 0
+
+
+@pytest.mark.rounding
+@pytest.mark.parametrize("route", ["rows", "moments", "path"])
+@pytest.mark.parametrize(("ridge", "dtype"), [(1.0, "f"), (1e-3, "f"), (1e-6, "d"), (0.0, "f")])
+def test_derivatives_of_how_redundant_columns_share_a_slope(ridge, dtype, route):
+    x, z, noise = np.random.default_rng(0).standard_normal((3, 10_000)).astype(dtype)
+    y = x + z + noise / 10
+    if route == "path" and not ridge:
+        return
+
+    def slopes(options):
+        X, factors = jnp.stack([x, options[0] * x, z], 1), options[1:]
+        if route == "path":
+            return regression.ridge_path(X, y, [ridge], penalty_factor=factors).coef[0]
+        if route == "rows":
+            return regression.fit(X, y, ridge=ridge, penalty_factor=factors).coef
+        summary = regression.joint_moments(X, y)
+        return regression.from_moments(summary, ridge=ridge, penalty_factor=factors).coef
+
+    def expected(options):
+        a, first, second, third = options
+        first, second = (first, second) if ridge else (1, a * a)
+        shares = np.array([1 / first, a / second]) / (1 / first + a * a / second)
+        factors = np.array([shares**2 @ [first, second], third])
+        (both,), (other,) = exact(np.c_[x, z], np.c_[y], ridge, factors)[0]
+        return np.r_[both * shares, other]
+
+    at = np.array([2.0, 1, 3, 1])
+    differences = [(expected(at + h) - expected(at - h)) / 2e-5 for h in 1e-5 * np.eye(4)]
+    for derivative in jax.jacfwd, jax.jacrev:
+        close(derivative(slopes)(at.astype(dtype)), np.transpose(differences), 5e-3)
+
+
+@pytest.mark.parametrize("ridge", [2.0, RIDGES[:3] * 100], ids=["one", "each"])
+def test_wide_rows_have_derivatives_in_weights_and_factors_of_zero(ridge):
+    (X, Y, w), factors = problem("wide", 3), FACTORS["wide"]
+    at = np.r_[w, factors]
+    assert (w == 0).any()
+
+    def outputs(options):
+        w, factors = options[:18], options[18:]
+        model = regression.fit(X, Y, weights=w, ridge=ridge, penalty_factor=factors)
+        return jnp.vstack([model.coef, model.intercept, model.residual_ss, model.total_ss / 100])
+
+    def expected(options):
+        w = options[:18]
+        coef, constant = exact(X, Y, ridge, options[18:], w)
+        total = w @ np.square(Y - np.average(Y, 0, w)) / 100
+        return np.vstack([coef, constant, w @ np.square(Y - X @ coef - constant), total])
+
+    steps = 1e-8 * np.eye(len(at))
+    differences = np.stack([(expected(at + h) - expected(at)) / 1e-8 for h in steps], -1)
+    for derivative in jax.jacfwd, jax.jacrev:
+        found = jax.jit(derivative(outputs))(at)
+        close(found[..., :18], differences[..., :18], 1e-3)
+        close(found[..., 18:], differences[..., 18:], 1e-3)
+
+    def left_out(options):
+        w, factors = options[:18], options[18:]
+        return regression.ridge_path(X, Y, [2.0], weights=w, penalty_factor=factors).loo_error.sum()
+
+    assert (np.isnan(jax.grad(left_out)(at)) == (at == 0)).all()
