@@ -48,6 +48,19 @@ class Task:
         return self.covariance != "full"
 
 
+class Sharing(NamedTuple):
+    """How redundant columns share a slope: with the least norm under a diagonal ``metric``.
+
+    Attributes:
+        null: The redundant directions, as rows that are orthonormal in the metric; zeros if none.
+        per_square: The metric over the column's sum of squares; 0 where it follows the penalty.
+    """
+
+    null: Float[Array, "d d"]
+    metric: Float[Array, " d"]
+    per_square: Float[Array, " d"]
+
+
 class Solution(NamedTuple):
     """The least-squares slopes, the prediction at the mean row, and the sums of squares.
 
@@ -59,6 +72,7 @@ class Solution(NamedTuple):
     level: Float[Array, " t"]
     residual_ss: Float[Array, " t"]
     total_ss: Float[Array, " t"]
+    sharing: Sharing
     blurred: Bool[Array, " t"] | None = None
 
 

@@ -18,7 +18,7 @@ from mvjax._core.status import Checks, Status
 from mvjax._estimation import least_squares
 from mvjax._estimation.expectation import Rereadable, RowsByPosterior, sums_about
 from mvjax._estimation.layout import Layout
-from mvjax._estimation.problem import Factors, Problem, Task
+from mvjax._estimation.problem import Factors, Problem, Sharing, Task
 from mvjax._estimation.products import Basis, Products
 from mvjax._estimation.regularisation import Blend
 from mvjax._estimation.summarised import Summarised
@@ -188,6 +188,8 @@ def _resolve(
         solution = least_squares.solve(
             problem, products, matmul(last, products.coordinates(bases))[0]
         )
+        assert subspace.sharing is not None
+        solution = solution._replace(sharing=subspace.sharing)
         lost = ~jnp.isfinite(diagonal(whiteners))
         if second is None:
             lost |= least_squares.is_past_one_pass(structure)
@@ -226,6 +228,7 @@ class _Subspace(NamedTuple):
     basis: Float[Array, "d d"]
     null: Float[Array, "d d"]
     log_null_volume: Float[Array, ""]
+    sharing: Sharing | None
 
 
 def _subspace(
@@ -241,17 +244,20 @@ def _subspace(
         nulls[0],
         jax.vmap(rank.without_null_parts, (None, 0, 0))(kept, nulls, units),
     )
+    sharing = None
     if may_project:
         (projected,) = others
         wanted: Bool[Array, ""]
         if task.n_targets:  # a ridge gives the slopes the least penalty
             wanted = (problem.blend.added > 0).any()
+            chosen = jnp.where(wanted, nulls[1], null), jnp.where(wanted, units[1], own)
+            sharing = least_squares.sharing_in(*chosen, wanted, columns, problem)
         else:  # null directions may hold variance up to their noise, which projecting mixes in
             noise = jnp.where(columns.varies, columns.noise(passes), 0)
             wanted = rank.noise_share(projected - basis, noise).sum() < 0.25
         basis = jnp.where(wanted, projected, basis)
     basis = jnp.where(columns.varies[None], basis, 0)
-    return _Subspace(basis, null, rank.log_null_volume(null, directions, columns, passes))
+    return _Subspace(basis, null, rank.log_null_volume(null, directions, columns, passes), sharing)
 
 
 def _separates(directions: rank.Directions, layout: Layout, columns: rank.Columns) -> Array:
