@@ -7,13 +7,12 @@ iterative refinement.
 """
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mvjax._core import options
 from mvjax._core.dtypes import epsilon
 from mvjax._estimation.factoring import Doubts
-from mvjax._estimation.problem import Estimate, Problem, Solution
+from mvjax._estimation.problem import Estimate, Problem, Sharing, Solution
 from mvjax._estimation.products import Products, Targets
 from mvjax._estimation.regularisation import Penalty
 from mvjax._estimation.summarised import Summarised, sums_about_origin
@@ -46,11 +45,13 @@ def solve(problem: Problem, products: Products, whitener: Float[Array, "d d"]) -
     if products.basis is not None:
         step = matmul(products.basis.forward[0].T, in_basis)
     level = problem.moments.mean[0, d:] + (targets.shift - matmul(targets.row_shift, step))
+    nothing = jnp.zeros_like(whitener, shape=d)
     solution = Solution(
         coef=step if targets.coef is None else targets.coef + step,
         level=level,
         residual_ss=_squares_after(in_basis, products),
         total_ss=problem.moments.scatter[0, d:],
+        sharing=Sharing(jnp.zeros_like(whitener), nothing, nothing),
         blurred=blurred,
     )
     noise = _cancellation(in_basis, diagonal(products.scatter[0]), targets.squares)
@@ -62,10 +63,9 @@ def solve(problem: Problem, products: Products, whitener: Float[Array, "d d"]) -
 
 def closed_form(estimate: Estimate, problem: Problem, products: Products) -> Solution:
     """The solution's derivative: Σ⁻¹ times the change in the normal equations at ``estimate``."""
-    at, (structure, _, null, _, found), _ = estimate
+    at, (structure, _, _, _, found), _ = estimate
     assert isinstance(structure, Full)
     assert found is not None
-    assert null is not None
     whitener = structure.whiteners[0]
     targets, d, weight = _targets(products), len(whitener), at.moments.weight[0]
     step = _in_basis(found.coef if targets.coef is None else found.coef - targets.coef, products)
@@ -76,20 +76,20 @@ def closed_form(estimate: Estimate, problem: Problem, products: Products) -> Sol
     coef = matmul(whitener.T, whitened) / weight
     by_slopes = -2 * weight * (_ridges(at) * found.coef * coef).sum(0)
     if options.current().refine or products.basis is not None:  # else no column is redundant
-        coef += _sharing(found.coef, structure, null, at, problem, products)
+        coef += _sharing(found, whitener, at, problem, products)
     return Solution(
         coef=coef,
         level=problem.moments.mean[0, d:],
         residual_ss=_squares_after(step, products) + by_slopes,
         total_ss=problem.moments.scatter[0, d:],
+        sharing=found.sharing,
         blurred=found.blurred,
     )
 
 
 def _sharing(
-    coef: Float[Array, "d t"],
-    structure: Full,
-    null: Float[Array, "d d"],
+    found: Solution,
+    whitener: Float[Array, "d d"],
     at: Problem,
     problem: Problem,
     products: Products,
@@ -99,28 +99,37 @@ def _sharing(
     The slopes have the least norm βᵀMβ, so NMβ = 0 for the null directions N. As those turn, by
     dN = −N dΣ Σ⁺, and as M changes, the slopes must move along them to keep it so.
     """
-    d, whitener, ridged = len(coef), structure.whiteners[0], (at.blend.added > 0).any()
-    factors, moving_factors = (p.penalty and p.penalty.factors for p in (at, problem))
-    variances = problem.blend.mix(problem.moments.scatter[:, :d])
-    columns = at.layout.columns(lax.stop_gradient(variances))
-    own = columns.own_units()
-    units = lax.stop_gradient(jnp.where(ridged, columns.common_units(factors), own))
-    metric, in_own_units = jnp.square(units), variances[0] * jnp.square(units / own)
-    by_penalty = jnp.zeros_like(metric)
-    if factors is not None and moving_factors is not None:
-        by_penalty = moving_factors * safe_divide(columns.variance, factors).max()
-    follows_penalty = ridged & (units < 0.99 * own / (8 * epsilon(own) ** 0.5))
-    moving_metric = jnp.where(follows_penalty, by_penalty, in_own_units)
-
-    is_null = (jnp.arange(d, dtype=jnp.int32) < d - structure.ranks[0]) & (
-        columns.varies.sum(dtype=jnp.int32) > structure.ranks[0]
-    )
-    (null,) = rank.orthonormalise(lax.stop_gradient(null), is_null, units[None])
-    null = jnp.where(columns.varies[None], null, 0)
+    coef, (null, metric, per_square) = found.coef, found.sharing
+    moving = per_square * problem.moments.scatter[0, : len(coef)]
+    if at.penalty is not None and at.penalty.factors is not None:
+        assert problem.penalty is not None
+        assert problem.penalty.factors is not None
+        # A factor of 0 has no ratio to its metric, so the least of the others' serves for all.
+        follows = (per_square == 0) & (at.penalty.factors > 0) & (null != 0).any(0)
+        scale = jnp.where(follows, safe_divide(metric, at.penalty.factors), jnp.inf).min()
+        scale = jnp.where((per_square == 0) & follows.any(), scale, 0)
+        moving += scale * problem.penalty.factors
     pulled = _in_basis(matmul(whitener.T, matmul(whitener, metric[:, None] * coef)), products)
     turning = matmul(products.coordinates(null[None])[0], matmul(products.scatter[0], pulled))
-    along = turning / at.moments.weight[0] - matmul(null, moving_metric[:, None] * coef)
-    return matmul(null.T, along)
+    return matmul(null.T, turning / at.moments.weight[0] - matmul(null, moving[:, None] * coef))
+
+
+def sharing_in(
+    null: Float[Array, "d d"],
+    units: Float[Array, " d"],
+    ridged: Bool[Array, ""],
+    columns: rank.Columns,
+    problem: Problem,
+) -> Sharing:
+    """The sharing along ``null``, which is orthonormal in ``units``."""
+    metric, squares = units * units, problem.moments.scatter[0, : len(units)]
+    # The units of a ridge are held within a multiple of the columns' own.
+    by_penalty = (ridged & (metric < columns.variance / (65 * epsilon(units)))) | ~columns.varies
+    return Sharing(
+        null * columns.varies[None].astype(null.dtype),
+        metric,
+        jnp.where(by_penalty, 0, metric / squares),
+    )
 
 
 def squares_of_targets(products: Products) -> Float[Array, "1 t"]:

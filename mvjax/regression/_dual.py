@@ -236,7 +236,8 @@ def _solve(given: Unweighted, ridge: Float[Array, ""], penalty: Penalty) -> _Sol
             solution += matmul(inverse, targets - matmul(wide, solution))
         return solution[:d], jnp.round((wide * inverse.T).sum()).astype(jnp.int32), blurred
 
-    doubtful, unresolved = ~(condition < eps**-0.5), []
+    doubtful = ~(condition < eps**-0.5)
+    unresolved: Checks = []
     if options.current().refine:
         coef, gram_rank, blurred = lax.cond(worst_case(doubtful), by_svd, by_cholesky)
     else:
@@ -253,7 +254,7 @@ def _solve(given: Unweighted, ridge: Float[Array, ""], penalty: Penalty) -> _Sol
     if extra is not None and blurred is not None:  # another fit, at its own ridge, may serve it
         blurred, missed = blurred | (missed.any(0) & (extra > 0)), missed & (extra == 0)[None]
     coef, residual_ss = slopes(coef * scale[:, None]), jnp.square(residuals).sum(0)
-    faults = [unresolved, status.flag(missed, Status.ILL_CONDITIONED)]
+    faults: Checks = [unresolved, status.flag(missed, Status.ILL_CONDITIONED)]
     return _Solution(coef, residual_ss, gram_rank, condition, blurred, faults)
 
 

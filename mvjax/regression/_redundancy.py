@@ -39,8 +39,8 @@ def nan_off_the_rows(distances: Float[Array, "*n"], model: Regression, X: Array)
     """The squared ``distances`` of some points, or NaN for those that break a redundancy."""
     if model.null_space is None:
         return distances
-    model, X, known = lax.stop_gradient((model, X, distances))
-    null = Affine(centre=model.centre, matrix=model.null_space.T, output="squared_norms")
+    model, matrix, X, known = lax.stop_gradient((model, model.null_space.T, X, distances))
+    null = Affine(centre=model.centre, matrix=matrix, output="squared_norms")
     return jnp.where(_is_off(model, affine.at_points(null, X), known), jnp.nan, distances)
 
 
