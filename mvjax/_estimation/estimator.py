@@ -207,8 +207,7 @@ def _closed_form(
 
     assert isinstance(structure, Full)
     if solution is not None:
-        whitener = structure.whiteners[0]
-        solution = least_squares.closed_form(solution, found.problem, whitener, problem, products)
+        solution = least_squares.closed_form(found, problem, products)
     change = problem.blend.along(structure.whiteners, products)
     structure = structure.replace(
         matrices=problem.blend.covariances(products.in_given_units()),
@@ -227,7 +226,7 @@ def _about_the_answer(
     """The diagonal moments and the products that were found, as functions of the rows."""
     moments, products = found.problem.moments, found.factors.products
     frame = None if products is None else products.frame
-    lean = 0 if isinstance(rows, RowsByPosterior | Moments) else lean_targets(rows)
+    lean = lean_targets(rows) if isinstance(rows, Batch | HostBatch) else 0
     about = SumsAbout(
         centres=moments.mean,
         frame=frame,

@@ -18,9 +18,10 @@ from mvjax._core.status import Checks, Status
 from mvjax._estimation import least_squares, redundancy
 from mvjax._estimation.expectation import Rereadable, RowsByPosterior, sums_about
 from mvjax._estimation.layout import Layout
-from mvjax._estimation.problem import Factors, Problem, Task
+from mvjax._estimation.problem import Factors, Problem, Sharing, Task
 from mvjax._estimation.products import Basis, Products
 from mvjax._estimation.regularisation import Blend
+from mvjax._estimation.summarised import Summarised
 from mvjax._linalg import lapack, rank
 from mvjax._linalg.arithmetic import (
     diagonal,
@@ -58,6 +59,7 @@ class _Rough(NamedTuple):
 class _SecondPass(NamedTuple):
     sums: Sums
     hidden_steps: Float[Array, " d"] | None
+    summarised: Summarised | None = None  # what stood in for the rows, if anything did
 
 
 def factor_carefully(
@@ -70,16 +72,13 @@ def factor_carefully(
     for done in range(max(task.refinements, 1)):
         rough = _whiten_roughly(first, problem, rereads=True, refined=done > 0)
         frame = rough.products.frame
-        about = SumsAbout(
-            centres=problem.moments.mean,
-            frame=frame,
-            pooled=task.pooled,
-            n_targets=0 if isinstance(unlabelled, Moments) else lean_targets(unlabelled),
-        )
-        hidden = (
-            None if isinstance(unlabelled, Moments) else steps_finer_than(rough.step, unlabelled)
-        )
-        second = _SecondPass(sums_about(about, rows), hidden)
+        about = SumsAbout(centres=problem.moments.mean, frame=frame, pooled=task.pooled)
+        if isinstance(unlabelled, Moments | Summarised):
+            summarised = unlabelled if isinstance(unlabelled, Summarised) else None
+            second = _SecondPass(sums_about(about, rows), None, summarised)
+        else:
+            about = about.replace(n_targets=lean_targets(unlabelled))
+            second = _SecondPass(sums_about(about, rows), steps_finer_than(rough.step, unlabelled))
         first = _resolve(first, problem, rough, second, task)
     return first
 
@@ -148,6 +147,8 @@ def _resolve(
     along_rough = layout.pool(rough.blend.along(varying[None], products))
     # No second pass sharpens a target that was given as a matrix.
     in_target = rank.resolution(varying) * rough.blend.target_variances()
+    if summarised := second and second.summarised:  # nor a scatter that stood in for the rows
+        in_target += rank.resolution(varying) * summarised.variances[None, : len(varying)]
     pooled_noise = columns.noise(passes) + layout.pool(in_target)
     directions = rank.principal_directions(along_rough, rough.whitener, pooled_noise)
     subspace = _subspace(directions, columns, passes, problem, task)
@@ -184,10 +185,16 @@ def _resolve(
         solution = least_squares.solve(
             problem, products, matmul(last, products.coordinates(bases))[0]
         )
+        assert subspace.sharing is not None
+        solution = solution._replace(sharing=subspace.sharing)
         lost = ~jnp.isfinite(diagonal(whiteners))
         if second is None:
             lost |= least_squares.is_past_one_pass(structure)
             lost |= least_squares.depends_on_null(directions, products, problem.moments.weight)
+        elif summarised:
+            solution, lost = least_squares.within_one_pass(
+                solution, structure, directions, summarised
+            )
         fault = status.first(first.fault, checks, status.flag_class(lost, Status.ILL_CONDITIONED))
         return Factors(structure, fault, subspace.null, products, solution)
     if second is None:
@@ -228,6 +235,7 @@ class _Subspace(NamedTuple):
     basis: Float[Array, "d d"]
     null: Float[Array, "d d"]
     log_null_volume: Float[Array, ""]
+    sharing: Sharing | None
 
 
 def _subspace(
@@ -243,17 +251,20 @@ def _subspace(
         nulls[0],
         jax.vmap(rank.without_null_parts, (None, 0, 0))(kept, nulls, units),
     )
+    sharing = None
     if may_project:
         (projected,) = others
         wanted: Bool[Array, ""]
         if task.n_targets:  # a ridge gives the slopes the least penalty
             wanted = (problem.blend.added > 0).any()
+            chosen = jnp.where(wanted, nulls[1], null), jnp.where(wanted, units[1], own)
+            sharing = least_squares.sharing_in(*chosen, wanted, columns, problem)
         else:  # null directions may hold variance up to their noise, which projecting mixes in
             noise = jnp.where(columns.varies, columns.noise(passes), 0)
             wanted = rank.noise_share(projected - basis, noise).sum() < 0.25
         basis = jnp.where(wanted, projected, basis)
     basis = jnp.where(columns.varies[None], basis, 0)
-    return _Subspace(basis, null, rank.log_null_volume(null, directions, columns, passes))
+    return _Subspace(basis, null, rank.log_null_volume(null, directions, columns, passes), sharing)
 
 
 def _separates(directions: rank.Directions, layout: Layout, columns: rank.Columns) -> Array:

@@ -2,6 +2,7 @@
 
 from mvjax.moments._algebra import about_origin
 from mvjax.moments._doubled import is_doubled, parts_after, sums_of_doubled
+from mvjax.moments._range import of_large_weights
 from mvjax.moments._record import (
     check_form,
     degrees_of_freedom,
@@ -25,6 +26,7 @@ __all__ = [
     "from_sums",
     "is_doubled",
     "moving_with",
+    "of_large_weights",
     "parts_after",
     "pool",
     "renumber",
