@@ -141,7 +141,7 @@ def staged(*static: str, names: Rule | None = None) -> Callable[[Callable[P, R]]
             positional = [*map(prepare, order, args), *args[len(order) :]]
             named = {name: prepare(name, value) for name, value in kwargs.items()}
             result = guarded(*positional, **named)  # type: ignore[arg-type]
-            if names[0] != "X":
+            if order[0] != "X":
                 return result
             return with_rounding_fault(result, positional[0] if positional else named["X"])
 
