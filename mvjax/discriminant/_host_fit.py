@@ -25,8 +25,7 @@ class HostFit(NamedTuple):
     """A classifier, and what its caller must keep or warn about.
 
     Attributes:
-        moments: Those of the classes. After a low-rank fit they are only diagonal, so to
-            go on from it the caller must keep the rows.
+        moments: Those of the classes. After a low-rank fit they are only diagonal.
         shrinkage: The one used, which is a number even if it was asked for by name.
         floor: The share of its variance that each column had to gain, or 0.
         directions: If full covariances came from moments alone, in how many directions those

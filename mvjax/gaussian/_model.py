@@ -87,7 +87,7 @@ def from_moments(
     Args:
         moments: The result of :func:`mvjax.moments.compute`.
         ddof, shrinkage, target, ridge, allow_singular: As in :func:`fit`, but for ``"auto"``, which
-            needs the rows. Without them, a direction of very little variance counts as one of none.
+            needs the rows. A direction that moments cannot tell from a redundant one is a fault.
 
     Returns:
         The normal.
