@@ -178,9 +178,9 @@ Checks: TypeAlias = Check | Fault | Sequence["Checks"]
 
 def unless(fault: Fault, status: Status, dropped: Array | bool) -> Fault:
     """``fault``, or none where it is ``status`` and ``dropped`` holds."""
-    dropped = (fault[..., 0] == int(status)) & dropped
-    none = jnp.broadcast_to(jnp.array([0, -1, -1], fault.dtype), fault.shape)
-    return jnp.where(dropped[..., None], none, fault)
+    dropped = jnp.asarray((fault[..., 0] == int(status)) & dropped)
+    none = np.broadcast_to(np.array([0, -1, -1], fault.dtype), fault.shape)
+    return lax.select(lax.broadcast_in_dim(dropped, fault.shape, range(dropped.ndim)), none, fault)
 
 
 def flag(failed: ArrayLike, status: Status) -> Check:

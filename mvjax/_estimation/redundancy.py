@@ -15,9 +15,11 @@ from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import matmul, safe_divide
 
 
-def drops_padding(problem: Problem, involved: Bool[Array, " d"]) -> Bool[Array, " d"]:
+def drops_padding(problem: Problem, involved: Bool[Array, " d"], passes: int) -> Bool[Array, " d"]:
     """The ``involved`` columns whose ridge or shrinkage is left out with their null direction."""
-    return involved & (problem.blend.added > 0).any(0) & ~_are_indicators(problem)
+    dropped = involved & (problem.blend.added > 0).any(0)
+    # One pass misses even a usual ridge, which must not stop a one-hot block from fitting.
+    return dropped & ~_are_indicators(problem) if passes == 1 else dropped
 
 
 def may_hide_variation(

@@ -209,7 +209,7 @@ def _resolve(
             checks.append(
                 status.flag(hides, Status.ZERO_VARIANCE if shared else Status.ILL_CONDITIONED)
             )
-        unpadded = redundancy.drops_padding(problem, involved)
+        unpadded = redundancy.drops_padding(problem, involved, passes)
         checks.append(status.flag_column(unpadded, Status.ILL_CONDITIONED))
     found = status.first(checks)
     # A class may be singular only because the pooled covariance is, which is then the cause.

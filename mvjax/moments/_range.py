@@ -1,6 +1,7 @@
 """Faults of weights and values that are valid, but beyond what the float type can sum."""
 
-from typing import NamedTuple
+import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -29,10 +30,11 @@ def are_small(weight: Array, count: Array) -> Bool[Array, "..."]:
     return (weight > 0) & (weight < count * float(info.tiny / info.eps**2))
 
 
-class Spread(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Spread:
     """What the checks read of one summary. A single row of ``squares`` may pool the classes."""
 
-    count: Float[Array, " k"]  # type: ignore[assignment]
+    count: Float[Array, " k"]
     weight: Float[Array, " k"]
     mean: Compensated
     squares: Float[Array, "#k d"]
@@ -41,14 +43,16 @@ class Spread(NamedTuple):
     def of(cls, count: Array, weight: Array, mean: Compensated, squares: Array) -> "Spread":
         """The spread of moments with or without a class axis."""
         mean, squares = jax.tree.map(jnp.atleast_2d, (mean, squares))
-        return lax.stop_gradient(cls(jnp.atleast_1d(count), jnp.atleast_1d(weight), mean, squares))
+        return cls(
+            *lax.stop_gradient((jnp.atleast_1d(count), jnp.atleast_1d(weight), mean, squares))
+        )
 
-    @property
+    @functools.cached_property
     def spacing(self) -> Float[Array, "k d"]:
         """The step between floats at each mean."""
         return epsilon(self.weight) * jnp.abs(self.mean.value)
 
-    @property
+    @functools.cached_property
     def least_squares(self) -> Float[Array, "k 1"]:
         """A sum over classes like each one that is right to 1e-3, though terms are flushed."""
         least = 32 * len(self.weight) * float(jnp.finfo(self.weight.dtype).tiny)
@@ -76,8 +80,9 @@ def are_rounded(spread: Spread, *, fades: bool = False) -> Bool[Array, "k d"]:
         return jnp.zeros_like(spread.mean.value, bool)
     spacing = spread.spacing
     may_be_dropped = (spacing >= 2**-13) & (spread.count[:, None] >= 16) & (not fades)
-    least = jnp.where(spacing >= 2, _SPACINGS * spacing, jnp.where(may_be_dropped, spacing, 0))
-    return (spread.squares > 0) & spread.is_within(least)
+    is_large = spacing >= 2
+    least = lax.select(is_large, _SPACINGS * spacing, spacing)
+    return (spread.squares > 0) & (is_large | may_be_dropped) & spread.is_within(least)
 
 
 def underflow(spread: Spread, steps: Float[Array, "#k d"] | None = None) -> Bool[Array, "k d"]:
@@ -88,11 +93,11 @@ def underflow(spread: Spread, steps: Float[Array, "#k d"] | None = None) -> Bool
     """
     info, mean = jnp.finfo(spread.squares.dtype), spread.mean
     dead = jnp.minimum(100 * float(info.tiny / info.eps), spread.squares.max())
-    shown = jnp.where(mean.error != 0, jnp.abs(mean.value), 0)
-    shown = shown if steps is None else jnp.maximum(shown, jnp.abs(steps))
+    shown = (mean.error != 0) & (jnp.abs(mean.value) > dead)
+    shown = shown if steps is None else shown | (jnp.abs(steps) > dead)
     # In a larger column, squares this small come of weights that have faded, and not of its unit.
     is_small = spread.weight[:, None] * spread.spacing**2 < spread.least_squares
-    return spread.is_faint & is_small & (shown > dead)
+    return spread.is_faint & is_small & shown
 
 
 def of_columns(spread: Spread, steps: Array | None = None, *, fades: bool = False) -> Checks:
@@ -107,6 +112,8 @@ def steps_to_first_row(batch: Batch, mean: Float[Array, "k d"]) -> Float[Array, 
     """How far the first row lies from each mean, if it has weight."""
     first = jax.tree.map(lambda a: a[:1], batch)
     row = jnp.hstack([a.astype(mean.dtype) for a in (first.X, first.targets) if a is not None])
+    if batch.weights is None and not batch.is_soft:
+        return row - mean
     return jnp.where(first.has_weight()[:, None], row - mean, 0)
 
 
