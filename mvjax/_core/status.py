@@ -241,7 +241,13 @@ def _least(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array
 @jax.jit
 def _either(a: Fault, b: Fault) -> Fault:
     # Part by part, so that code which reads only the status never works out the culprit.
-    return jnp.stack([jnp.where(a[..., 0] != 0, a[..., i], b[..., i]) for i in range(3)], -1)
+    ours, theirs = (
+        lax.split(fault, (1, 1, 1), fault.ndim - 1) for fault in jnp.broadcast_arrays(a, b)
+    )
+    has_failed = ours[0] != 0
+    return jnp.concatenate(
+        [lax.select(has_failed, *pair) for pair in zip(ours, theirs, strict=True)], -1
+    )
 
 
 def first_index(failed: Bool[Array, " m"]) -> Int[Array, ""]:
