@@ -3,7 +3,7 @@
 import enum
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
@@ -227,10 +227,16 @@ def _reduce(checks: list[Check]) -> Fault:
     number, cell = lax.reduce(
         (numbers, cells), (np.int32(len(checks)), np.int32(0)), _least, (0, 1)
     )
-    table = np.array([*(check[1:] for check in checks), (0, 0, 0)], np.int32)
-    code, names_class, names_column = (lax.select_n(number, *column) for column in table.T)
-    label, column = lax.div(cell, np.int32(shape[1])), lax.rem(cell, np.int32(shape[1]))
-    return jnp.stack([code, (label + 1) * names_class - 1, (column + 1) * names_column - 1])
+    codes, *names = np.array([*(check[1:] for check in checks), (0, 0, 0)], np.int32).T
+
+    def culprit(named: np.ndarray, place: Callable[[Array, np.int32], Array]) -> Array | np.int32:
+        if not named.any():
+            return np.int32(-1)
+        found = place(cell, np.int32(shape[1]))
+        return lax.select_n(number, *(found if name else np.int32(-1) for name in named))
+
+    code = lax.select_n(number, *codes)
+    return jnp.stack([code, culprit(names[0], lax.div), culprit(names[1], lax.rem)])
 
 
 def _least(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
