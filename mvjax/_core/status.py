@@ -3,7 +3,7 @@
 import enum
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
@@ -183,9 +183,9 @@ Checks: TypeAlias = Check | Fault | Sequence["Checks"]
 
 def unless(fault: Fault, status: Status, dropped: Array | bool) -> Fault:
     """``fault``, or none where it is ``status`` and ``dropped`` holds."""
-    dropped = (fault[..., 0] == int(status)) & dropped
-    none = jnp.broadcast_to(jnp.array([0, -1, -1], fault.dtype), fault.shape)
-    return jnp.where(dropped[..., None], none, fault)
+    dropped = jnp.asarray((fault[..., 0] == int(status)) & dropped)
+    none = np.broadcast_to(np.array([0, -1, -1], fault.dtype), fault.shape)
+    return lax.select(lax.broadcast_in_dim(dropped, fault.shape, range(dropped.ndim)), none, fault)
 
 
 def flag(failed: ArrayLike, status: Status) -> Check:
@@ -232,10 +232,16 @@ def _reduce(checks: list[Check]) -> Fault:
     number, cell = lax.reduce(
         (numbers, cells), (np.int32(len(checks)), np.int32(0)), _least, (0, 1)
     )
-    table = np.array([*(check[1:] for check in checks), (0, 0, 0)], np.int32)
-    code, names_class, names_column = (lax.select_n(number, *column) for column in table.T)
-    label, column = lax.div(cell, np.int32(shape[1])), lax.rem(cell, np.int32(shape[1]))
-    return jnp.stack([code, (label + 1) * names_class - 1, (column + 1) * names_column - 1])
+    codes, *names = np.array([*(check[1:] for check in checks), (0, 0, 0)], np.int32).T
+
+    def culprit(named: np.ndarray, place: Callable[[Array, np.int32], Array]) -> Array | np.int32:
+        if not named.any():
+            return np.int32(-1)
+        found = place(cell, np.int32(shape[1]))
+        return lax.select_n(number, *(found if name else np.int32(-1) for name in named))
+
+    code = lax.select_n(number, *codes)
+    return jnp.stack([code, culprit(names[0], lax.div), culprit(names[1], lax.rem)])
 
 
 def _least(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -246,7 +252,13 @@ def _least(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array
 @jax.jit
 def _either(a: Fault, b: Fault) -> Fault:
     # Part by part, so that code which reads only the status never works out the culprit.
-    return jnp.stack([jnp.where(a[..., 0] != 0, a[..., i], b[..., i]) for i in range(3)], -1)
+    ours, theirs = (
+        lax.split(fault, (1, 1, 1), fault.ndim - 1) for fault in jnp.broadcast_arrays(a, b)
+    )
+    has_failed = ours[0] != 0
+    return jnp.concatenate(
+        [lax.select(has_failed, *pair) for pair in zip(ours, theirs, strict=True)], -1
+    )
 
 
 def first_index(failed: Bool[Array, " m"]) -> Int[Array, ""]:
