@@ -73,6 +73,9 @@ def _apply(equation: JaxprEqn, operands: list[Any]) -> PyTree:
         return primitive.bind(*operands, **primitive.get_bind_params(params))
     if primitive.name in _CALLS:
         return _evaluate_compiled(params[_CALLS[primitive.name]], operands)
+    if primitive.name == "slice" and params["limit_indices"][0] == 1:  # a look at the first row
+        (rows,), d = operands, equation.invars[0].aval.shape[1]  # type: ignore[attr-defined]
+        return primitive.bind(rows.memory[:, rows.skip : rows.skip + d], **params)
     if places != [0] or not params.get("target_name", "").startswith("mvjax_"):
         raise NeedsCopyError
     rows, *model = operands

@@ -38,9 +38,11 @@ def component(model: Discriminant, k: int | Int[ArrayLike, ""]) -> Gaussian:
 def _component(model: Discriminant, k: ArrayLike) -> Gaussian:
     label, outside = from_start(k, len(model.means))
     structure = model.structure.of_class(label[None] % len(model.structure))  # a stack of one
+    null_space = model.null_space
     if isinstance(structure, Diagonal):
         shape, dtype = model.centre.shape * 2, model.centre.dtype
         checks.size_limit("The covariance", shape, dtype, "Use model.covariances")
+        null_space = from_diagonal((structure.scales[0] == 0).astype(dtype))
         structure = Full.from_whiteners(
             from_diagonal(structure.values), from_diagonal(structure.scales)
         )
@@ -48,7 +50,7 @@ def _component(model: Discriminant, k: ArrayLike) -> Gaussian:
     return Gaussian(
         mean=model.means[label],
         structure=with_nan_if_faulty(structure, fault),
-        null_space=model.null_space,
+        null_space=null_space,
         noise=model.noise,
         is_plain=model.is_plain[label],
         fault=fault,

@@ -1,6 +1,7 @@
 """What the rest of mvjax takes from this package, beyond its public names."""
 
 from mvjax._estimation.targets import Target
+from mvjax._estimation.wide import WideScatter, full_moments, wide_scatter
 from mvjax.discriminant._centroids import shrunken_centroids
 from mvjax.discriminant._host_fit import fit_on_host
 from mvjax.discriminant._kinds import Kind, form_of, task_of
@@ -10,13 +11,16 @@ from mvjax.discriminant._scores import centred_plane, centred_scores, joint_dens
 __all__ = [
     "Kind",
     "Target",
+    "WideScatter",
     "centred_plane",
     "centred_scores",
     "check_classes",
     "fit_on_host",
     "form_of",
+    "full_moments",
     "joint_densities",
     "of_estimate",
     "shrunken_centroids",
     "task_of",
+    "wide_scatter",
 ]

@@ -13,12 +13,19 @@ from mvjax._core import checks
 from mvjax._core.checks import PerClass, Points, Policy
 from mvjax._core.compiled import staged
 from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
-from mvjax._estimation import wide
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._linalg.low_rank import LowRank
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
-from mvjax.discriminant._internal import Kind, Target, fit_on_host, form_of
+from mvjax.discriminant._internal import (
+    Kind,
+    Target,
+    WideScatter,
+    fit_on_host,
+    form_of,
+    full_moments,
+    wide_scatter,
+)
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     Folds,
@@ -39,7 +46,7 @@ class GaussianClassifier(Classifier):
 
     _functions = discriminant
     priors: NumbersLike | None
-    _wide_scatter_: wide.WideScatter  # after a low-rank fit, in place of d × d moments
+    _wide_scatter_: WideScatter  # after a low-rank fit, in place of d × d moments
 
     @functools.cached_property
     def moments_(self) -> moments.Moments:
@@ -47,7 +54,7 @@ class GaussianClassifier(Classifier):
         if "_wide_scatter_" not in vars(self):
             raise AttributeError(f"This {type(self).__name__} has no moments_: call fit first.")
         with self._precision_scope():
-            return wide.full_moments(self._wide_scatter_)
+            return full_moments(self._wide_scatter_)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -57,7 +64,7 @@ class GaussianClassifier(Classifier):
         by_class = hasattr(self, "solver") and isinstance(vars(self)["shrinkage"], str)
         pooled = self.model_.kind == "linear" and not by_class
         with self._precision_scope():
-            scatter = wide.wide_scatter(Batch._make(rows), len(self.classes_), pooled)
+            scatter = wide_scatter(Batch._make(rows), len(self.classes_), pooled)
         self._wide_scatter_ = scatter.without_rows()
         self.__dict__.pop("moments_", None)
 
@@ -95,7 +102,7 @@ class GaussianClassifier(Classifier):
         self._raise_if_faulty(fit.moments)
         if rows is not None and fit.is_low_rank:
             assert isinstance(fit.model.structure, LowRank)
-            self._wide_scatter_ = wide.WideScatter.behind(fit.model.structure, fit.moments, rows)
+            self._wide_scatter_ = WideScatter.behind(fit.model.structure, fit.moments, rows)
         elif summary is None:
             self.moments_ = fit.moments
         if standardise or isinstance(options.shrinkage, str):

@@ -89,6 +89,7 @@ def test_explain_says_which_form_runs_and_why(monkeypatch):
     assert instruction_sets()[0] in plan(X)
     assert "the xla form, since the native kernel needs rows of float32" in plan(X.astype("f2"))
     monkeypatch.setattr(native, "instruction_sets", tuple)
-    assert "the xla form, since the native kernels were not built" in plan(X)
+    unseen = X[:7]  # a shape that is traced afresh
+    assert "the xla form, since the native kernels were not built" in plan(unseen)
     with mv.options(kernels="native"), pytest.raises(ValueError, match=r"with a C\+\+ compiler"):
-        plan(X)
+        plan(unseen)

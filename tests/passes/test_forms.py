@@ -270,7 +270,11 @@ def grouping(rng, k, d, targets=0, weighted=True, **form):
 
 def sliding(rng, listed, diagonal=False, d=3):
     scatters = rng.random((5, d) if diagonal else (5, d, d))
-    cores = Spreads(9 * rng.random(5), Compensated(*rng.normal(size=(2, 5, d))), scatters)
+    # A rounding error has no derivative: that slot carries the first sum of an empty part.
+    mean = Partial(
+        lambda a: Compensated(a[0], jax.lax.stop_gradient(a[1])), rng.normal(size=(2, 5, d))
+    )
+    cores = Spreads(9 * rng.random(5), mean, scatters)
     members, weights = rng.integers(40, size=(ROWS, listed)), rng.random((ROWS, listed))
     windows = Windows(members, weights, rng.integers(5, size=ROWS), rng.random(ROWS))
     return Series(X=rng.normal(size=(40, d)), cores=cores, diagonal=diagonal), windows

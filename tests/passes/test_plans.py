@@ -56,7 +56,8 @@ def test_class_scatter_does_not_cost_k_times_more():
             lambda X, y: mv.moments.by_class(X, y, k),
             in_shardings=ON_CPU,
         )
-        return job.lower(*rows).compile().cost_analysis()["flops"]
+        with mv.options(kernels="xla"):  # XLA cannot count what a kernel does
+            return job.lower(*rows).compile().cost_analysis()["flops"]
 
     assert flops(16) < 1.5 * flops(2)
 
