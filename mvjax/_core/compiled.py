@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from mvjax._core import checks
+from mvjax._core import checks, watched_files
 from mvjax._core.arrays import as_numbers
 from mvjax._core.feature_names import Rule, keeps_names
 from mvjax._core.records import RECORDS, Struct, is_concrete
@@ -138,6 +138,7 @@ def staged(*static: str, names: Rule | None = None) -> Callable[[Callable[P, R]]
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             if (refusals := _refusals.get()) and public in refusals:
                 raise ValueError(refusals[public])
+            watched_files.notice_changes()
             positional = [*map(prepare, order, args), *args[len(order) :]]
             named = {name: prepare(name, value) for name, value in kwargs.items()}
             result = guarded(*positional, **named)  # type: ignore[arg-type]

@@ -9,6 +9,8 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import PyTree
 
+from mvjax._core import watched_files
+
 Products = Literal["float32", "bf16x6", "tf32"]
 Kernels = Literal["auto", "xla", "native", "mosaic", "split"]
 
@@ -170,6 +172,7 @@ def explain(function: Callable[..., object], *args: object, **kwargs: object) ->
     ...     print(*mv.explain(mv.discriminant.predict, mv.discriminant.fit(X, y, 3), X))
     distances: the xla form, since it was asked for
     """
+    watched_files.notice_changes()
     with marking_plans():
         program = jax.make_jaxpr(lambda: function(*args, **kwargs))()
     return list(dict.fromkeys(plans_in(program)))

@@ -20,6 +20,7 @@ from typing import NamedTuple
 import jax
 import platformdirs
 
+from mvjax._core import watched_files
 from mvjax._passes import mosaic
 
 MIN_ROWS, MIN_ENTRIES = 2**15, 2**21
@@ -133,6 +134,7 @@ def save(record: TuningRecord) -> None:
         draft.write_text(json.dumps(record._asdict() | {"winners": winners}, indent=1), "utf-8")
         draft.replace(path)
     winners_at.cache_clear()
+    watched_files.notice_changes()
 
 
 def load(path: Path, chip: str) -> TuningRecord | None:
@@ -182,12 +184,12 @@ def trial_label(job: str, form: str, config_number: int) -> str:
 def winners(chip: str) -> dict[str, Winner]:
     """The winners for this chip by kind of problem. The user's take the place of shipped ones."""
     path = user_path(chip)
-    return winners_at(SHIPPED / path.name, chip) | winners_at(path, chip)
+    return winners_at(SHIPPED / path.name, chip) | winners_at(path, chip, watched_files.watch(path))
 
 
 @functools.cache
-def winners_at(path: Path, chip: str) -> dict[str, Winner]:
-    """The winners in one file, which a process reads once."""
+def winners_at(path: Path, chip: str, written_at: int = 0) -> dict[str, Winner]:
+    """The winners in one file, which is read once for each time that it is written."""
     record = load(path, chip)
     return record.winners if record else {}
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from support import IRIS, SPECIES, close
 
@@ -87,30 +88,7 @@ def test_records_that_meet_must_agree():
         E.GaussianMixture(warm_start=True).fit(FRAME).fit(REVERSED)
 
 
-class RecordBatch:
-    """What Arrow's offers: names, a stream of itself, and an array with neither names nor nulls."""
-
-    def __init__(self, frame):
-        self._frame = frame
-
-    column_names = property(lambda self: self._frame.columns)
-
-    def __arrow_c_stream__(self, requested_schema=None):
-        return self._frame.__arrow_c_stream__(requested_schema)
-
-    def __array__(self, dtype=None, copy=None):
-        return self._frame.to_numpy()
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        pl.DataFrame,
-        lambda columns: RecordBatch(pl.DataFrame(columns)),
-        lambda columns: pytest.importorskip("pyarrow").record_batch(columns),
-    ],
-    ids=["polars", "like arrow", "arrow"],
-)
+@pytest.mark.parametrize("make", [pl.DataFrame, pa.record_batch, pa.table])
 def test_other_libraries_frames(make):
     ours, theirs = (make(frame.to_dict("list")) for frame in (FRAME, REVERSED))
     moments = mv.stream.reduce(mv.moments.compute, [ours, ours])

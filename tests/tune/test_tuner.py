@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import mvjax as mv
+from mvjax._core.compiled import compiled
 from mvjax._core.options import Choice, pinned
 from mvjax._passes import evidence
 from mvjax._passes.affine import Affine
@@ -94,6 +95,14 @@ class TestTrust:
         record_a_winner()
         assert plan()[1:3] == ("mosaic", Tiles(128))
         assert "4.0 times as fast" in plan().reason
+
+    def test_a_record_that_another_process_writes_or_deletes_reaches_compiled_functions(self):
+        path, traced = record_a_winner(), compiled()(lambda X: call())
+        written = path.read_text("utf-8")
+        for text, form in (written, "mosaic"), (None, "xla"), (written, "mosaic"):
+            path.write_text(text, "utf-8") if text else path.unlink()
+            with on(CHIP):
+                assert [plan.form for plan in mv.explain(traced, 0.0)] == [form]
 
     def test_a_record_covers_a_chunk_of_wide_host_rows(self):
         n = staging.chunk_rows(np.empty((10**6, 128), np.float32))
