@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, get_args
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from mvjax._core import checks, status
@@ -103,7 +103,7 @@ def fit(
         return _without_em(mean, None, fault)
 
     checks.size_limit("The covariance", (len(mean),) * 2, mean.dtype, "Use method='mean'")
-    (tol,) = checks.scalars(mean, tol=epsilon(mean) ** (2 / 3) if tol is None else tol)
+    (tol,) = checks.scalars(mean, tol=default_tol(mean.dtype) if tol is None else tol)
     estimate, n_iter, converged = _run_em(rows, weight, mean, variance, max_iter, tol)
     lost = status.flag(~jnp.isfinite(estimate.mean), Status.SINGULAR)
     return Imputer(
@@ -160,6 +160,11 @@ def transform(model: Imputer, X: Points) -> Float[Array, "*n d"]:
         )
     precision, _ = _precision(model.mean, model.covariance)
     return fill_gaps.at_points(Normal(mean=mean, precision=precision), X)
+
+
+def default_tol(dtype: DTypeLike) -> float:
+    """The ``tol`` of :func:`fit` for rows of this type."""
+    return float(jnp.finfo(dtype).eps) ** (2 / 3)
 
 
 def _without_em(mean: Array, covariance: Array | None, fault: Fault) -> Imputer:

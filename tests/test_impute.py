@@ -90,6 +90,17 @@ def test_gaps_that_float32_cannot_tell_apart_spoil_only_their_row():
     np.testing.assert_array_equal(filled, np.float32([[np.nan, np.nan, 1], [-2, 2, 1]]))
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_wrapper_fills_from_a_small_difference_of_float32_columns():
+    z, e, noise = np.random.default_rng(0).standard_normal((3, 300))
+    whole = np.float32(np.c_[z, z + 5e-3 * e, e + 0.5 * noise])
+    rows = whole.copy()
+    rows[::5, 2] = np.nan
+    seen, design = ~np.isnan(rows[:, 2]), np.c_[np.ones(300), whole[:, :2]]
+    expected = design @ np.linalg.lstsq(design[seen], whole[seen, 2])[0]
+    close(GaussianImputer().fit_transform(rows)[~seen, 2], expected[~seen], 1e-2)
+
+
 def test_unfinished_em_is_reported():
     with pytest.warns(ConvergenceWarning, match="2 steps"):
         imputer = GaussianImputer(max_iter=2).fit(GAPPY, sample_weight=WEIGHTS)

@@ -11,6 +11,7 @@ from sklearn.utils import Tags
 
 from mvjax import impute
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._rows.staging import HostBatch
 from mvjax.estimators._base import Estimator, atomic, attribute, warn
 
 
@@ -49,12 +50,21 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
 
     @atomic
     def fit(self, X: RowsLike, y: object = None, sample_weight: NumbersLike | None = None) -> Self:
-        """Estimate the normal. EM reads the rows many times, so they go to the device whole."""
+        """Estimate the normal. EM reads the rows many times, so they go to the device whole.
+
+        Nearly redundant float32 columns are fitted in float64, which resolves far more of them.
+        """
         rows = self._training_batch(X, sample_weight)
-        with self._precision_scope():
-            model = impute.fit(rows.X, weights=rows.weights, **self.get_params())
-            self._set_model(model, final=True)
-            _warn_if_floored(model, len(rows.X))
+        unresolved = self._fit_rows(rows, self.tol)
+        if unresolved and not self._double_:
+            self._double_ = True
+            tol = impute.default_tol(np.float32) if self.tol is None else self.tol
+            unresolved = self._fit_rows(rows._replace(X=np.asarray(rows.X, np.float64)), tol)
+        if unresolved:
+            warn(
+                f"{unresolved} directions have under 1e-8 of the columns' variance, so they guide "
+                "no filling. That is harmless if columns are redundant."
+            )
         if not self.converged_:
             warn(
                 f"EM did not converge in {self.max_iter} steps: raise max_iter.", ConvergenceWarning
@@ -65,18 +75,17 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         """``X`` with its NaNs filled."""
         return self._as_transformed(self._score(impute.transform, X, failed=_is_unfilled))
 
-
-def _warn_if_floored(model: impute.Imputer, n_rows: int) -> None:
-    if model.covariance is None:
-        return
-    found, covariance = jax.device_get((model.rank, model.covariance))
-    varying = np.count_nonzero(covariance.diagonal())
-    if found < min(varying, n_rows - 1):
-        warn(
-            f"Only {found} of {varying} directions have more variance than the floor that "
-            "imputation puts under them. That is harmless if columns are redundant. If "
-            "they are only nearly so, float64 fills their gaps more closely."
-        )
+    def _fit_rows(self, rows: HostBatch, tol: float | None) -> int:
+        """Set ``model_``, and count the directions that may vary, but less than it resolves."""
+        with self._precision_scope():
+            model = impute.fit(
+                rows.X, weights=rows.weights, method=self.method, max_iter=self.max_iter, tol=tol
+            )
+            self._set_model(model, final=True)
+            if model.covariance is None:
+                return 0
+            resolved, covariance = jax.device_get((model.rank, model.covariance))
+        return max(min(np.count_nonzero(covariance.diagonal()), len(rows.X) - 1) - resolved, 0)
 
 
 def _is_unfilled(xp: ModuleType, filled: NumpyOrJax) -> NumpyOrJax:
