@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
@@ -84,6 +85,27 @@ def valued_as(value: Array, same: Array) -> Array:
 
 
 valued_as.defjvp(lambda primals, tangents: (valued_as(*primals), tangents[1]))
+
+
+@jax.custom_jvp
+def no_derivative_where(undefined: Array, values: Array) -> Array:
+    """``values``, with a derivative of NaN in those that are ``undefined``.
+
+    Multiplying the tangent by NaN would also spoil the directions that leave those alone.
+    """
+    return values
+
+
+@no_derivative_where.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    undefined = primals[0]
+    # This is JAX's way to give a linear map its own transpose, under every transformation.
+    return no_derivative_where(*primals), lax.custom_linear_solve(
+        lambda same: same,
+        tangents[1],
+        lambda _, tangent: jnp.where(undefined & (tangent != 0), jnp.nan, tangent),
+        lambda _, cotangent: jnp.where(undefined, jnp.nan, cotangent),
+    )
 
 
 def is_traced(tree: PyTree) -> bool:

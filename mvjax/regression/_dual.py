@@ -14,7 +14,7 @@ from mvjax._core import checks, options, status
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import epsilon, working_dtype
 from mvjax._core.status import Checks, Status
-from mvjax._core.transforms import differentiate_as, worst_case
+from mvjax._core.transforms import differentiate_as, no_derivative_where, worst_case
 from mvjax._estimation.regularisation import Penalty
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import (
@@ -44,10 +44,16 @@ class Unweighted(NamedTuple):
     A: Float[Array, "n d"]
     B: Float[Array, "n t"]
     taken: Float[Array, "n m"]  # times its transpose, the projector on what was taken out of both
+    centred: Float[Array, "n d+t"]  # the rows and targets, before they were scaled
+
+    def variances(self) -> Float[Array, " d"]:
+        """Each column's mean square about ``mean``."""
+        own = safe_divide(self.moments.scatter, self.moments.weight)
+        return (own + jnp.square(self.moments.mean - self.mean))[: self.A.shape[1]]
 
     def equilibrating(self) -> Float[Array, " d"]:
         """What gives each column a variance of 1; or 0 if it is constant."""
-        variance = safe_divide(jnp.square(self.A).sum(0), self.moments.weight)
+        variance = self.variances()
         varies = variance > rank.rounding_noise(variance, self.mean[: len(variance)])
         return jnp.where(varies, safe_divide(1.0, safe_sqrt(variance)), 0)
 
@@ -73,9 +79,10 @@ def unweighted(rows: Batch, intercept: bool) -> Unweighted:
     moments = summarise(Batch(data, weights=weights), diagonal=True)
     root = jnp.ones(n, dtype) if weights is None else safe_sqrt(weights.astype(dtype))
     mean, mean_error = (a * float(intercept) for a in totals_of(moments).mean)
-    data = root[:, None] * (data - mean[None] - mean_error[None])
+    centred = data - mean[None] - mean_error[None]
+    data = root[:, None] * centred
     ones = safe_divide(root, safe_sqrt(moments.weight)) * float(intercept)
-    return Unweighted(moments, mean, root, data[:, :d], data[:, d:], ones[:, None])
+    return Unweighted(moments, mean, root, data[:, :d], data[:, d:], ones[:, None], centred)
 
 
 def evenly_penalised(
@@ -113,6 +120,14 @@ def _free_columns(given: Unweighted, factors: Float[Array, " d"]) -> tuple[Array
     return scale, free, jnp.linalg.pinv(finite_or_zero(free), rtol=rank.resolution(free.T) / 2)
 
 
+class _Factored(NamedTuple):
+    """The evenly penalised problem, what scaled its columns, and its Gram matrix's whitener."""
+
+    even: Unweighted
+    scale: Float[Array, " d"]
+    whitener: Float[Array, "n n"]
+
+
 class _Solution(NamedTuple):
     coef: Float[Array, "d t"]
     residual_ss: Float[Array, " t"]
@@ -120,6 +135,7 @@ class _Solution(NamedTuple):
     condition: Float[Array, ""]
     blurred: Bool[Array, " t"] | None
     checks: Checks
+    factored: _Factored
 
 
 @functools.partial(jax.jit, static_argnames=("intercept", "vector"))
@@ -129,12 +145,13 @@ def solve_dual(
     """The ridge solution; with no ridge, the one of least norm in equilibrated columns."""
     given = unweighted(rows, intercept)
     (ridge,) = checks.scalars(given.A, ridge=ridge)
-    found, (moments, mean, root, *_), d = _solve(given, ridge, penalty), given, rows.X.shape[1]
-    coef, residual_ss, total_ss = found.coef, found.residual_ss, jnp.square(given.B).sum(0)
-    if rows.weights is not None or penalty.factors is not None:
-        fixed = lax.stop_gradient((coef, given, rows, ridge, penalty))
-        changes = differentiate_as(_no_change, _from_zeros)(fixed, rows.weights, penalty.factors)
-        coef, residual_ss, total_ss = map(jnp.add, (coef, residual_ss, total_ss), changes)
+    (moments, mean, root, *_), d = given, rows.X.shape[1]
+    found = _solve(*lax.stop_gradient((given, ridge, penalty)))
+    with_jvp = differentiate_as(_as_found, functools.partial(_implicit, intercept=intercept))
+    weights = rows.weights_or_ones(root.dtype)
+    coef, residual_ss, total_ss = with_jvp(
+        found._replace(checks=[]), given, weights, ridge, penalty
+    )
     model = Regression(
         coef=coef,
         intercept=mean[d:] - matmul(mean[:d], coef),
@@ -159,89 +176,151 @@ def solve_dual(
     return Fit(finished(model, penalty.factors, vector=vector), False, found.blurred)
 
 
-_Fixed = tuple[Float[Array, "d t"], Unweighted, Batch, Float[Array, ""], Penalty]
+def _as_found(found: _Solution, given: Unweighted, *_: object) -> tuple[Array, Array, Array]:
+    return found.coef, found.residual_ss, jnp.square(given.B).sum(0)
 
 
-def _no_change(fixed: _Fixed, *_: Array | None) -> tuple[Array, Array, Array]:
-    zeros = jnp.zeros_like(fixed[0])
-    return zeros, zeros[0], zeros[0]
-
-
-def _from_zeros(
-    _: object, fixed: _Fixed, weights: Array | None, factors: Array | None
+def _implicit(
+    _: object,
+    found: _Solution,
+    given: Unweighted,
+    weights: Float[Array, " n"],
+    ridge: Float[Array, ""],
+    penalty: Penalty,
+    *,
+    intercept: bool,
 ) -> tuple[Array, Array, Array]:
-    """How the slopes and sums of squares change as weights and factors rise from 0.
+    """The slopes and sums of squares, from equations that are linear in weights and penalties.
 
-    The solution is written in their roots, which have no derivative there. But each adds a linear
-    term to the objective, and that is the same problem with other targets, about other slopes.
+    The value is found from their roots, which have no derivative at 0. With F the factors, or with
+    no ridge the variances, the slopes β and the intercept b solve the optimality conditions
+
+        Fβ = Xᵀα,    Σα = 0,    W(Xβ + b) + ridge·α + e = WY,    (X⁺)ᵀXᵀe = 0.
+
+    The weighted residuals e are 0, unless rows depend on one another and there is no ridge.
     """
-    coef, given, rows, ridge, penalty = fixed
-    ridges = ridge + (jnp.zeros_like(coef[0]) if penalty.extra is None else penalty.extra)
-    penalties = jnp.broadcast_to(ridges, coef.shape)
-    pull, by_rows, in_total = jnp.zeros_like(coef), 0 * ridges, 0 * ridges
-    if weights is not None:
-        X, _, _, Y = rows.zero_unweighted_extremes()
-        assert Y is not None
-        centre, level = jnp.split(given.mean, [len(coef)])
-        X, Y = X.astype(coef.dtype) - centre[None], Y.astype(coef.dtype) - level[None]
-        # With no ridge a row is fitted exactly however light it is, so the slopes jump.
-        at_zero = jnp.where(given.root == 0, jnp.where(ridge > 0, 1, jnp.nan), 0)
-        rising = weights.astype(coef.dtype) * at_zero.astype(coef.dtype)
-        residuals = Y - matmul(X, coef)
-        pull = matmul(X.T, rising[:, None] * residuals)
-        by_rows, in_total = matmul(rising, jnp.square(residuals)), matmul(rising, jnp.square(Y))
-    targets = jnp.zeros_like(given.B)
-    if factors is not None and penalty.factors is not None:
-        pull -= jnp.where(penalty.factors == 0, factors, 0)[:, None] * penalties * coef
-        scale, _, inverse = _free_columns(given, penalty.factors)
-        targets = matmul(inverse.T, scale[:, None] * pull)
-        pull, penalties = pull - matmul(given.A.T, targets), penalties * penalty.factors[:, None]
-    start = safe_divide(pull, penalties)
-    step = start + _solve(given._replace(B=targets - matmul(given.A, start)), ridge, penalty).coef
-    return step, by_rows - 2 * (penalties * coef * step).sum(0), in_total
+    (factors, extra), (even, scale, whitener) = penalty, found.factored
+    n, d = given.A.shape
+    X, Y = jnp.split(given.centred, [d], 1)
+    ridges = ridge[None] if extra is None else ridge + extra
+    # With no ridge, the least norm is in other units, and a row is fitted exactly however light it
+    # is. So the slopes jump as either rises from 0.
+    ridges = no_derivative_where(ridges == 0, ridges)[None]
+    weights = no_derivative_where((weights == 0) & (ridge == 0), weights)[:, None]
+    metric = jnp.where(ridge > 0, 1 if factors is None else factors, given.variances())[:, None]
+    A, root, fixed_X, fixed_ridges, fixed_extra = lax.stop_gradient(
+        (given.A, even.root[:, None], X, ridges, extra)
+    )
+    whitened, scale = matmul(whitener, even.A), scale[:, None]
+    to_level = safe_divide(root, even.moments.weight) * float(intercept)
+    per_root, to_free = safe_divide(1.0, root), None
+    of_weightless = jnp.where(root == 0, safe_divide(1.0, fixed_ridges), 0)
+    # Where a row has weight, its equation is divided by that, or its residual would cancel.
+    on_fit = jnp.where(root > 0, lax.stop_gradient(weights), weights)
+    on_dual = 1 / jnp.where(root > 0, safe_divide(weights, lax.stop_gradient(weights)), 1)
+    if factors is not None:
+        free_scale, _, inverse = _free_columns(given, jnp.where(ridge > 0, factors, 1))
+        to_free = lax.stop_gradient(free_scale[:, None] * inverse)
+
+    def parts(stacked: Array) -> list[Array]:
+        """β, b, α and e; or one side of each of the four equations."""
+        return jnp.split(stacked, [d, d + 1, d + 1 + n])
+
+    def left_side(unknowns: Array) -> Array:
+        coef, level, dual, unfitted = parts(unknowns)
+        return jnp.concatenate(
+            [
+                metric * coef - matmul(X.T, dual),
+                dual.sum(0, keepdims=True),
+                on_fit * (matmul(X, coef) + level) + on_dual * (ridges * dual + unfitted),
+                matmul(whitener.T, matmul(whitened, scale * matmul(X.T, unfitted))),
+            ]
+        )
+
+    def eliminate(right_side: Array) -> Array:
+        """Solve for α in the rows of no weight, then along the free columns, then in the rest."""
+        pull, total, targets, unfitted = parts(right_side)
+        weightless = targets * of_weightless
+        pull += matmul(fixed_X.T, weightless)
+        dual = to_level * (total - weightless.sum(0, keepdims=True))
+        if to_free is not None:
+            dual -= matmul(to_free.T, pull)
+            pull += matmul(A.T, dual)
+        start = scale * (scale * pull)
+        targets = targets * per_root - unfitted - fixed_ridges * dual - matmul(A, start)
+        rest = matmul(whitener, _damped(whitener, fixed_extra, untaken(targets))[0])
+        step, rest = scale * matmul(whitened.T, rest), matmul(whitener.T, rest)
+        targets -= matmul(A, step) + fixed_ridges * rest
+        return jnp.concatenate(
+            [
+                start + step if to_free is None else start + step + matmul(to_free, targets),
+                matmul(to_level.T, targets),
+                weightless + root * (dual + rest),
+                jnp.where(found.gram_rank < n, root * (unfitted + untaken(targets)), 0),
+            ]
+        )
+
+    def untaken(a: Array) -> Array:
+        return a - matmul(even.taken, matmul(even.taken.T, a))
+
+    right_side = jnp.pad(on_fit * Y, ((d + 1, n), (0, 0)))
+    coef = lax.custom_linear_solve(
+        left_side,
+        right_side,
+        lambda _, b: eliminate(b),
+        lambda _, b: jax.linear_transpose(eliminate, b)(b)[0],
+    )[:d]
+    if factors is not None:  # redundant columns that are unpenalised share by least norm
+        is_free = (free_scale > 0)[:, None]
+        shared = matmul(inverse, matmul(given.A, jnp.where(is_free, coef, 0)))
+        coef = jnp.where(is_free, free_scale[:, None] * shared, coef)
+    residuals = Y - matmul(X, coef)
+    return coef, (weights * residuals * residuals).sum(0), (weights * Y * Y).sum(0)
+
+
+def _damped(whitener: Array, extra: Array | None, B: Array) -> tuple[Array, Array | None]:
+    """Targets that have, under the shared ridge, the slopes that ``B`` has under each one's own."""
+    return (B, None) if extra is None else damp(whitener.T, None, extra, B)
 
 
 def _solve(given: Unweighted, ridge: Float[Array, ""], penalty: Penalty) -> _Solution:
     factors, extra = penalty
-    problem, slopes = evenly_penalised(
-        given, None if factors is None else jnp.where(ridge > 0, factors, 1)
-    )
+    factors = None if factors is None else jnp.where(ridge > 0, factors, 1)
+    problem, slopes = evenly_penalised(given, factors)
     scale = jnp.where(ridge > 0, 1, given.equilibrating())
-    _, _, root, A, B, taken = problem = problem._replace(A=problem.A * scale[None])
+    _, _, root, A, B, taken, _ = problem = problem._replace(A=problem.A * scale[None])
     (n, d), eps = A.shape, epsilon(A)
     gram, size = problem.filled_gram()
     gram += ridge * jnp.eye(n, dtype=A.dtype)
-    trial = inverse_cholesky(lax.stop_gradient(gram))
-    condition = lax.stop_gradient(rank.noise_share(trial, diagonal(gram)).max())
+    trial = inverse_cholesky(gram)
+    condition = rank.noise_share(trial, diagonal(gram)).max()
 
-    def damped(whitener: Array) -> tuple[Array, Array | None]:
-        """Targets that have, under ``ridge``, the slopes that ``B`` has under each one's own."""
-        return (B, None) if extra is None else damp(whitener.T, None, extra, B)
-
-    def by_cholesky() -> tuple[Array, Array, Array | None]:
-        whitener = inverse_cholesky(gram)
-        targets, blurred = damped(whitener)
-        dual = solve(whitener, targets)
+    def by_cholesky() -> tuple[Array, Array, Array, Array | None]:
+        targets, blurred = _damped(trial, extra, B)
+        dual = solve(trial, targets)
         coef = matmul(A.T, dual)
-        correction = solve(whitener, targets - matmul(A, coef) - ridge * dual)
-        return coef + matmul(A.T, correction), jnp.int32(n), blurred
+        correction = solve(trial, targets - matmul(A, coef) - ridge * dual)
+        return coef + matmul(A.T, correction), trial, jnp.int32(n), blurred
 
-    def by_svd() -> tuple[Array, Array, Array | None]:
+    def by_svd() -> tuple[Array, Array, Array, Array | None]:
         padding = from_diagonal(safe_sqrt(ridge + jnp.where(root == 0, size, 0)))
         wide = jnp.concatenate([A, jnp.sqrt(size) * taken, padding], 1)
-        inverse = jnp.linalg.pinv(finite_or_zero(wide), rtol=rank.resolution(scale) / 2)
-        targets, blurred = damped(inverse)
+        left, values, right = jnp.linalg.svd(finite_or_zero(wide), full_matrices=False)
+        kept = values > rank.resolution(scale) / 2 * values[0]
+        whitener = safe_divide(left.T, jnp.where(kept, values, 0))
+        inverse = matmul(right.T, whitener)
+        targets, blurred = _damped(whitener, extra, B)
         solution = matmul(inverse, targets)
         for _ in range(2):  # an explicit inverse leaves a residual of eps times its own size
             solution += matmul(inverse, targets - matmul(wide, solution))
-        return solution[:d], jnp.round((wide * inverse.T).sum()).astype(jnp.int32), blurred
+        return solution[:d], whitener, kept.sum(dtype=jnp.int32), blurred
 
     doubtful = ~(condition < eps**-0.5)
     unresolved: Checks = []
     if options.current().refine:
-        coef, gram_rank, blurred = lax.cond(worst_case(doubtful), by_svd, by_cholesky)
+        coef, whitener, gram_rank, blurred = lax.cond(worst_case(doubtful), by_svd, by_cholesky)
     else:
-        coef, gram_rank, blurred = by_cholesky()
+        coef, whitener, gram_rank, blurred = by_cholesky()
         unresolved = [status.flag(doubtful, Status.UNRESOLVED)]
     residuals, total_ss = B - matmul(A, coef), jnp.square(given.B).sum(0)
     # Whichever way it came, the solution must satisfy the normal equations.
@@ -255,7 +334,10 @@ def _solve(given: Unweighted, ridge: Float[Array, ""], penalty: Penalty) -> _Sol
         blurred, missed = blurred | (missed.any(0) & (extra > 0)), missed & (extra == 0)[None]
     coef, residual_ss = slopes(coef * scale[:, None]), jnp.square(residuals).sum(0)
     faults: Checks = [unresolved, status.flag(missed, Status.ILL_CONDITIONED)]
-    return _Solution(coef, residual_ss, gram_rank, condition, blurred, faults)
+    if factors is not None:
+        scale *= safe_divide(1.0, safe_sqrt(factors))
+    factored = _Factored(problem, scale, whitener)
+    return _Solution(coef, residual_ss, gram_rank, condition, blurred, faults, factored)
 
 
 @compiled("intercept")

@@ -17,7 +17,7 @@ from mvjax._core.compiled import refine_if, staged
 from mvjax._core.dtypes import epsilon, working_dtype
 from mvjax._core.records import Record, Struct, is_concrete, static
 from mvjax._core.status import Fault, Status
-from mvjax._core.transforms import differentiate_as, valued_as, worst_case
+from mvjax._core.transforms import differentiate_as, no_derivative_where, worst_case
 from mvjax._estimation.problem import Task
 from mvjax._linalg import rank
 from mvjax._linalg.arithmetic import diagonal, einsum, from_diagonal, matmul, safe_divide
@@ -255,9 +255,9 @@ def _without_derivative_at_zeros(solutions: _Solutions, problem: _Problem) -> _S
     coef, errors = solutions.coef, solutions.errors
     for values in problem.rows.weights, problem.factors:
         if values is not None:
-            slopes = jnp.where(values == 0, jnp.nan, 0).astype(coef.dtype)
-            unknown = matmul(slopes, values.astype(coef.dtype))
-            coef, errors = (valued_as(a, a + unknown) for a in (coef, errors))
+            zeros = jnp.where(values == 0, no_derivative_where(values == 0, values), 0)
+            one = 1 + zeros.sum().astype(coef.dtype)  # as a factor, it reaches mixed derivatives
+            coef, errors = one * coef, one * errors
     return solutions._replace(coef=coef, errors=errors)
 
 

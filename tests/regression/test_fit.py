@@ -138,8 +138,13 @@ def test_feature_expansions():
 def test_a_dual_solution_that_misses_the_normal_equations_has_a_status(monkeypatch):
     """A library's solver may return anything for a problem that it cannot resolve."""
     rows, target = WIDE[np.arange(12) % 11, 1:], WIDE[:, 0]
-    exact_inverse = jnp.linalg.pinv
-    monkeypatch.setattr(jnp.linalg, "pinv", lambda a, rtol: exact_inverse(a, rtol=0.5))
+    svd = jnp.linalg.svd
+
+    def truncated(a, **options):
+        left, values, right = svd(a, **options)
+        return left, jnp.where(values > values[0] / 2, values, 0), right
+
+    monkeypatch.setattr(jnp.linalg, "svd", truncated)
     jax.clear_caches()
     model = regression.fit(rows, target)
     jax.clear_caches()
