@@ -39,7 +39,7 @@ class WideScatter(Struct):
 
     Attributes:
         moments: The diagonal moments of the classes.
-        centred: Each row less its class's mean.
+        centred: Each row less its class's mean. One of no weight may be scaled down.
     """
 
     moments: Moments
@@ -116,12 +116,15 @@ def wide_scatter(rows: Batch, n_classes: int, pooled: bool) -> WideScatter:
     centred -= lax.stop_gradient(mean.error)[labels]
     weights = rows.weights_or_ones(dtype)
     if rows.weights is not None:
-        # A row of no weight stays, for the derivative in that weight, unless its products with the
-        # others could overflow. It would be the mean of a class that has no other.
-        sizes, counts = jnp.abs(lax.stop_gradient(centred)).max(1), weights != 0
-        limit = float(jnp.finfo(dtype).max) ** 0.15 * jnp.where(counts, sizes, 0).max()
-        stays = counts | ((sizes <= limit) & (moments.weight[labels] != 0))
-        centred = jnp.where(stays[:, None], centred, 0)
+        # A row of no weight stays, for the derivative in that weight. If it is far out, its weight
+        # takes over its size, so that its products with the others do not overflow.
+        sizes = jnp.abs(lax.stop_gradient(centred)).max(1)
+        limit = jnp.where(weights != 0, sizes, 0).max(initial=float(jnp.finfo(dtype).tiny) ** 0.5)
+        excess = jnp.where(sizes > limit, sizes / limit, 1)
+        centred, weights = (
+            centred / excess[:, None],
+            lax.optimization_barrier(weights * excess) * excess,
+        )
     return WideScatter(moments=moments, centred=centred, labels=labels, weights=weights)
 
 
