@@ -19,6 +19,7 @@ from mvjax._core.records import is_concrete
 from mvjax._core.status import Checks, Fault, Status
 from mvjax._core.transforms import differentiate_as, is_traced, valued_as
 from mvjax._estimation import least_squares, wide
+from mvjax._estimation.absent_classes import undefined_in_absent_classes
 from mvjax._estimation.expectation import Rereadable, RowsByPosterior, sums_about
 from mvjax._estimation.factoring import factor_diagonal, factor_full
 from mvjax._estimation.intensity import Scatters, with_intensity
@@ -54,6 +55,7 @@ def estimate(
 ) -> Estimate:
     """Estimate from ``rows``, from their ``scatters`` by class, or from both."""
     if isinstance(options, Regularisation):
+        rows, scatters = undefined_in_absent_classes(task, rows, scatters)
         options, scatters = _prepare(task, options, rows, scatters)
     if isinstance(scatters, wide.WideScatter):
         assert isinstance(options, Regularisation)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import blobs
+from support import blobs, close
 
 from mvjax import discriminant, fisher, gaussian, moments, regression
 
@@ -15,7 +15,6 @@ INSIDE = {"weight": 0.7, "part": 0.9, "pooling": 0.3, "shrinkage": 0.2, "ridge":
 BOUNDS = [("weight", 0), ("part", 0), ("pooling", 0), ("pooling", 1), ("shrinkage", 0)]
 BOUNDS += [("shrinkage", 1), ("ridge", 0), ("prior", 0)]
 SHAPES = {"rows": (48, 4), "merged": (48, 4), "wide": (24, 96)}
-DUAL_AT_ZERO = "wrong, and not NaN: in a ridge of 0, and to second order in a weight of 0"
 
 
 def loss_of(model, route, seed=0):
@@ -56,9 +55,7 @@ def loss_of(model, route, seed=0):
 @pytest.mark.parametrize(
     ("model", "route"),
     [
-        *((model, route) for model in ("quadratic", "normal") for route in SHAPES),
-        *[("ridge", "rows"), ("ridge", "merged")],
-        pytest.param("ridge", "wide", marks=pytest.mark.xfail(strict=True, reason=DUAL_AT_ZERO)),
+        *((model, route) for model in ("quadratic", "normal", "ridge") for route in SHAPES),
         *[("linear", "wide"), ("naive_bayes", "merged"), ("fisher", "rows")],
     ],
 )
@@ -84,3 +81,128 @@ def test_first_and_second_derivatives_are_right_or_nan(model, route):
         if not (is_right | (np.isnan(found) & (start != INSIDE[name]))).all():
             wrong[name, start] = found, expected
     assert wrong == {}
+
+
+def slopes_and_curvature(function):
+    """Along a line from 0, in reverse and then forward mode; and by one-sided differences."""
+    both, h = jax.jit(lambda t: jax.jvp(jax.value_and_grad(function), (t,), (1.0,))), 1e-5
+    here, near, far = (np.array(both(t)[0]) for t in (0.0, h, 2 * h))
+    return [here[1], *both(0.0)[1]], ((4 * near - 3 * here - far) / (2 * h))[[0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    "case", ["zeros", "own ridges", "no intercept", "one-hot", "no ridge", "low rank"]
+)
+def test_wide_regressions_have_first_and_second_derivatives_in_everything_at_once(case):
+    rng = np.random.default_rng(0)
+    (X, step), (Y, probe) = rng.standard_normal((2, 12, 20)), rng.standard_normal((2, 12, 2))
+    weights, factors, rises = np.arange(12.0) % 4, np.arange(20.0) % 7, rng.random(20)
+    ridge = {"own ridges": np.array([0.5, 9]), "no ridge": 0, "low rank": 0}.get(case, 0.5)
+    if case == "one-hot":  # unpenalised, and redundant beside the intercept
+        X[:, ::7], step[:, ::7], rises[::7] = np.eye(3)[np.arange(12) % 3], 0, 0
+    if not np.any(ridge):
+        weights += 1
+
+    def loss(t):
+        rows = X + t * step
+        model = regression.fit(
+            rows[:, :5] @ rows[:5] if case == "low rank" else rows,
+            Y + t * probe,
+            weights=weights + t * rises[:12],
+            ridge=ridge * (1 + t) if np.any(ridge) else 0.0,
+            penalty_factor=factors + t * rises,
+            intercept=case != "no intercept",
+        )
+        squares = model.residual_ss.sum() + model.total_ss.sum() / 10
+        return (regression.predict(model, step + 1) * probe).sum() + squares
+
+    np.testing.assert_allclose(*slopes_and_curvature(loss), rtol=1e-5)
+
+
+def test_wide_slopes_jump_as_a_ridge_or_with_none_a_weight_rises_from_zero():
+    (X, y), weights = blobs(12, 20), np.arange(12.0) % 4
+
+    def loss(at):
+        return regression.fit(X, 1.0 * y, weights=at[1:], ridge=at[0]).coef.sum()
+
+    at = np.r_[0, weights]
+    for derivative in jax.jacfwd, jax.jacrev:
+        assert (np.isnan(jax.jit(derivative(loss))(at)) == (at == 0)).all()
+
+
+@pytest.mark.parametrize("route", ["rows", "soft", "moments", "wide"])
+def test_only_the_weights_of_an_absent_class_have_no_derivative(route):
+    X, y = blobs(*SHAPES["wide" if route == "wide" else "rows"])
+    weights = np.where(y == 2, 0, np.arange(len(y)) % 4.0)
+
+    def loss(weights):  # no row has the label 3
+        options = {"kind": "linear", "ridge": 9.0}
+        if route == "moments":
+            summary = moments.by_class(X, y, 4, weights=weights)
+            model = discriminant.from_moments(summary, **options)
+        else:
+            labels = np.eye(4)[y] if route == "soft" else y
+            model = discriminant.fit(X, labels, 4, weights=weights, **options)
+        return discriminant.predict_log_proba(model, X[:3])[:, 0].sum()
+
+    step, loss = 1.0 * (y != 2), jax.jit(loss)
+    expected = (loss(weights + 1e-7 * step) - loss(weights)) / 1e-7
+    for derivative in jax.jacfwd, jax.jacrev:
+        found = np.asarray(jax.jit(derivative(loss))(weights))
+        assert (np.isnan(found) == (y == 2)).all()
+        np.testing.assert_allclose(found[y != 2].sum(), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shrinkage", [0.2, "oas"])
+def test_a_far_row_of_no_weight_has_its_derivative_among_wide_rows(shrinkage):
+    (X, y), weights = blobs(*SHAPES["wide"]), np.r_[0, np.ones(23)]
+
+    @jax.jit
+    @jax.grad
+    def slopes(weights, X):
+        model = discriminant.fit(X, y, 3, weights=weights, shrinkage=shrinkage)
+        return discriminant.predict_log_proba(model, X[1:4] / 2 + X[4:7] / 2)[:, 1].sum()
+
+    def at(distance, dtype):
+        rows = np.r_[distance * X[:1], X[1:]]
+        return slopes(weights.astype(dtype), rows.astype(dtype))
+
+    for distance in 1e6, 1e12:  # far out, the derivative grows as the distance squared
+        found, near = at(distance, "f"), at(1e5, "d")
+        np.testing.assert_allclose(found[0], near[0] * (distance / 1e5) ** 2, rtol=2e-3)
+        close(found[1:], near[1:], 1e-3)
+
+
+@pytest.mark.parametrize("model", ["regression", "linear"])
+def test_a_change_that_breaks_a_redundancy_counts_by_its_part_that_does_not(model):
+    (X, y), rng = blobs(48, 3), np.random.default_rng(0)
+    X, step = np.c_[X, 2 * X[:, 0] + X[:, 1]], rng.standard_normal((48, 4))
+    within = X - np.array([X[y == k].mean(0) for k in y])
+    units = (X if model == "regression" else within).std(0)
+
+    @jax.jit
+    def outputs(rows):
+        if model == "regression":
+            return regression.fit(rows, 1.0 * y).coef
+        return discriminant.predict_log_proba(discriminant.fit(rows, y, 3, kind=model), X[:4])
+
+    def nearest_of_rank_three(rows):
+        left, values, right = np.linalg.svd((rows - rows.mean(0)) / units, False)
+        return (left[:, :3] * values[:3]) @ right[:3] * units + rows.mean(0)
+
+    ahead, behind = (outputs(nearest_of_rank_three(X + h * step)) for h in (1e-6, -1e-6))
+    close(jax.jvp(outputs, (X,), (step,))[1], (ahead - behind) / 2e-6, 1e-5)
+
+
+def test_a_wide_path_has_no_first_or_mixed_derivative_in_a_weight_of_zero():
+    (X, y), weights = blobs(12, 20), np.arange(12.0) % 4
+
+    def slope_in_the_ridge(weights):
+        def error(ridge):
+            return regression.ridge_path(X, 1.0 * y, ridge[None], weights=weights).loo_error[0]
+
+        return jnp.array(jax.jvp(error, (jnp.array(2.0),), (jnp.array(1.0),)))
+
+    for derivative in jax.jacfwd, jax.jacrev:
+        found = jax.jit(derivative(slope_in_the_ridge))(weights)
+        assert (np.isnan(found) == (weights == 0)).all()
