@@ -22,6 +22,7 @@ from mvjax._core.compiled import is_compiled, refusing
 from mvjax._core.feature_names import agreed, columns_in, columns_of, named
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._core.records import Names, Record
+from mvjax._core.rounding import StreamSample, with_rounding_fault
 from mvjax._passes.per_group import per_group
 from mvjax._rows.staging import Arrays, Stager, merge_summaries
 from mvjax.moments import rolling, running
@@ -76,7 +77,7 @@ def reduce(
     """
     if "weights" in options:
         raise TypeError("Weights go last in each batch: pass (X, y, weights) and weighted=True.")
-    stager, total, batches = Stager(), None, _Batches(source, axis=-2)
+    stager, total, batches, sample = Stager(), None, _Batches(source, axis=-2), StreamSample()
     with _progress_bar(batches.n_rows, progress) as advance:
         for batch in batches:
             if weighted and len(batch) < 2:
@@ -93,8 +94,11 @@ def reduce(
                     )
                 total = merge_summaries(total, part)
                 advance(rows)
+            sample.add(batch[0])
     if total is None:
         raise ValueError("The source has no rows.")
+    if is_compiled(_unwrapped(summarise)):  # a user's function may change the columns
+        total = with_rounding_fault(total, sample.rows)
     names = batches.names_for(summarise)
     return jax.block_until_ready(named(total, names) if names else total)
 
@@ -268,12 +272,15 @@ class _Batches:
 
     def names_for(self, summarise: Callable[..., Record]) -> Names | None:
         """The columns of what ``summarise`` gives. A user's function may have changed them."""
-        while isinstance(summarise, functools.partial):
-            summarise = summarise.func
+        summarise = _unwrapped(summarise)
         features, targets = self.columns[0], self.columns.get(1)
         if features is None or not is_compiled(summarise):
             return None
         return features.names + (targets.names if targets and summarise is joint_moments else ())
+
+
+def _unwrapped(summarise: Callable[..., Record]) -> Callable[..., Record]:
+    return _unwrapped(summarise.func) if isinstance(summarise, functools.partial) else summarise
 
 
 def _parts(batch: _OneBatch) -> Sequence[Any]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mvjax._core import status
+from mvjax._core.host_types import NumpyOrJax
 from mvjax._core.records import Record
 
 Result = TypeVar("Result")
@@ -35,6 +36,27 @@ def with_rounding_fault(result: Result, X: object) -> Result:
     # A summary keeps its values, since more rows may yet outweigh the loss.
     record = result if hasattr(result, "merge") else jax.tree.map(spoiled, result)
     return record.replace(fault=fault)  # type: ignore[return-value]
+
+
+class StreamSample:
+    """Evenly spaced ``rows`` of a stream, in float64, if JAX will round its batches."""
+
+    def __init__(self) -> None:
+        self.rows: np.ndarray | None = None
+        self._seen, self._stride = 0, 1
+
+    def add(self, X: NumpyOrJax) -> None:
+        """Take rows of the next batch, and thin those that were kept to the same spacing."""
+        is_wider = X.dtype.itemsize > 4 or (X.dtype.kind in "iu" and X.dtype.itemsize == 4)
+        if isinstance(X, jax.Array) or len(X.shape) != 2 or not is_wider:
+            return
+        if jax.config.read("jax_enable_x64"):
+            return
+        start, stride, self._seen = self._seen, self._stride, self._seen + X.shape[0]
+        while self._seen > 4 * _SAMPLE * self._stride:
+            self._stride *= 2
+        kept = [] if self.rows is None else [self.rows[:: self._stride // stride]]
+        self.rows = np.concatenate([*kept, X[-start % self._stride :: self._stride]], dtype=float)
 
 
 @np.errstate(all="ignore")
