@@ -9,9 +9,11 @@ from jaxtyping import Array, Bool, Float
 from mvjax._core.status import Fault
 from mvjax._estimation.layout import Layout
 from mvjax._estimation.products import Products
-from mvjax._estimation.regularisation import Blend, Penalty
+from mvjax._estimation.regularisation import Blend, Penalty, Regularisation
 from mvjax._linalg.structures import Covariances
+from mvjax._rows.batch import Batch
 from mvjax.moments import Moments
+from mvjax.moments._internal import rescale_weights
 
 
 @jax.tree_util.register_static
@@ -46,6 +48,14 @@ class Task:
     def diagonal(self) -> bool:
         """Whether variances are all that it needs of the scatters."""
         return self.covariance != "full"
+
+
+def with_usable_weights(options: Regularisation, rows: Batch) -> tuple[Regularisation, Batch]:
+    """The same covariances, from weights that are not so small as to underflow the scatters."""
+    if rows.weights is None or isinstance(options.shrinkage, str):  # which counts rows by weight
+        return options, rows
+    weights, ddof = rescale_weights(rows.weights, options.ddof)
+    return options.replace(ddof=ddof), rows._replace(weights=weights)
 
 
 class Sharing(NamedTuple):

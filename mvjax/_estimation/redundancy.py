@@ -1,18 +1,23 @@
 """Whether the directions that a fit leaves out are redundant, or only too small to resolve.
 
-Variances cannot tell, but means can. A mean is known to eps of a deviation, and a variance only to
-eps of its square. So along a direction of little variance the classes' means still differ by
-chance, while an exact relation holds for them to their last digits. One class has no other to
-differ from, so its relation must pass through the origin, or be a sum of indicators or of shares.
+Variances cannot tell, but what is linear in a direction can: its means, and its covariances with
+the other directions. Those are known to eps of a deviation, and a variance only to eps of its
+square. So along a direction of little variance they still differ between classes by chance, while
+an exact relation holds for them to their last digits. One class has no other to differ from, so
+its relation must pass through the origin, or be a sum of indicators or of shares.
 """
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mvjax._core.dtypes import epsilon
+from mvjax._estimation.layout import Layout
 from mvjax._estimation.problem import Problem
+from mvjax._estimation.products import Products
 from mvjax._linalg import rank
-from mvjax._linalg.arithmetic import matmul, safe_divide
+from mvjax._linalg.arithmetic import diagonal, einsum, matmul, safe_divide
 
 
 def drops_padding(problem: Problem, involved: Bool[Array, " d"], passes: int) -> Bool[Array, " d"]:
@@ -23,31 +28,57 @@ def drops_padding(problem: Problem, involved: Bool[Array, " d"], passes: int) ->
 
 
 def may_hide_variation(
-    problem: Problem, directions: rank.Directions, columns: rank.Columns, null: Float[Array, "d d"]
+    problem: Problem,
+    products: Products,
+    directions: rank.Directions,
+    columns: rank.Columns,
+    null: Float[Array, "d d"],
 ) -> Bool[Array, ""]:
     """Whether moments from one pass fail to show that their null directions are redundant."""
-    layout, is_null = problem.layout, directions.is_null
-    points = layout.offsets if len(layout.means) > 1 else layout.means
-    involved = rank.involved_columns(null, columns, least=1e-6)
-    sum_is_fixed = _is_in_span(involved.astype(null.dtype), null, columns.own_units())
-    exempt = _are_indicators(problem) | (involved & sum_is_fixed)
-
-    eps = epsilon(points)
-    in_means = jnp.where(
-        columns.varies, 4 * eps**2 * columns.variance + (eps * columns.size) ** 2, 0
-    )
-    rounding = rank.noise_share(directions.rows, in_means)
+    layout, is_null, count = problem.layout, directions.is_null, problem.moments.count
+    varies, eps = columns.varies, epsilon(null)
+    rows = jnp.where(varies[None], directions.rows, 0)
+    # Rounding errors, in deviations. Part averages out over the rows; that of repeats does not.
+    by_chance = 40 * lax.rsqrt(jnp.maximum(count.mean(), 1))
+    spread = rank.noise_share(rows, columns.variance)
+    in_means, in_products = (spread * jnp.square(eps * (n + by_chance)) for n in (1, 4))
+    in_means += rank.noise_share(rows, jnp.square(eps * columns.size))
+    points, exempt = layout.offsets, _are_indicators(problem)
+    if len(layout.means) == 1:
+        is_centred = jnp.square(layout.centre / (128 * eps)) < columns.variance
+        points, exempt = layout.means, exempt | is_centred | _are_shares(layout, columns, null)
 
     def breaks_relation(counted: Array) -> Array:
-        along = matmul(jnp.where(counted[None], points, 0), directions.rows.T)
-        squares = matmul(layout.shares, jnp.square(along))
-        # Noise tilts a null direction toward the others, though never by all of its bound.
-        by_tilt = jnp.where(is_null, 0, directions.noise * squares).sum() / 4
-        return jnp.where(is_null, squares - rounding - by_tilt, 0).sum() > 0
+        part = jnp.where(counted[None], rows, 0)
+        squares = matmul(layout.shares, jnp.square(matmul(points, part.T)))
+        # Noise tilts a null direction toward the others.
+        rounding = in_means + 4 * in_products * jnp.where(is_null, 0, spread * squares).sum()
+        if len(products.scatter) > 1:
+            squares += _squared_covariances(problem, products, rows, part, columns, is_null)
+        if len(layout.means) > 1:
+            rounding += in_products
+        return jnp.where(is_null, squares - rounding, 0).sum() > 0
 
-    spare_rows = jnp.maximum(problem.moments.count - 1, 0).sum()
+    spare_rows = jnp.maximum(count - 1, 0).sum()
     has_rows = (~is_null).sum().astype(spare_rows.dtype) < spare_rows
-    return has_rows & breaks_relation(columns.varies) & breaks_relation(columns.varies & ~exempt)
+    return has_rows & jax.vmap(breaks_relation)(jnp.stack([varies, ~exempt])).all()
+
+
+def _squared_covariances(
+    problem: Problem,
+    products: Products,
+    rows: Float[Array, "d d"],
+    tested: Float[Array, "d d"],
+    columns: rank.Columns,
+    is_null: Bool[Array, " d"],
+) -> Float[Array, " d"]:
+    """The mean square, over classes and kept ``rows``, of each tested direction's covariances."""
+    covariances, kept = problem.blend.covariances(products.scatter), (~is_null).astype(rows.dtype)
+    variances = jnp.maximum(diagonal(covariances), columns.variance[None])
+    shares = jnp.outer(problem.layout.shares, kept / kept.sum())
+    crosses = matmul(matmul(rows[None], covariances), tested.T[None])
+    per_spread = safe_divide(shares, rank.noise_share(rows[None], variances))
+    return einsum("kj,kja->a", per_spread, jnp.square(crosses))
 
 
 def _are_indicators(problem: Problem) -> Bool[Array, " d"]:
@@ -58,6 +89,13 @@ def _are_indicators(problem: Problem) -> Bool[Array, " d"]:
     return jnp.abs(mean_square - layout.centre) < 1e-4 * within
 
 
-def _is_in_span(row: Float[Array, " d"], null: Float[Array, "d d"], units: Array) -> Array:
+def _are_shares(
+    layout: Layout, columns: rank.Columns, null: Float[Array, "d d"]
+) -> Bool[Array, " d"]:
+    """The columns of the null directions, if their sum is fixed at a whole number above zero."""
+    involved, units = rank.involved_columns(null, columns, least=1e-6), columns.own_units()
+    row = involved.astype(null.dtype)
     rest = rank.without_null_parts(row[None], null, units)[0]
-    return jnp.square(rest * units).sum() < 1e-6 * jnp.square(row * units).sum()
+    is_fixed = jnp.square(rest * units).sum() < 1e-6 * jnp.square(row * units).sum()
+    total = matmul(row, layout.centre)
+    return involved & is_fixed & (jnp.abs(total - jnp.round(total)) < rank.resolution(row) * total)

@@ -85,19 +85,16 @@ def factor_carefully(
 
 @jax.jit
 def resolved_directions(moments: Moments, whiteners: Array, found: Array) -> tuple[Array, Array]:
-    """In how many directions a fit from moments knows the variance well, and may have any.
+    """In how many directions a fit from moments knows the variance well, and its rank.
 
     ``whiteners`` are the fit's, of the moments' leading columns, and ``found`` is its rank.
     """
     d = whiteners.shape[-1]
     squares = jnp.atleast_2d(diagonal_of(moments).scatter).sum(0)[:d]
-    size = jnp.abs(jnp.atleast_2d(moments.mean)).max(0)[:d]
-    columns = rank.Columns(safe_divide(squares, moments.weight.sum()), size)
-    noise = rank.resolution(size) ** (2 if is_doubled(moments) else 1) * columns.variance
+    variance = safe_divide(squares, moments.weight.sum())
+    noise = rank.resolution(variance) ** (2 if is_doubled(moments) else 1) * variance
     blurred = (rank.noise_share(whiteners.reshape(-1, d), noise) > 0.05).reshape(-1, d)
-    spare_rows = jnp.maximum(moments.count - 1, 0).sum().astype(jnp.int32)
-    possible = jnp.minimum(columns.varies.sum(dtype=jnp.int32), spare_rows)
-    return found - blurred.sum(1, dtype=jnp.int32).max(), possible
+    return found - blurred.sum(1, dtype=jnp.int32).max(), found
 
 
 @functools.partial(jax.jit, static_argnames=("rereads", "refined"))
@@ -143,14 +140,15 @@ def _resolve(
         products, passes = products.from_sums(second.sums, shift), 2
 
     # Find the null directions of the pooled covariance, and a basis of the rest.
-    varying = jnp.where(columns.varies[None], rough.whitener, 0)
+    varies = columns.varies
+    varying = jnp.where(varies[None], rough.whitener, 0)
     along_rough = layout.pool(rough.blend.along(varying[None], products))
     # No second pass sharpens a target that was given as a matrix.
     in_target = rank.resolution(varying) * rough.blend.target_variances()
     if summarised := second and second.summarised:  # nor a scatter that stood in for the rows
         in_target += rank.resolution(varying) * summarised.variances[None, : len(varying)]
     pooled_noise = columns.noise(passes) + layout.pool(in_target)
-    directions = rank.principal_directions(along_rough, rough.whitener, pooled_noise)
+    directions = rank.principal_directions(along_rough, rough.whitener, pooled_noise, varies)
     subspace = _subspace(directions, columns, passes, problem, task)
 
     # Whiten each class on that subspace: roughly, as a triangle; then exactly.
@@ -166,7 +164,7 @@ def _resolve(
     bases = lapack.as_lower_triangle(bases)
     last = lapack.inverse_cholesky(problem.blend.along(bases, products) + unit_on_null)
     # With null rows this is no triangle, and elimination picks its pivots by size, not by unit.
-    units = columns.own_units()
+    units = subspace.units
     log_scale = lapack.log_abs_det((bases + subspace.null[None]) * units[None, None])
     log_scale += jnp.log(diagonal(last) / units[None]).sum(1)
     assert isinstance(first.structure, Full)
@@ -210,7 +208,9 @@ def _resolve(
     )
     if not task.given:
         if second is None:
-            hides = redundancy.may_hide_variation(problem, directions, columns, subspace.null)
+            hides = redundancy.may_hide_variation(
+                problem, products, directions, columns, subspace.null
+            )
             # To a shared covariance, all that matters is that the means differ there.
             shared = len(layout.means) > 1 and not several
             checks.append(
@@ -229,19 +229,22 @@ class _Subspace(NamedTuple):
     """The directions that have variance and those that have none, each zero in the other's rows.
 
     Attributes:
+        units: The columns' own, in which ``null`` is orthonormal.
         log_null_volume: That of ``null`` in the columns' given units, for pseudo-determinants.
+            A regression needs none.
     """
 
     basis: Float[Array, "d d"]
     null: Float[Array, "d d"]
-    log_null_volume: Float[Array, ""]
+    units: Float[Array, " d"]
+    log_null_volume: Float[Array, ""] | float
     sharing: Sharing | None
 
 
 def _subspace(
     directions: rank.Directions, columns: rank.Columns, passes: int, problem: Problem, task: Task
 ) -> _Subspace:
-    is_null, own = directions.is_null, columns.own_units()
+    is_null, own, varies = directions.is_null, columns.own_units(), columns.varies
     may_project = task.orthogonal or task.n_targets > 0
     factors = problem.penalty and problem.penalty.factors
     units = jnp.stack([own, columns.common_units(factors)] if may_project else [own])
@@ -260,21 +263,22 @@ def _subspace(
             chosen = jnp.where(wanted, nulls[1], null), jnp.where(wanted, units[1], own)
             sharing = least_squares.sharing_in(*chosen, wanted, columns, problem)
         else:  # null directions may hold variance up to their noise, which projecting mixes in
-            noise = jnp.where(columns.varies, columns.noise(passes), 0)
+            noise = jnp.where(varies, rank.rounding_noise(*columns, passes), 0)
             wanted = rank.noise_share(projected - basis, noise).sum() < 0.25
         basis = jnp.where(wanted, projected, basis)
-    basis = jnp.where(columns.varies[None], basis, 0)
-    return _Subspace(basis, null, rank.log_null_volume(null, directions, columns, passes), sharing)
+    basis = jnp.where(varies[None], basis, 0)
+    volume = 0.0 if task.n_targets else rank.log_null_volume(null, directions, own, passes)
+    return _Subspace(basis, null, own, volume, sharing)
 
 
 def _separates(directions: rank.Directions, layout: Layout, columns: rank.Columns) -> Array:
     """Whether the class means differ along the null directions by more than rounding explains."""
-    offsets = jnp.where(columns.varies[None], layout.offsets, 0)
-    separation = matmul(layout.shares, jnp.square(matmul(offsets, directions.rows.T)))
+    rows = jnp.where(columns.varies[None], directions.rows, 0)
+    separation = matmul(layout.shares, jnp.square(matmul(layout.offsets, rows.T)))
     null = directions.is_null
     kept = jnp.where(null, 0, separation)
-    noise = jnp.where(columns.varies, columns.noise(passes=2), 0)
-    unexplained = jnp.where(null, separation - rank.noise_share(directions.rows, noise), 0)
+    noise = rank.rounding_noise(*columns, passes=2)
+    unexplained = jnp.where(null, separation - rank.noise_share(rows, noise), 0)
     terms = unexplained, null.astype(kept.dtype), directions.noise * kept, kept
     lost, count, by_tilt, in_all = jnp.stack(terms).sum(1)
     return lost > count * by_tilt + jnp.minimum(1, in_all / 100)

@@ -1,4 +1,4 @@
-"""A second pass with no rows, for a regression through the origin.
+"""A second pass with no rows, for a regression or a normal about the origin.
 
 Adding w·mmᵀ to a scatter rounds the scatter away if the mean m is large. Moments hold the two
 apart, so each can first be turned into the frame of a second pass, where they are of one size.
@@ -17,7 +17,7 @@ from mvjax.moments._internal import totals_of
 
 
 class Summarised(NamedTuple):
-    """Rows and targets that are known only by their joint moments."""
+    """Rows, and any targets, that are known only by their joint moments."""
 
     moments: Moments
 
@@ -31,15 +31,15 @@ class Summarised(NamedTuple):
 def sums_about_origin(rows: Summarised, frame: Frame) -> Sums:
     """The sums that a pass would take in ``frame``, less the products of pairs of targets."""
     moments, (basis,), coef = rows.moments, frame.bases, frame.coef
-    assert coef is not None
     d, weight, parts = len(basis), moments.weight, totals_of(moments).mean
     mean = jnp.add(*(matmul(basis, part[:d]) for part in parts))
-    bias = jnp.add(*(part[d:] - matmul(part[:d], coef) for part in parts))
     own, cross = moments.scatter[:d, :d], moments.scatter[:d, d:]
-    unexplained = cross - matmul(own, coef)
-    squares = squares_in(moments.scatter)[d:] - (coef * (cross + unexplained)).sum(0)
-    own = along(basis, own) + jnp.outer(weight * mean, mean)
-    cross = matmul(basis, unexplained) + jnp.outer(weight * mean, bias)
-    squares = jnp.concatenate([diagonal(own), squares + weight * bias * bias])
-    second = jnp.concatenate([jnp.concatenate([own, cross], 1), squares[None]])
+    second = along(basis, own) + jnp.outer(weight * mean, mean)
+    if coef is not None:
+        bias = jnp.add(*(part[d:] - matmul(part[:d], coef) for part in parts))
+        unexplained = cross - matmul(own, coef)
+        squares = squares_in(moments.scatter)[d:] - (coef * (cross + unexplained)).sum(0)
+        cross = matmul(basis, unexplained) + jnp.outer(weight * mean, bias)
+        squares = jnp.concatenate([diagonal(second), squares + weight * bias * bias])
+        second = jnp.concatenate([jnp.concatenate([second, cross], 1), squares[None]])
     return Sums(moments.count[None], weight[None], (weight * moments.mean)[None], second[None])

@@ -106,12 +106,13 @@ class Columns(NamedTuple):
 
         No scale strays so far from its column's own that it would not survive such a projection.
         """
-        deviation = jnp.where(self.varies, self.own_units(), 0)
+        varies = self.varies
+        deviation = lax.stop_gradient(jnp.sqrt(jnp.where(varies, self.variance, 0)))
         wanted, least = deviation.max(), 8 * epsilon(deviation) ** 0.5
         if weights is not None:
             roots = jnp.sqrt(weights)
             wanted = jnp.maximum(roots * safe_divide(deviation, roots).max(), least * deviation)
-        return jnp.where(self.varies, jnp.minimum(wanted, deviation / least), 1)
+        return jnp.where(varies, jnp.minimum(wanted, deviation / least), 1)
 
 
 def rough_whitener(covariance: Array, columns: Columns) -> tuple[Array, Columns]:
@@ -120,9 +121,9 @@ def rough_whitener(covariance: Array, columns: Columns) -> tuple[Array, Columns]
     Long sums of repeated values can drift by more than the usual noise, and so leave a singular
     covariance slightly indefinite. Then 32 times as much is assumed. Past that, the result is NaN.
     """
-    pairs = columns.varies[..., :, None] & columns.varies[..., None, :]
-    covariance = jnp.where(pairs, covariance, 0)
-    noisier = columns._replace(variance=jnp.where(columns.varies, 32 * columns.variance, 0))
+    varies = columns.varies
+    covariance = jnp.where(varies[..., :, None] & varies[..., None, :], covariance, 0)
+    noisier = columns._replace(variance=jnp.where(varies, 32 * columns.variance, 0))
     padding = from_diagonal(jnp.stack([columns.noise(passes=1), noisier.noise(passes=1)]))
     usual, otherwise = lapack.inverse_cholesky(covariance[None] + padding)
     served = jnp.isfinite(usual[..., -1, -1:])  # a failure anywhere spoils the last entry
@@ -148,13 +149,15 @@ class Directions(NamedTuple):
 
 
 def principal_directions(
-    along_rough: Matrix, rough: Matrix, noise: Float[Array, " d"]
+    along_rough: Matrix, rough: Matrix, noise: Float[Array, " d"], varies: Bool[Array, " d"]
 ) -> Directions:
     """Diagonalise a covariance and its noise together, given the covariance along ``rough``."""
     padded = along_rough + diagonal_along(rough, noise)
     whitener = matmul(lapack.inverse_cholesky(padded), rough)
-    shares, axes = lapack.eigh(diagonal_along(whitener, noise))
-    return Directions(matmul(axes.T[::-1], whitener), shares[::-1])
+    # A tie would mix constant columns with null directions, whose scale is far from theirs.
+    apart = from_diagonal((~varies).astype(noise.dtype))
+    shares, axes = lapack.eigh(diagonal_along(whitener, noise) + apart)
+    return Directions(matmul(axes.T[::-1], whitener), jnp.minimum(shares[::-1], 1))
 
 
 def orthonormalise(
@@ -166,24 +169,38 @@ def orthonormalise(
 
 
 def log_null_volume(
-    null: Matrix, directions: Directions, columns: Columns, passes: int
+    null: Matrix, directions: Directions, own: Float[Array, " d"], passes: int
 ) -> Float[Array, ""]:
-    """The log of the volume of ``null``, which is orthonormal in own units, in the units given.
+    """The log of the volume of ``null``, which is orthonormal in ``own`` units, in those given.
 
-    A column that takes no part in any null direction still has rounding error there. In the units
-    given, a small column's error could outweigh the others' true parts, so it is set to zero.
+    A null direction has rounding error in the columns that take no part in it. In the units given,
+    a small column's error could outweigh the others' true parts, so it is set to zero. Columns far
+    smaller than the rest are first confined to the fewest directions, by an echelon form.
     """
-    own, is_null = columns.own_units(), directions.is_null
+    is_null = directions.is_null
     kept = jnp.where(is_null[:, None], 0, directions.rows) * own[None]
-    tilt = resolution(own) * jnp.square(kept).sum(0) ** (1 / passes)
-    involved = jnp.linalg.norm(null * own[None], axis=0) > jnp.minimum(tilt, 1e-3)
-    unit = jnp.where(involved & columns.varies, own, 0).max()
-    unit = jnp.where(unit > 0, unit, 1)
-    units = jnp.where(columns.varies, unit, 1)
-    # Each constant column is a null direction with a volume of 1, in any units.
-    _, triangle = lapack.qr((jnp.where(involved[None], null, 0) * units[None]).T)
-    lengths = jnp.where(is_null, jnp.abs(diagonal(triangle)) / unit, 1)
-    return jnp.log(lengths * jnp.where(columns.varies, 1, unit)).sum()
+    tilt = jnp.minimum(resolution(own) * jnp.square(kept).sum(0) ** (1 / passes), 1e-3)
+    number, zeros = lax.iota(jnp.int32, len(own)), jnp.zeros_like(own)
+
+    def reflect(state: tuple[Matrix, Array, Array]) -> tuple[Matrix, Array, Array]:
+        """One step of Householder's QR, whose pivot is the largest column in the units given."""
+        rows, done, _ = state
+        later = (number >= done).astype(own.dtype)
+        norms = jnp.sqrt(matmul(later, jnp.square(rows)))
+        involved = norms > tilt
+        rows -= rows * jnp.outer(later, (~involved).astype(own.dtype))
+        pivot = number == lax.argmax(lax.select(involved, norms / own, zeros), 0, jnp.int32)
+        v = later * matmul(rows, pivot.astype(own.dtype))
+        length = jnp.sqrt(matmul(v, v)) + epsilon(own) ** 2
+        v += lax.select(number == done, lax.select(v < 0, zeros - length, zeros + length), zeros)
+        rows -= jnp.outer(2 * v / matmul(v, v), matmul(v, rows))
+        scales = lax.select(involved, own, zeros)
+        return rows, done + 1, (involved & (own < epsilon(own) ** 0.5 * scales.max())).any()
+
+    start = null * own[None], jnp.int32(0), is_null.any()
+    rows, _, _ = lax.while_loop(lambda state: state[2], reflect, start)
+    _, triangle = lapack.qr((rows / own[None]).T)
+    return jnp.log(lax.select(is_null, jnp.abs(diagonal(triangle)), zeros + 1)).sum()
 
 
 def without_null_parts(rows: Matrix, null: Matrix, units: Float[Array, " d"]) -> Matrix:

@@ -314,15 +314,14 @@ def warn_of_small_weights(moments: Moments) -> None:
 
 
 def warn_if_unresolved(model: Record, directions: tuple[jax.Array, jax.Array] | None) -> None:
-    """Warn if a fit from moments alone resolved fewer ``directions`` than may have a variance."""
+    """Warn if a fit from moments alone kept ``directions`` whose variance it knows only roughly."""
     if directions is None or status_of(model) != Status.OK:
         return
-    resolved, possible = jax.device_get(directions)
-    if resolved < possible:
+    resolved, kept = jax.device_get(directions)
+    if resolved < kept:
         warn(
-            f"Only {resolved} of {possible} directions have a variance that moments resolve at "
-            "this precision. That is harmless if columns are redundant. If they may be only "
-            "nearly so, call fit on all the rows, use float64, or regularise."
+            f"Only {resolved} of {kept} directions have a variance that moments resolve to 5% at "
+            "this precision. Call fit on all the rows, use float64, or regularise."
         )
 
 

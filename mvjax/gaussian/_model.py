@@ -14,9 +14,10 @@ from mvjax._core.checks import Rows, Weights
 from mvjax._core.compiled import refine_if, staged
 from mvjax._core.status import Checks, Fault, Status
 from mvjax._estimation import estimator
-from mvjax._estimation.problem import Estimate, Task
+from mvjax._estimation.problem import Estimate, Task, with_usable_weights
 from mvjax._estimation.refinement import resolved_directions
 from mvjax._estimation.regularisation import Blend, Regularisation
+from mvjax._estimation.summarised import Summarised
 from mvjax._estimation.support import noise_of
 from mvjax._estimation.targets import Target
 from mvjax._linalg import lapack, rank
@@ -27,7 +28,7 @@ from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.gaussian._record import Gaussian, with_nan_if_faulty
 from mvjax.moments import Moments
-from mvjax.moments._internal import about_origin, as_moments, check_form, with_class_axis
+from mvjax.moments._internal import as_moments, check_form, is_doubled, with_class_axis
 
 _NORMAL = Task(orthogonal=True)
 
@@ -69,6 +70,7 @@ def fit(
     options = Regularisation.given(ddof=ddof, shrinkage=shrinkage, target=target, ridge=ridge)
     options.check_shared()
     task = Task(orthogonal=True, may_be_singular=bool(allow_singular))
+    options, rows = with_usable_weights(options, rows)
     return _of_estimate(estimator.estimate(task, options, rows), allow_singular)
 
 
@@ -131,7 +133,7 @@ class HostFit(NamedTuple):
     Attributes:
         shrinkage: The intensity that was estimated, if any.
         directions: If the rows could not be read again, in how many directions the moments
-            resolve the variance, and in how many there may be any.
+            resolve the variance, and in how many the model has any.
     """
 
     model: Gaussian
@@ -150,11 +152,11 @@ def fit_on_host(
 
     ``rows`` are behind the moments, if they can be read again.
     """
-    scatters = with_class_axis(moments if centred else about_origin(moments))
-    options = estimator.resolve_shrinkage(
-        _NORMAL, Regularisation(shrinkage=shrinkage), rows, scatters
-    )
-    model = _of_estimate(estimator.estimate(_NORMAL, options, rows, scatters), True)
+    task, scatters = Task(orthogonal=True, centred=centred), with_class_axis(moments)
+    options = estimator.resolve_shrinkage(task, Regularisation(shrinkage=shrinkage), rows, scatters)
+    stands_in = rows is None and not (centred or is_doubled(moments))
+    source = Summarised(moments) if stands_in else rows
+    model = _of_estimate(estimator.estimate(task, options, source, scatters), True)
     directions = resolved_directions(scatters, model.whitener, model.rank) if rows is None else None
     return HostFit(model, options.shrinkage, directions)
 

@@ -2,7 +2,7 @@
 
 from mvjax.moments._algebra import about_origin
 from mvjax.moments._doubled import is_doubled, parts_after, sums_of_doubled
-from mvjax.moments._range import of_large_weights
+from mvjax.moments._range import of_large_weights, rescale_weights
 from mvjax.moments._record import (
     check_form,
     degrees_of_freedom,
@@ -30,6 +30,7 @@ __all__ = [
     "parts_after",
     "pool",
     "renumber",
+    "rescale_weights",
     "summarise",
     "summarise_after",
     "sums_of_doubled",

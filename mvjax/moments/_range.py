@@ -6,9 +6,10 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-from mvjax._core import options, status
+from mvjax._core import checks, options, status
 from mvjax._core.dtypes import epsilon
 from mvjax._core.status import Checks, Fault, Status
 from mvjax._core.transforms import worst_case
@@ -28,6 +29,17 @@ def are_small(weight: Array, count: Array) -> Bool[Array, "..."]:
     """Whether the mean weight is so small that its products with squares may underflow."""
     info = jnp.finfo(weight.dtype)
     return (weight > 0) & (weight < count * float(info.tiny / info.eps**2))
+
+
+@functools.partial(jax.jit, inline=True)
+def rescale_weights(weights: Array, ddof: ArrayLike) -> tuple[Array, ArrayLike]:
+    """Both times the power of two that brings small weights near 1. No covariance changes."""
+    if weights.dtype.kind != "f" or weights.dtype.itemsize < 4:
+        return weights, ddof
+    info = jnp.finfo(weights.dtype)
+    largest = jnp.minimum(lax.stop_gradient(weights).max(initial=info.tiny), 1)
+    unit = lax.reduce_precision(largest, info.nexp, 0)
+    return weights / unit, checks.scalars(unit, ddof=ddof)[0] / unit
 
 
 @dataclasses.dataclass(frozen=True)

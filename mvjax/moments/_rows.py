@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from mvjax._core import checks, status
 from mvjax._core.checks import Labels, Points, Rows, Weights
-from mvjax._core.compiled import compiled
+from mvjax._core.compiled import as_jit_argument, borrows_arrays, compiled
 from mvjax._core.dtypes import working_dtype
 from mvjax._core.status import Checks
 from mvjax._core.transforms import differentiate_as
@@ -118,6 +118,7 @@ def covariance(
     >>> mv.covariance(jnp.array([[1.0], [3.0]])).tolist()
     [[1.0]]
     """
+    weights, ddof = _rescaled(weights, ddof)
     return _covariance(compute(X, weights=weights), ddof)
 
 
@@ -134,7 +135,13 @@ def correlation(X: Points, *, weights: Weights = None) -> Float[Array, "*batch d
     >>> round(float(mv.correlation(X)[2, 3]), 2)
     0.96
     """
-    return _correlation(compute(X, weights=weights))
+    return _correlation(compute(X, weights=_rescaled(weights, 0)[0]))
+
+
+def _rescaled(weights: Weights, ddof: ArrayLike) -> tuple[Weights, ArrayLike]:
+    if weights is None:
+        return None, ddof
+    return borrows_arrays(_range.rescale_weights)(as_jit_argument(weights), as_jit_argument(ddof))
 
 
 _covariance, _correlation = jax.jit(Moments.covariance), jax.jit(Moments.correlation)

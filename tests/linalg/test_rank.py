@@ -64,8 +64,7 @@ def test_a_classifier_from_moments_is_right_or_says_that_it_may_not_be(family, d
     for X, y, _ in draws(family, dtype):
         with warnings.catch_warnings(record=True, action="always") as caught:
             wrapper = E.LinearDiscriminantAnalysis().partial_fit(X, y, classes=range(K))
-        assert caught or family != "deficient"
-        assert not caught or family != "flat"
+        assert not caught or family not in ("flat", "deficient")
         if not caught:
             close(wrapper.predict_proba(X)[1:], awkward.posteriors(X, y, "linear", X[1:]), 1e-2)
 
@@ -368,3 +367,17 @@ def test_redundant_columns_change_nothing(dtype):
     close(E.LinearRegression().fit(full, target).predict(full), expected, tol)
     assert model.rank == 6
     close(model.coef[1], model.coef[2], 50 * tol)
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e-7, 1e-12])
+def test_the_pseudo_determinant_of_redundant_columns_in_far_apart_units(unit):
+    Z = np.random.default_rng(0).standard_normal((500, 2))
+    for first, second in ([1, 2, 0], [unit, 3 * unit]), ([1, unit, 3], [1, 0]):
+        X = np.c_[np.outer(Z[:, 0], first), np.outer(Z[:, 1], second)].astype(np.float32)
+        expected = np.log(np.linalg.det(np.cov(Z.T, ddof=0)) * np.dot(first, first))
+        expected += np.log(np.dot(second, second))
+        for model in (
+            mv.gaussian.fit(X, allow_singular=True),
+            mv.gaussian.from_moments(mv.moments.compute(X), allow_singular=True),
+        ):
+            close(model.structure.log_det[0], expected, 1e-4)

@@ -1,6 +1,7 @@
 """Nearly collinear rows that are read only once give what a fit to all of them gives."""
 
 import functools
+import warnings
 
 import jax
 import numpy as np
@@ -85,6 +86,44 @@ def test_moments_from_one_pass_say_that_they_cannot_tell():
                 mv.check(normal)
 
 
+def statuses(make, seeds):
+    """Those of a quadratic classifier and of a singular normal, from one pass, for each seed."""
+
+    @jax.jit
+    def fit(X):
+        normal = gaussian.from_moments(moments.compute(X), allow_singular=True)
+        return discriminant.from_moments(moments.by_class(X, Y, 2)).status, normal.status
+
+    return np.array([fit(make(seed).astype(np.float32)) for seed in range(seeds)]).T
+
+
+def test_one_pass_seldom_takes_near_twins_for_twins():
+    classifier, normal = (statuses(near_twins, 600) == Status.OK).mean(1)
+    assert classifier < 0.005
+    assert normal < 0.03
+
+
+def test_one_pass_accepts_repeated_values():
+    def make(seed):
+        rng = np.random.default_rng(seed)
+        counts = rng.poisson(3 + Y[:, None], (len(Y), 3))
+        hot = np.eye(4)[rng.choice(4, len(Y), p=[0.1, 0.2, 0.3, 0.4])]
+        return np.c_[counts, counts.sum(1)] if seed % 2 else (hot - hot.mean(0)) / hot.std(0)
+
+    assert not statuses(make, 100).any()
+
+
+def test_a_normal_about_the_origin_keeps_the_variance_beside_a_large_mean():
+    X = (1000 + np.random.default_rng(0).standard_normal((200, 2))).astype(np.float32)
+    expected = len(X) * np.square(np.linalg.qr(X.astype(float))[0]).sum(1)
+    for size in 2, 100:
+        normal = estimators.EmpiricalCovariance(assume_centered=True)
+        for (rows,) in batches(size, X):
+            normal.partial_fit(rows)
+        close(normal.mahalanobis(X), expected, 1e-2)
+    close(normal.fit(X).mahalanobis(X), expected, 1e-2)
+
+
 HOT = np.eye(3)[np.arange(150) % 3]
 REDUNDANT = {
     "one-hot": np.c_[IRIS[:, :2], HOT],
@@ -106,6 +145,21 @@ def test_redundant_columns_still_fit(rows):
     target = SPECIES.astype(np.float32)
     joint = stream.reduce(regression.joint_moments, batches(40, X, target))
     assert regression.from_moments(joint, n_targets=1).status == Status.OK
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_partial_fit_takes_a_one_hot_block_without_a_warning(dtype):
+    X = REDUNDANT["one-hot"].astype(dtype)
+    for wrapper, classes in (
+        (estimators.LinearDiscriminantAnalysis(), {"classes": [0, 1, 2]}),
+        (estimators.LinearRegression(), {}),
+        (estimators.EmpiricalCovariance(), {}),
+    ):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            for start in range(2):
+                wrapper.partial_fit(X[start::2], SPECIES[start::2], **classes)
+        assert wrapper.model_.rank == 4
 
 
 def test_ordinary_rows_are_not_doubled_for_long():

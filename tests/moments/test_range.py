@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import IRIS, SPECIES, class_parameters, close, log_posterior
+from support import IRIS, SPECIES, WEIGHTS, class_parameters, close, log_posterior
 
 import mvjax as mv
 from mvjax import Status, stream
-from mvjax.estimators import EmpiricalCovariance, GaussianDiscriminant
+from mvjax.estimators import EmpiricalCovariance, GaussianDiscriminant, LinearRegression
 
 
 def test_timestamps_that_float32_cannot_tell_apart():
@@ -123,3 +123,42 @@ def test_an_eager_call_reports_rounding_that_leaves_no_trace(fit):
         for column in 1.7e9 + IRIS[:, 1], 48.8566 + 1e-7 * IRIS[:, 1]:
             with pytest.raises(ValueError, match=r"timestamps.*column 1"):
                 mv.check(fit(np.c_[SECONDS[:, 0], column]))
+
+
+def test_a_stream_reports_rounding_that_leaves_no_trace():
+    steps = np.arange(150)
+    with jax.enable_x64(False):
+        for column in 1.7e9 + steps / 4, 5 * 10**12 + steps, 1_700_000_000 + steps // 50:
+            X = np.c_[steps % 7, column]
+            for source in X, np.split(X, 3), np.split(X, 150):
+                with pytest.raises(ValueError, match=r"timestamps.*column 1"):
+                    mv.check(stream.reduce(mv.moments.compute, source))
+        # No batch shows its own variation, but what lies between them outweighs it.
+        X = np.c_[steps % 7, 1.7e9 + steps % 50 / 4 + steps // 50 * 1e6]
+        close(stream.reduce(mv.moments.compute, np.split(X, 3)).variance(), X.var(0), 1e-4)
+        X = np.c_[steps % 7, np.full(150, 1.7e9 + 0.1)]
+        assert stream.reduce(mv.moments.compute, np.split(X, 3)).variance()[1] == 0
+
+
+@pytest.mark.usefixtures("_each_form")
+def test_functions_fit_tiny_rows_with_tiny_weights():
+    X, w = (IRIS * 1e-12).astype(np.float32), (WEIGHTS * 1e-15).astype(np.float32)
+    expected = np.cov(IRIS.T, aweights=WEIGHTS, ddof=0)
+    close(1e24 * mv.covariance(X, weights=w), expected, 1e-5)
+    close(mv.correlation(X, weights=w), mv.correlation(IRIS, weights=WEIGHTS), 1e-5)
+    close(1e24 * jax.jit(mv.gaussian.fit)(X, weights=w).covariance, expected, 1e-5)
+    unbiased = np.cov(IRIS.T, aweights=WEIGHTS, ddof=0) / (1 - 64 / WEIGHTS.sum())
+    close(mv.gaussian.fit(IRIS, weights=WEIGHTS / 64, ddof=1).covariance, unbiased)
+    for fit, score in (
+        (mv.discriminant.fit, mv.discriminant.predict_proba),
+        (mv.fisher.fit, lambda model, X: abs(mv.fisher.transform(model, X))),
+    ):
+        expected = score(fit(IRIS, SPECIES, 3, weights=WEIGHTS), IRIS)
+        close(score(fit(X, SPECIES, 3, weights=w), X), expected, 1e-4)
+
+
+def test_a_tiny_target_and_tiny_rows_change_no_answer():
+    X, y = IRIS[:, :3].astype(np.float32), IRIS[:, 3].astype(np.float32)
+    expected = LinearRegression().fit(X, y).coef_
+    close(1e18 * LinearRegression().fit(X, y * np.float32(1e-18)).coef_, expected, 1e-4)
+    close(1e-16 * mv.regression.fit(X * np.float32(1e-16), y).coef, expected, 1e-4)
