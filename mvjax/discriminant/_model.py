@@ -16,7 +16,7 @@ from mvjax._estimation import estimator
 from mvjax._estimation.expectation import Rereadable
 from mvjax._estimation.intensity import Scatters, moments_of
 from mvjax._estimation.priors import priors_of
-from mvjax._estimation.problem import Estimate
+from mvjax._estimation.problem import Estimate, with_usable_weights
 from mvjax._estimation.regularisation import Blend, Regularisation
 from mvjax._estimation.support import noise_of
 from mvjax._estimation.targets import Target
@@ -86,6 +86,7 @@ def fit(
         ridge=ridge,
         smoothing=smoothing,
     )
+    options, rows = with_usable_weights(options, rows)
     return of_estimate(estimator.estimate(task_of(kind, n_classes), options, rows), kind, priors)
 
 
