@@ -16,7 +16,7 @@ from mvjax._core.faulty_fields import nan_field_if_faulty
 from mvjax._core.records import Record
 from mvjax._estimation.estimator import estimate
 from mvjax._estimation.layout import locate
-from mvjax._estimation.problem import Estimate
+from mvjax._estimation.problem import Estimate, with_usable_weights
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._estimation.targets import Target
 from mvjax._linalg.arithmetic import matmul, safe_divide, safe_sqrt
@@ -101,8 +101,9 @@ def fit(
         ddof=ddof, shrinkage=shrinkage, target=target, ridge=ridge, smoothing=smoothing
     )
     options.check_shared()
+    options, rows = with_usable_weights(options, rows)
     found = estimate(task_of("linear", n_classes), options, rows)
-    return _of_estimate(found, n_components, priors, ddof)
+    return _of_estimate(found, n_components, priors, options.ddof)
 
 
 @staged("n_components")
