@@ -174,31 +174,27 @@ def log_null_volume(
     """The log of the volume of ``null``, which is orthonormal in ``own`` units, in those given.
 
     A null direction has rounding error in the columns that take no part in it. In the units given,
-    a small column's error could outweigh the others' true parts, so it is set to zero. Columns far
-    smaller than the rest are first confined to the fewest directions, by an echelon form.
+    a small column's error could outweigh the others' true parts, so it is set to zero. The smallest
+    columns are first confined to the fewest directions, by an echelon form.
     """
     is_null = directions.is_null
     kept = jnp.where(is_null[:, None], 0, directions.rows) * own[None]
     tilt = jnp.minimum(resolution(own) * jnp.square(kept).sum(0) ** (1 / passes), 1e-3)
     number, zeros = lax.iota(jnp.int32, len(own)), jnp.zeros_like(own)
 
-    def reflect(state: tuple[Matrix, Array, Array]) -> tuple[Matrix, Array, Array]:
+    def reflect(rows: Matrix, done: Array) -> tuple[Matrix, None]:
         """One step of Householder's QR, whose pivot is the largest column in the units given."""
-        rows, done, _ = state
         later = (number >= done).astype(own.dtype)
         norms = jnp.sqrt(matmul(later, jnp.square(rows)))
         involved = norms > tilt
         rows -= rows * jnp.outer(later, (~involved).astype(own.dtype))
         pivot = number == lax.argmax(lax.select(involved, norms / own, zeros), 0, jnp.int32)
         v = later * matmul(rows, pivot.astype(own.dtype))
-        length = jnp.sqrt(matmul(v, v)) + epsilon(own) ** 2
+        length = jnp.maximum(jnp.sqrt(matmul(v, v)), epsilon(own))
         v += lax.select(number == done, lax.select(v < 0, zeros - length, zeros + length), zeros)
-        rows -= jnp.outer(2 * v / matmul(v, v), matmul(v, rows))
-        scales = lax.select(involved, own, zeros)
-        return rows, done + 1, (involved & (own < epsilon(own) ** 0.5 * scales.max())).any()
+        return rows - jnp.outer(2 * v / matmul(v, v), matmul(v, rows)), None
 
-    start = null * own[None], jnp.int32(0), is_null.any()
-    rows, _, _ = lax.while_loop(lambda state: state[2], reflect, start)
+    rows, _ = lax.scan(reflect, null * own[None], number[:32])
     _, triangle = lapack.qr((rows / own[None]).T)
     return jnp.log(lax.select(is_null, jnp.abs(diagonal(triangle)), zeros + 1)).sum()
 
