@@ -41,8 +41,8 @@ def may_hide_variation(
     # Rounding errors, in deviations. Part averages out over the rows; that of repeats does not.
     by_chance = 40 * lax.rsqrt(jnp.maximum(count.mean(), 1))
     spread = rank.noise_share(rows, columns.variance)
-    in_means, in_products = (spread * jnp.square(eps * (n + by_chance)) for n in (1, 4))
-    in_means += rank.noise_share(rows, jnp.square(eps * columns.size))
+    in_products = spread * jnp.square(eps * (4 + by_chance))
+    in_means = 4 * eps**2 * spread + rank.noise_share(rows, jnp.square(eps * columns.size))
     points, exempt = layout.offsets, _are_indicators(problem)
     if len(layout.means) == 1:
         is_centred = jnp.square(layout.centre / (128 * eps)) < columns.variance
@@ -53,11 +53,11 @@ def may_hide_variation(
         squares = matmul(layout.shares, jnp.square(matmul(points, part.T)))
         # Noise tilts a null direction toward the others.
         rounding = in_means + 4 * in_products * jnp.where(is_null, 0, spread * squares).sum()
+        excess = [squares - rounding]
         if len(products.scatter) > 1:
-            squares += _squared_covariances(problem, products, rows, part, columns, is_null)
-        if len(layout.means) > 1:
-            rounding += in_products
-        return jnp.where(is_null, squares - rounding, 0).sum() > 0
+            crosses = _squared_covariances(problem, products, rows, part, columns, is_null)
+            excess.append(crosses - in_products - in_means)
+        return (jnp.where(is_null[None], jnp.stack(excess), 0).sum(1) > 0).any()
 
     spare_rows = jnp.maximum(count - 1, 0).sum()
     has_rows = (~is_null).sum().astype(spare_rows.dtype) < spare_rows
