@@ -106,7 +106,8 @@ class Products(NamedTuple):
 
     def pooled_along(self, directions: Float[Array, "#k d d"]) -> Float[Array, "#k d d"]:
         """The sum of the classes' scatters of directions @ x."""
-        assert self.common is not None
+        if self.common is None:
+            return self.along(directions).sum(0, keepdims=True)
         pooled = self.along(self.common.forward).sum(0, keepdims=True)
         return along(matmul(directions, self.common.inverse), pooled)
 
