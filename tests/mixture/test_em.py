@@ -409,3 +409,17 @@ def test_the_wrappers_starts_follow_the_weights(start):
     model = GaussianMixture(3, init_params=start, random_state=0, max_iter=0)
     model.fit(IRIS + 100 * faint[:, None], sample_weight=np.where(faint, 1e-12, 1))
     assert model.means_.max() < 10
+
+
+def test_one_component_is_the_normal_of_the_rows():
+    redundant = np.c_[IRIS, IRIS[:, 0] + IRIS[:, 1]]
+    expected = np.cov(redundant.T, ddof=0)
+    model = mixture.fit(KEY, redundant, 1, smoothing=0.0)
+    mv.check(model)
+    close(model.means[0], redundant.mean(0))
+    close(model.covariances[0], expected)
+    assert model.rank == 4
+    wrapper = GaussianMixture().fit(redundant.astype(np.float32))
+    close(
+        wrapper.score(redundant), reference.GaussianMixture().fit(redundant).score(redundant), 1e-4
+    )
