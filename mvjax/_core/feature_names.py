@@ -25,6 +25,10 @@ Rule = Callable[[Names, Any, Mapping[str, Any]], Names | None]
 _BY_FEATURE = frozenset({"X", "mean", "means", "cov", "covariance", "covariances", "precision"})
 """The arguments whose last axis runs over the features."""
 
+_ENTRY_BY_FEATURE = frozenset({"W", "penalty_factor"})
+"""The arguments whose first axis runs over the features, so that a pandas index names them."""
+
+_NAMED_ARGUMENTS = _BY_FEATURE | _ENTRY_BY_FEATURE
 _UNNAMED = np.ndarray, jax.Array
 
 
@@ -49,6 +53,15 @@ def columns_of(value: Any, owner: str) -> Columns | None:
         return agreed(columns_of(item, f"{owner}[{i}]") for i, item in enumerate(value))
     found = column_names(value) or entry_names(value)
     return Columns(as_names(found), owner) if found else None
+
+
+# Any: it takes whatever a user passes.
+def _index_of(value: Any, owner: str) -> Columns | None:
+    """The columns that a pandas series or frame has one entry for, if its index holds strings."""
+    found = entry_names(
+        value.iloc[:, 0] if hasattr(value, "iloc") and column_names(value) else value
+    )
+    return Columns(as_names(found), owner, type(value)) if found else None
 
 
 def columns_in(models: object, owner: str) -> Columns | None:
@@ -110,9 +123,10 @@ def keeps_names(function: Callable[P, R], rule: Rule | None = None) -> Callable[
             if isinstance(value, Record):
                 if value.feature_names is None:
                     continue
-            elif name not in _BY_FEATURE or isinstance(value, _UNNAMED):
+            elif name not in _NAMED_ARGUMENTS or isinstance(value, _UNNAMED):
                 continue
-            columns = agreed([columns, columns_of(value, name)])
+            read = _index_of if name in _ENTRY_BY_FEATURE else columns_of
+            columns = agreed([columns, read(value, name)])
         if columns is None:
             return function(*args, **kwargs)
         result = function(*map(_unnamed, args), **{n: _unnamed(v) for n, v in kwargs.items()})  # type: ignore[arg-type]
@@ -144,13 +158,12 @@ def picked(argument: str) -> Rule:
     return rule
 
 
-def all_but(argument: str) -> Rule:
-    """The rule for a result without the columns at these positions."""
-
-    def rule(names: Names, result: object, arguments: Mapping[str, Any]) -> Names:
-        return tuple(np.delete(np.array(names, object), np.ravel(arguments[argument])))
-
-    return rule
+def without_known(names: Names, result: object, arguments: Mapping[str, Any]) -> Names:
+    """The rule for a result without the ``features`` whose ``values`` are given, in that order."""
+    positions = np.ravel(arguments["features"])
+    known = Columns(tuple(names[position] for position in positions), "features")
+    agreed([known, columns_of(arguments["values"], "values")])
+    return tuple(np.delete(np.array(names, object), positions))
 
 
 def with_targets(names: Names, result: object, arguments: Mapping[str, Any]) -> Names:

@@ -11,7 +11,7 @@ from jaxtyping import Real
 from mvjax._core import checks, status
 from mvjax._core.compiled import compiled
 from mvjax._core.dtypes import cast_floats
-from mvjax._core.feature_names import all_but, dropped, picked
+from mvjax._core.feature_names import dropped, picked, without_known
 from mvjax._core.status import Status
 from mvjax._linalg.arithmetic import matmul
 from mvjax.gaussian._model import of_definite
@@ -64,7 +64,7 @@ def marginal(g: Gaussian, features: Sequence[int]) -> Gaussian:
     return of_definite(g.mean[chosen], covariance, g.fault, g.is_plain)
 
 
-@compiled("features", names=all_but("features"))
+@compiled("features", names=without_known)
 def condition(g: Gaussian, features: Sequence[int], values: Real[ArrayLike, " r"]) -> Gaussian:
     """The distribution of the other features, once some are known.
 

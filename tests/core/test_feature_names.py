@@ -118,6 +118,23 @@ def test_names_follow_the_columns_that_are_kept():
     assert mv.regression.from_moments(moments).feature_names == ("a", "b", "c")
 
 
+def test_an_index_of_names_is_checked():
+    g, moments = mv.gaussian.fit(FRAME), mv.regression.joint_moments(FRAME, 1.0 * SPECIES)
+    ours = pd.Series([0.0, 1, 2, 3], index=NAMES)
+    for use in (
+        lambda values: mv.gaussian.project(g, values).mean,
+        lambda values: mv.gaussian.project(g, values.to_frame()).mean,
+        lambda values: mv.regression.from_moments(moments, ridge=1.0, penalty_factor=values).coef,
+    ):
+        close(use(ours), use(ours.reset_index(drop=True)))
+        with pytest.raises(ValueError, match=SWAPPED):
+            use(ours[::-1])
+    condition = functools.partial(mv.gaussian.condition, g, [0, 3])
+    close(condition(ours[["a", "d"]]).mean, condition([0.0, 3.0]).mean)
+    with pytest.raises(ValueError, match=SWAPPED):
+        condition(ours[["d", "a"]])
+
+
 def test_joint_moments_name_the_targets_that_have_names():
     X, Y, joint = FRAME[["a", "b"]], FRAME[["c", "d"]], mv.regression.joint_moments
     assert joint(X, Y).feature_names == mv.stream.reduce(joint, (X, Y)).feature_names == NAMES
