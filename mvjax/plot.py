@@ -185,7 +185,10 @@ def fisher_projection(
     r = most if n_components is None else n_components
     checks.whole_number("n_components", r, 1, most)
     rows, known = _validate_rows(X, len(model.mean), model), getattr(wrapper, "classes_", None)
-    codes, classes = _label_indices(y, len(rows), known), known if classes is None else classes
+    codes, classes = (
+        _label_indices(y, len(rows), known),
+        known if classes is None else list(classes),
+    )
     if classes is not None and len(classes) <= codes.max():
         raise ValueError(f"classes has {len(classes)} names, but y goes up to {codes.max()}.")
     points = _evaluate(fisher.transform, model, rows, model.mean.dtype)[:, :r]

@@ -147,7 +147,7 @@ def test_a_wrapper_keeps_its_labels_names_and_precision(name):
 
 def test_two_fisher_coordinates_are_scattered_by_class():
     model = mv.fisher.fit(IRIS, Y, 3)
-    ax = plot.fisher_projection(model, IRIS, Y, classes=SPECIES)
+    ax = plot.fisher_projection(model, IRIS, Y, classes=pd.Series(SPECIES, index=[2, 1, 0]))
     expected = (IRIS - IRIS.mean(0)) @ np.asarray(model.directions)
     for k, drawn in zip(range(3), ax.collections, strict=True):
         np.testing.assert_allclose(drawn.get_offsets(), expected[k == Y], atol=1e-12)
