@@ -370,8 +370,8 @@ class RidgeCV(_Penalised):
     def _choose_ridges(self, rows: HostBatch, **params: object) -> NumbersLike:
         checks.choice("gcv_mode", self.gcv_mode, (None, "auto", "svd", "eigen"))
         for i, alpha in enumerate(np.ravel(self.alphas)):
-            if isinstance(alpha, np.number) and alpha < 0:
-                raise ValueError(f"alphas[{i}] == {alpha}, must be > 0.0, or exactly 0.")
+            if isinstance(alpha, np.number) and (alpha <= 0 if self.cv is None else alpha < 0):
+                raise ValueError(f"alphas[{i}] == {alpha}, must be > 0.0, or exactly 0 with cv.")
         if self.store_cv_results:
             raise_unsupported(
                 "store_cv_results", True, "errors are summed a block at a time; see loo_error_"

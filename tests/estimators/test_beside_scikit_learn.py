@@ -187,3 +187,8 @@ def test_importing_mvjax_imports_no_extra_and_changes_no_setting():
         " {'sklearn', 'matplotlib', 'jax.experimental.pallas'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True set()\n"
+
+
+def test_leaving_rows_out_names_an_alpha_of_zero():
+    with pytest.raises(ValueError, match=r"alphas\[1\] == 0.0, must be > 0.0"):
+        E.RidgeCV([1.0, 0.0], alpha_per_target=True).fit(IRIS[:, :2], IRIS[:, 2:])
