@@ -28,7 +28,7 @@ from mvjax._estimation.problem import Estimate, Factors, Problem, Task
 from mvjax._estimation.products import Products
 from mvjax._estimation.refinement import factor_carefully
 from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
-from mvjax._linalg.arithmetic import diagonal
+from mvjax._linalg.arithmetic import diagonal, matmul
 from mvjax._linalg.cholesky import whitener_change
 from mvjax._linalg.structures import Diagonal, Full
 from mvjax._passes.class_sums import SumsAbout, lean_targets
@@ -193,7 +193,7 @@ def _closed_form(
     With A = W dΣ Wᵀ, a log-determinant changes by tr A, and a whitener by −Φ(A)W. After a second
     pass, A is summed from rows that are whitened first, so they are never squared as given.
     """
-    structure, _, _, products, solution = factors = found.factors
+    structure, _, null, products, solution = factors = found.factors
     in_a_frame = products is not None and products.basis is not None
     from_rows = rows is not None and (moments is None or in_a_frame)
     if rows is not None and from_rows:
@@ -210,16 +210,43 @@ def _closed_form(
     assert isinstance(structure, Full)
     if solution is not None:
         solution = least_squares.closed_form(found, problem, products)
-    change = problem.blend.along(structure.whiteners, products)
-    structure = structure.replace(
-        matrices=problem.blend.covariances(products.in_given_units()),
-        whiteners=whitener_change(structure.whiteners, change),
-        log_dets=diagonal(change).sum(1),
-    )
-    factors = factors._replace(structure=structure, solution=solution)
+    whiteners, matrices = structure.whiteners, problem.blend.covariances(products.in_given_units())
+    may_be_redundant = settings.current().refine and not (task.n_targets or task.orthogonal)
+    if may_be_redundant:
+        whiteners, log_dets, null = _turning(found, problem, products)
+    else:
+        change = problem.blend.along(whiteners, products)
+        whiteners, log_dets = whitener_change(whiteners, change), diagonal(change).sum(1)
+    structure = structure.replace(matrices=matrices, whiteners=whiteners, log_dets=log_dets)
+    factors = factors._replace(structure=structure, null_space=null, solution=solution)
     if from_rows or not in_a_frame:  # second derivatives read the products, so they move too
         factors = factors._replace(products=products)
     return found._replace(problem=problem, factors=factors)
+
+
+def _turning(found: Estimate, problem: Problem, products: Products) -> tuple[Array, Array, Array]:
+    """Functions with the derivatives of the whiteners, log-determinants and null directions.
+
+    With M the pooled variances, W M Nᵀ = 0 and N M Nᵀ = I. As the null directions turn, by
+    dN = −N dΣ Σ⁺, and as M changes, the whiteners must move along them to keep it so.
+    """
+    (structure, _, null, *_), layout = found.factors, found.problem.layout
+    assert isinstance(structure, Full)
+    assert null is not None
+    whiteners = structure.whiteners
+    metric = problem.layout.pool(problem.blend.variances(problem.moments.scatter))[:, None]
+    is_used = whiteners[0] != 0
+    null = jnp.where(is_used.any(0)[None], null, 0)  # a constant column stays out
+    change = problem.blend.along(whiteners + null[None], products)
+    pulled = layout.pool(matmul(whiteners.mT, change))
+    stretched = metric * null.T
+    turn = matmul(layout.pool(structure.variances)[:, None] * pulled - stretched, null)
+    is_kept = is_used.any(1)
+    return (
+        whitener_change(whiteners, change) + matmul(whiteners, turn[None]),
+        jnp.where(is_kept[None], diagonal(change), 0).sum(1),
+        -jnp.where(is_kept[:, None], 0, pulled.T) - matmul(matmul(null, stretched), null) / 2,
+    )
 
 
 def _about_the_answer(

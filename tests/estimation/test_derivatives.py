@@ -206,3 +206,19 @@ def test_a_wide_path_has_no_first_or_mixed_derivative_in_a_weight_of_zero():
     for derivative in jax.jacfwd, jax.jacrev:
         found = jax.jit(derivative(slope_in_the_ridge))(weights)
         assert (np.isnan(found) == (weights == 0)).all()
+
+
+@pytest.mark.parametrize("model", ["fisher", "linear", "quadratic"])
+def test_what_redundant_columns_share_follows_the_redundancy(model):
+    (X, y), rng = blobs(48, 3), np.random.default_rng(0)
+    queries, probe = rng.standard_normal((2, 5, 5))  # off the rows' subspace
+
+    def loss(t):
+        rows = jnp.c_[X, (2 + t) * X[:, 0] + X[:, 1], np.ones(48)]
+        weights = 1 + t * (np.arange(48.0) % 5)
+        if model == "fisher":
+            return (fisher.fit(rows, y, 3, weights=weights).directions * probe[:, :2]).sum()
+        classifier = discriminant.fit(rows, y, 3, weights=weights, kind=model)
+        return (discriminant.predict_log_proba(classifier, queries) * probe[:, :3]).sum()
+
+    np.testing.assert_allclose(*slopes_and_curvature(loss), rtol=1e-5)
