@@ -119,6 +119,7 @@ def staged(*static: str, names: Rule | None = None) -> Callable[[Callable[P, R]]
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         parameters = inspect.signature(function).parameters
         order = list(parameters)
+        by_class = not {"n_classes", "n_groups"}.isdisjoint(order)
         records = {
             n: p.annotation for n, p in parameters.items() if p.annotation in RECORDS.values()
         }
@@ -144,7 +145,8 @@ def staged(*static: str, names: Rule | None = None) -> Callable[[Callable[P, R]]
             result = guarded(*positional, **named)  # type: ignore[arg-type]
             if order[0] != "X":
                 return result
-            return with_rounding_fault(result, positional[0] if positional else named["X"])
+            given = dict(zip(order, positional, strict=False)) | named
+            return with_rounding_fault(result, given["X"], given[order[1]] if by_class else None)
 
         public = keeps_names(call, names)
         _COMPILED.append(public)

@@ -11,7 +11,7 @@ import numpy as np
 
 from mvjax._core import status
 from mvjax._core.host_types import NumpyOrJax
-from mvjax._core.records import Record
+from mvjax._core.records import Record, is_concrete
 
 Result = TypeVar("Result")
 
@@ -19,13 +19,17 @@ _SAMPLE = 16
 _EPS = float(np.finfo(np.float32).eps)
 
 
-def with_rounding_fault(result: Result, X: object) -> Result:
-    """``result``, with a fault if it is a record of rows ``X`` that lost a column's variation."""
+def with_rounding_fault(result: Result, X: object, labels: object = None) -> Result:
+    """``result``, with a fault if it is a record of rows ``X`` that lost a column's variation.
+
+    Given ``labels``, that is the variation within their classes.
+    """
     if not (isinstance(X, np.ndarray) and X.dtype == np.float64 and X.ndim == 2 and X.size):
         return result
     if jax.config.read("jax_enable_x64") or not isinstance(result, Record):
         return result
-    if (column := _destroyed_column(X)) is None:
+    is_labelled = (isinstance(labels, np.ndarray) or is_concrete(labels)) and np.ndim(labels) == 1  # type: ignore[arg-type]
+    if (column := _destroyed_column(X, np.asarray(labels) if is_labelled else None)) is None:
         return result
     rounded = np.array([status.Status.LARGE_INTEGERS, -1, column], np.int32)
     fault = status.first(jnp.broadcast_to(rounded, result.fault.shape), result.fault)
@@ -60,15 +64,27 @@ class StreamSample:
 
 
 @np.errstate(all="ignore")
-def _destroyed_column(X: np.ndarray) -> int | None:
+def _destroyed_column(X: np.ndarray, labels: np.ndarray | None) -> int | None:
     """A column that rounding moves by a twentieth of its deviation. A sample clears most."""
-    sample = X[:: max(len(X) // _SAMPLE, 1)]
-    high, low = np.fmax.reduce(sample), np.fmin.reduce(sample)
-    size = np.abs(high)
+    some = slice(None, None, max(len(X) // _SAMPLE, 1))
+    spread = np.fmax.reduce(np.abs(X[some] - X[_anchors(labels, len(X))[some]]))
+    size = np.fmax.reduce(np.abs(X[some]))
     # What varies by a few of float64's own steps is a computed constant.
-    for column in np.flatnonzero((high - low > 1e-13 * size) & (high - low < 64 * _EPS * size)):
-        values = X[:, column][np.isfinite(X[:, column])]
-        deviation, error = values.std(), (values - values.astype(np.float32)).std()
-        if deviation < 20 * error:
+    for column in np.flatnonzero(~(spread <= 1e-13 * size) & ~(spread >= 64 * _EPS * size)):
+        if not (finite := np.isfinite(X[:, column])).any():
+            continue
+        values = X[finite, column]
+        anchors = _anchors(None if labels is None else labels[finite], len(values))
+        steps, errors = (a - a[anchors] for a in (values, values - values.astype(np.float32)))
+        if 1e-14 * np.abs(values).max() < steps.std() < 20 * errors.std():
             return int(column)
     return None
+
+
+def _anchors(labels: np.ndarray | None, n: int) -> np.ndarray:
+    """For each row, the number of a row from which all those of its class are measured."""
+    if labels is None:
+        return np.broadcast_to(0, n)
+    classes, one_of_class = labels.astype(int) % n, np.empty(n, int)
+    one_of_class[classes] = np.arange(n)
+    return one_of_class[classes]

@@ -120,7 +120,7 @@ _MESSAGES = {
         "Recode it, raise n_categories, or for NaN use missing='marginalize'."
     ),
     Status.BAD_PRIORS: (
-        "priors must be finite and non-negative, and give some weight to a class that has rows."
+        "priors must be non-negative with a finite sum, and give weight to a class that has rows."
     ),
     Status.BAD_BLEND: "pooling and shrinkage must lie in [0, 1].",
     Status.BAD_PENALTY: (

@@ -28,5 +28,9 @@ def priors_of(
         return safe_divide(weight, weight.sum()), empty
     priors = checks.per_class("priors", given, len(weight), weight.dtype)
     present = jnp.where(weight > 0, nan_slope_where((priors == 0) & (weight > 0), priors), 0)
-    usable = ((priors >= 0) & (priors < jnp.inf)).all() & (present.sum() > 0)
+    usable = (
+        (priors >= 0).all()
+        & (priors.sum() < 1 / jnp.finfo(priors.dtype).tiny)
+        & (present.sum() > 0)
+    )
     return safe_divide(present, present.sum()), [empty, status.flag(~usable, Status.BAD_PRIORS)]

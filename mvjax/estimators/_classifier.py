@@ -135,14 +135,6 @@ class Classifier(ClassifierMixin, Estimator):
         return self
 
 
-class NaiveBayes(Classifier):
-    """The method that scikit-learn's naive Bayes classifiers add."""
-
-    def predict_joint_log_proba(self, X: RowsLike) -> NumpyOrJax:
-        """log P(x | k) + log P(k)."""
-        return self._score_classes(self._functions.scores, X)
-
-
 fitted_priors = attribute(lambda self: self.model_.priors)
 
 

@@ -5,13 +5,14 @@ from typing import Literal, Self
 import jax
 import numpy as np
 
-from mvjax import moments
+from mvjax import gaussian, moments
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     Estimator,
     atomic,
     attribute,
+    is_nan,
     not_finite,
     warn,
     warn_if_unresolved,
@@ -20,7 +21,6 @@ from mvjax.estimators._base import (
 from mvjax.gaussian._internal import (
     fit_on_host,
     precision,
-    projected_logpdf,
     projected_mahalanobis_sq,
 )
 
@@ -71,9 +71,9 @@ class EmpiricalCovariance(Estimator):
         return self._score(projected_mahalanobis_sq, X, failed=not_finite)
 
     def score(self, X_test: RowsLike, y: object = None) -> float:
-        """The rows' mean log-density."""
+        """The rows' mean log-density: −∞ if one is off a singular normal's subspace."""
         return float(
-            np.asarray(self._score(projected_logpdf, X_test, failed=not_finite)).mean(dtype=float)
+            np.asarray(self._score(gaussian.logpdf, X_test, failed=is_nan)).mean(dtype=float)
         )
 
     def error_norm(

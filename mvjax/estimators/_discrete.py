@@ -18,10 +18,10 @@ from mvjax._core.records import Record
 from mvjax._rows.staging import HostBatch
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import FailureTest, ScoreFunction, attribute, warn
-from mvjax.estimators._classifier import NaiveBayes
+from mvjax.estimators._classifier import Classifier
 
 
-class _DiscreteNB(NaiveBayes):
+class _DiscreteNB(Classifier):
     """A classifier of counts, which it holds as ``counts_``."""
 
     _functions = discrete
@@ -33,6 +33,10 @@ class _DiscreteNB(NaiveBayes):
 
     class_count_ = attribute(lambda self: self.counts_.weight)
     class_log_prior_ = attribute(lambda self: jnp.log(self.model_.priors))
+
+    def predict_joint_log_proba(self, X: RowsLike) -> NumpyOrJax:
+        """log P(x | k) + log P(k)."""
+        return self._score_classes(discrete.scores, X)
 
     def _add_counts(
         self, count: Callable[..., discrete.Counts], rows: HostBatch, *, final: bool

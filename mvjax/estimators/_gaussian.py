@@ -37,7 +37,7 @@ from mvjax.estimators._base import (
     warn_if_unresolved,
     warn_of_small_weights,
 )
-from mvjax.estimators._classifier import Classifier, NaiveBayes, fitted_priors, read_labels
+from mvjax.estimators._classifier import Classifier, fitted_priors, read_labels
 from mvjax.moments._internal import renumber
 
 
@@ -356,7 +356,7 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
         return np.stack([np.pad(t, (0, longest - len(t)), constant_values=-1) for t in tests])
 
 
-class GaussianNB(NaiveBayes, GaussianClassifier):
+class GaussianNB(GaussianClassifier):
     """Gaussian naive Bayes.
 
     Args:
@@ -390,6 +390,10 @@ class GaussianNB(NaiveBayes, GaussianClassifier):
         if self.var_smoothing is not None and self._is_from_first_release():
             return self.var_smoothing * moments.total(self.moments_).variance()
         return self._epsilon_
+
+    def predict_joint_log_proba(self, X: RowsLike) -> NumpyOrJax:
+        """log p(x | k) + log P(k)."""
+        return self._score_classes(discriminant.log_joint, X)
 
     def _is_from_first_release(self) -> bool:
         """Whether the first release fitted this, with a share of each column's own variance."""

@@ -210,7 +210,7 @@ def _diagnose(fault: Fault, covariance: Array) -> Fault:
     """Say of a singular covariance whether it is indefinite, or which column has no variance."""
     variance, is_singular = diagonal(covariance), fault[0] == Status.SINGULAR.value
     padded = covariance + from_diagonal(rank.rounding_noise(jnp.abs(variance), 0 * variance))
-    indefinite = ~jnp.isfinite(lapack.inverse_cholesky(padded))
+    indefinite = ~jnp.isfinite(lapack.inverse_cholesky(padded)) & jnp.isfinite(covariance).all()
     constant = variance <= rank.last_digit_noise(variance)
     return status.first(
         status.flag(is_singular & indefinite, Status.INDEFINITE),

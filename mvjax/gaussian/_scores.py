@@ -64,12 +64,6 @@ def mahalanobis_sq(g: Gaussian, X: Points, *, missing: Policy = "error") -> Floa
 
 
 @staged()
-def projected_logpdf(g: Gaussian, X: Points) -> Float[Array, "*n"]:
-    """:func:`logpdf` of each point's projection on the subspace."""
-    return _score(g, X, "scores", "error", False)
-
-
-@staged()
 def projected_mahalanobis_sq(g: Gaussian, X: Points) -> Float[Array, "*n"]:
     """:func:`mahalanobis_sq` by the pseudo-inverse alone, as scikit-learn has it."""
     return _score(g, X, "distances", "error", False)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import IRIS, SPECIES, check_derivatives, class_parameters, close
 
-from mvjax import discrete, discriminant, fisher, mixture
+from mvjax import Status, discrete, discriminant, fisher, mixture
 
 MEANS, COVARIANCES, _ = class_parameters(IRIS, SPECIES)
 PRIORS = np.array([0.5, 0.0, 0.5])
@@ -41,3 +41,8 @@ def test_a_fixed_prior_of_zero_leaves_the_derivative_in_the_rows():
 
 def test_the_prior_of_a_class_with_no_rows_moves_nothing():
     close(jax.grad(posterior)(PRIORS, y=2 * (SPECIES > 0))[1], 0.0)
+
+
+def test_priors_whose_sum_overflows_are_refused():
+    model = discriminant.fit(np.float32(IRIS), SPECIES, 3, priors=np.float32([3e38, 3e38, 1]))
+    assert model.status == Status.BAD_PRIORS

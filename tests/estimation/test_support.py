@@ -173,3 +173,13 @@ def test_sharded_rows(axis_type):
     )
     for score in discriminant.log_joint, jax.jit(by_device):
         np.testing.assert_array_equal(np.asarray(score(model, rows))[:, 0] == -np.inf, OFF)
+
+
+def test_wrappers_give_no_density_off_the_subspace():
+    rows = SINGULAR[:, :5]
+    strays = rows + np.eye(150, 5, 4)
+    assert E.EmpiricalCovariance().fit(rows).score(strays) == -np.inf
+    joint = E.GaussianNB(var_smoothing=0).fit(rows, SPECIES).predict_joint_log_proba(strays)
+    assert (np.isneginf(joint) == (np.arange(150) == 0)[:, None]).all()
+    normal = gaussian.fit(rows, allow_singular=True)
+    assert gaussian.condition(normal, [4], [1e6]).status == mv.Status.SINGULAR

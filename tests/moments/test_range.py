@@ -125,6 +125,16 @@ def test_an_eager_call_reports_rounding_that_leaves_no_trace(fit):
                 mv.check(fit(np.c_[SECONDS[:, 0], column]))
 
 
+@pytest.mark.parametrize("summarise", [mv.moments.by_class, mv.moments.by_group])
+def test_an_eager_call_reports_rounding_within_classes(summarise):
+    labels = np.arange(150) // 50
+    X = np.c_[SECONDS[:, 0], 1.7e9 + np.arange(150) / 5 + 1e6 * labels]
+    with jax.enable_x64(False):
+        assert mv.moments.compute(X).status == Status.OK
+        with pytest.raises(ValueError, match=r"timestamps.*column 1"):
+            mv.check(summarise(X, labels, 3))
+
+
 def test_a_stream_reports_rounding_that_leaves_no_trace():
     steps = np.arange(150)
     with jax.enable_x64(False):
