@@ -92,3 +92,12 @@ def check_derivatives(function, *args, tol=1e-6):
     expected = (ahead - behind) / 2e-6
     close(sum((g * s).sum() for g, s in zip(gradients, steps, strict=True)), expected, tol)
     close(jax.jit(lambda *args: jax.jvp(scalar, args, tuple(steps))[1])(*args), expected, tol)
+
+
+def for_gpu(function, *args, chip="NVIDIA H100"):
+    """The text of the program that ``function`` lowers to for this card."""
+    device = jax.sharding.AbstractDevice(chip, None, "gpu")
+    with jax.sharding.use_abstract_mesh(
+        jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)
+    ):
+        return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()

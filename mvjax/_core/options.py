@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from mvjax._core import watched_files
 
-Products = Literal["float32", "bf16x6", "tf32"]
+Products = Literal["auto", "float32", "bf16x6", "tf32"]
 Kernels = Literal["auto", "xla", "native", "mosaic", "split"]
 
 
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
 class Options(NamedTuple):
     """The settings of :func:`options`, :func:`pinned` and :func:`marking_plans`."""
 
-    products: Products = "float32"
+    products: Products = "auto"
     kernels: Kernels = "auto"
     fused: bool = False
     refine: bool = True
@@ -86,10 +86,11 @@ def options(**changes: Unpack[_Changes]) -> Iterator[None]:
             split product: a call that has such a form, and that it cannot serve, raises a
             ``ValueError`` with the reason. But ``top_k``, and a fit's rare second pass, take the
             XLA form.
-        products: How a GPU multiplies float32 rows when scoring in the XLA form. ``"float32"``
-            (the default) is exact to float32. ``"bf16x6"`` reaches about the same accuracy on the
-            matrix units of Ampere and later. ``"tf32"`` keeps three digits. Fits use float32, since
-            their rank depends on it. With another value, scoring ignores any tuning record.
+        products: How a GPU multiplies float32 rows when scoring in the XLA form. ``"float32"`` is
+            one plain product. ``"bf16x6"`` is six on the matrix units of Ampere and later, and as
+            accurate. ``"auto"`` (the default) takes those for wide products on the cards where
+            they pay. ``"tf32"`` keeps three digits. Fits use float32, since their rank depends on
+            it. With any value but the default, scoring ignores a tuning record.
         fused: Score with a Hopper kernel wherever it can serve, tuned or not. Fits are unaffected.
         max_entries: The largest table or feature expansion that mvjax agrees to allocate.
 

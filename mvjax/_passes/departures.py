@@ -58,7 +58,7 @@ def reference(subspace: Subspace, X: Float[Array, "n d"]) -> Float[Array, " n"]:
 
 def run_xla(subspace: Subspace, X: Array, config: XlaConfig) -> Float[Array, " n"]:
     """Constant columns cost O(d) a row. Only redundant ones cost a product."""
-    size = config.block_rows(X.shape[1])
+    size = config.block_rows(X.shape[1], at_once=4 * X.shape[1])
     departure = map_blocks(_in_constants, subspace.replace(redundancy=None), X, size)
     if subspace.redundancy is None:
         return departure

@@ -127,7 +127,7 @@ class Pass(Generic[Operands, Rows, Result]):
                 reason = f"the pinned {kernel.name} kernel needs {kernel.needs}"
                 return Plan(self.name, "xla", xla_configs.CPU, reason), self._default(reason)
         on_gpu = self._plan_for_gpu(operands, rows)
-        if few and on_gpu.form == "xla" and wanted.products == "float32":
+        if few and on_gpu.form == "xla" and wanted.products in ("auto", "float32"):
             on_gpu = Plan(self.name, "xla", xla_configs.SMALL, "few rows need no tuning")
         return self._plan_for_cpu(operands, rows), on_gpu
 
@@ -179,7 +179,9 @@ class Pass(Generic[Operands, Rows, Result]):
         products, n = options.current().products, count_rows(rows)
         if chip == "cpu":
             return self._default("no GPU was in view while tracing")
-        if products != "float32" and not self.sums:
+        if chip.startswith("TPU"):
+            return self._default("it is the only one for a TPU")
+        if products != "auto" and not self.sums:
             return self._default(f"products={products!r} was asked for")
         if (problem := kind_of_problem(self.name, operands, rows)) is None:
             return self._default("the pass has no other form")

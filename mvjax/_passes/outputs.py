@@ -5,13 +5,17 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
+from mvjax._core.transforms import varying_like
 from mvjax._linalg import tiny
 from mvjax._rows.config import SMALL, XlaConfig
 
 Scores = Float[Array, "n k"]
+
+_SELECTED_FROM, _MOST_SELECTED = 1024, 16  # XLA's GPU kernel for top_k; beyond it, XLA sorts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +74,7 @@ def from_scores(scores: Scores, output: Output, config: XlaConfig = SMALL) -> An
         case "log_total":
             return jax.nn.logsumexp(_nan_unless_finite_best(scores), axis=1)
         case Top(k):
-            # If its result is sliced directly, a CPU's top_k becomes a sort, ten times as slow.
-            best, labels = config.barrier(lax.top_k(config.barrier(scores), k))
+            best, labels = _best_few(scores, k, config)
             # Differences from the best score keep digits that large scores would lose.
             total = jnp.exp(scores - best[:, :1]).sum(1, keepdims=True)
             log_proba = best - best[:, :1] - jnp.log(total)
@@ -106,15 +109,48 @@ def argmax_and_max(
     if k <= tiny.MAX_FEATURES:
         return tiny.argmax_and_max(scores)
     if config.argmax == "native" or k <= 16:
-        best = lax.argmax(scores, 1, jnp.int32)  # a NaN wins
-        if config.steps == "at once":  # reductions share one read of the scores
-            return best, jnp.where(jnp.isnan(scores).any(1), jnp.nan, scores.max(1))
-        return best, jnp.take_along_axis(scores, best[:, None], 1, mode="promise_in_bounds")[:, 0]
+        return _in_one_reduction(scores)
     scores = lax.optimization_barrier(scores)  # both reductions must read the same stored bits
     top, column = scores.max(1), jnp.arange(k, dtype=jnp.int32)[None]
     others = jnp.where(jnp.isnan(scores), jnp.int32(-1), k)
     best = jnp.where(scores == top[:, None], column, others).min(1)
     return best, jnp.where(best < 0, jnp.nan, top)
+
+
+@jax.custom_jvp
+def _in_one_reduction(scores: Scores) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        (i, x), (j, y) = a, b
+        wins = (x > y) | (x != x) | ((x == y) & (i < j))
+        return lax.select(wins, i, j), lax.select(wins, x, y)
+
+    columns = lax.broadcasted_iota(jnp.int32, scores.shape, 1)
+    start = np.int32(scores.shape[1] - 1), np.array(-np.inf, scores.dtype)
+    return lax.reduce(varying_like((columns, scores), scores), start, better, (1,))
+
+
+@_in_one_reduction.defjvp
+def _(primals: tuple[Scores], tangents: tuple[Scores]) -> tuple[tuple[Array, Array], PyTree]:
+    best, top = _in_one_reduction(*primals)
+    change = jnp.take_along_axis(tangents[0], best[:, None], 1, mode="promise_in_bounds")[:, 0]
+    return (best, top), (np.zeros(best.shape, jax.dtypes.float0), change)
+
+
+def _best_few(scores: Scores, k: int, config: XlaConfig) -> tuple[Scores, Int[Array, "n k"]]:
+    """``lax.top_k``, except that a place whose score is −∞ may have any label."""
+    n_classes = scores.shape[1]
+    if config.top_k == "native" or k > _MOST_SELECTED:
+        # If its result is sliced directly, a CPU's top_k becomes a sort, ten times as slow.
+        return config.barrier(lax.top_k(config.barrier(scores), k))
+    if k > 2 and n_classes >= _SELECTED_FROM * 3 // 4:
+        padding = (0, 0), (0, max(_SELECTED_FROM - n_classes, 0))
+        return lax.top_k(jnp.pad(scores, padding, constant_values=-jnp.inf), k)
+    places = []
+    for _ in range(k):
+        places.append(argmax_and_max(scores, config))
+        scores = jnp.where(jax.nn.one_hot(places[-1][0], n_classes, dtype=bool), -jnp.inf, scores)
+    labels, best = (jnp.stack(each, 1) for each in zip(*places, strict=True))
+    return best, labels
 
 
 def _nan_unless_finite_best(scores: Scores) -> Scores:

@@ -7,6 +7,7 @@ everything traced through ``operands``, not by closure.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -26,10 +27,17 @@ BlockFunction = Callable[[Operands, Rows], Result]
 
 
 def map_blocks(
-    function: BlockFunction[Operands, Rows, Result], operands: Operands, rows: Rows, size: int
+    function: BlockFunction[Operands, Rows, Result],
+    operands: Operands,
+    rows: Rows,
+    size: int,
+    unrolled: int = 1,
 ) -> Result:
-    """``function`` of every block of ``size`` rows, joined into one result a row."""
-    return _visit(lambda *args: (function(*args), None), operands, rows, size)[0]
+    """``function`` of every block of ``size`` rows, joined into one result a row.
+
+    Up to ``unrolled`` blocks take no loop.
+    """
+    return _visit(lambda *args: (function(*args), None), operands, rows, size, unrolled)[0]
 
 
 def sum_blocks(
@@ -46,16 +54,15 @@ def map_blocks_either(
     operands: Operands,
     rows: Rows,
     size: int,
-    *,
-    quick_first: bool = False,
+    unrolled: int = 1,
 ) -> Result:
     """:func:`map_blocks` of ``careful`` if ``needs_care``, and of ``quick`` otherwise.
 
-    With ``quick_first``, ``quick`` runs in any case. Inside a branch, a GPU would not fuse the
-    centring of rows into their product.
+    If blocks may be ``unrolled``, ``quick`` runs in any case. Inside a branch, a GPU would not fuse
+    the centring of rows into their product.
     """
-    if quick_first:
-        result = map_blocks(quick, operands, rows, size)
+    if unrolled > 1:
+        result = map_blocks(quick, operands, rows, size, unrolled)
         arms = lambda: map_blocks(careful, operands, rows, max(size // 4, 1)), lambda: result
         return lax.cond(worst_case(needs_care), *arms)
     each = (functools.partial(map_blocks, arm, size=size) for arm in (careful, quick))
@@ -133,6 +140,7 @@ def _visit(
     operands: Operands,
     rows: Rows,
     size: int,
+    unrolled: int = 1,
 ) -> tuple[Result, Total]:
     """``function`` of every block: its first results joined, and its second added up."""
     n = count_rows(rows)
@@ -142,7 +150,7 @@ def _visit(
         return function(operands, rows)
     function = jax.jit(function)  # one trace serves the shapes and both loops
     return differentiate_as(
-        functools.partial(_in_place, function, size),
+        functools.partial(_in_place if n > unrolled * size else _in_line, function, size),
         lambda _, *args: _by_scan(function, size, *args),
     )(operands, rows)
 
@@ -173,6 +181,27 @@ def _in_place(
 
     out, total, rounding_error = lax.fori_loop(0, count, step, (out, start, zero))
     return out, add(total, rounding_error)
+
+
+def _in_line(
+    function: BlockFunction[Operands, Rows, tuple[Result, None]],
+    size: int,
+    operands: Operands,
+    rows: Rows,
+) -> tuple[Result, None]:
+    """A map with no loop. Its blocks are of one size, and the last overlaps the one before."""
+    n, blocks = count_rows(rows), []
+    size = -(-n // -(-n // size))
+    for start in range(0, n, size):
+        if blocks:
+            # Unless it must wait, XLA fuses the blocks side by side and keeps every temporary. But
+            # it fuses a centre into a product only if no barrier lies between.
+            after, blocks[-1] = lax.optimization_barrier((operands, blocks[-1]))
+            operands = jax.tree.map(lambda a, held: held if a.ndim > 1 else a, operands, after)
+        overlap = max(start + size - n, 0)
+        block = jax.tree.map(operator.itemgetter(slice(start - overlap, start + size)), rows)
+        blocks.append(_tail(function(operands, block)[0], overlap))
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks), None
 
 
 def _by_scan(

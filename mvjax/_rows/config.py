@@ -1,6 +1,7 @@
 """Everything about the XLA forms that differs from one kind of device to another."""
 
 import os
+import re
 from typing import Literal, NamedTuple, TypeVar
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from mvjax._core.options import Products
+from mvjax._core.options import Products, target_chip
 from mvjax._linalg import halves
 from mvjax._linalg.arithmetic import matmul
 
@@ -18,6 +19,10 @@ _PRECISIONS: dict[Products, lax.PrecisionLike] = {
     "tf32": lax.Precision.HIGH,
     "bf16x6": lax.DotAlgorithmPreset.BF16_BF16_F32_X6,
 }
+
+# These multiply 16-bit numbers over six times as fast as float32. An L4, an L40 or an RTX does not.
+_STRONG_MATRIX_UNITS = re.compile(r"\b(A30|[AH][18]00|G?H200|B100|G?B[23]00)\b")
+_LEAST_INTENSITY = 32  # multiply-adds for each entry moved; a product with fewer waits for memory
 
 
 class XlaConfig(NamedTuple):
@@ -32,6 +37,11 @@ class XlaConfig(NamedTuple):
         few_bins: How values are summed into a few bins. Scatter-adds collide on a GPU.
         ranking: How rows are grouped by label. XLA makes counting one native loop on a CPU.
         argmax: How the best class is found. A CPU vectorises a maximum, but not an argmax.
+        top_k: How the best few are found. A GPU's ``lax.top_k`` mostly sorts whole rows.
+        unrolled_blocks: Up to this many blocks are sliced in line. A GPU fuses such a slice into
+            a product, but copies one that a loop takes.
+        strip_rows: From this many rows, a product with a triangle skips its zeros in strips. A GPU
+            autotunes each strip's product, even one in a branch that never runs.
         barriers: Whether to keep XLA from fusing into products, which halves a CPU's speed.
         products: How float32 is multiplied when scoring: as the option says, or from halves.
     """
@@ -43,6 +53,9 @@ class XlaConfig(NamedTuple):
     few_bins: Literal["scatter", "product"]
     ranking: Literal["counting", "sorting"]
     argmax: Literal["matching", "native"]
+    top_k: Literal["native", "without sorting"]
+    unrolled_blocks: int
+    strip_rows: float
     barriers: bool
     products: Products | Literal["split"] = "float32"
 
@@ -64,11 +77,22 @@ class XlaConfig(NamedTuple):
 
     def scoring_product(self, a: Array, b: Array) -> Array:
         """``a @ b`` for rows being scored: the one place where users may trade away accuracy."""
-        if self.products == "float32" or a.dtype != jnp.float32:
+        products = self.products
+        if products == "auto":
+            products = "bf16x6" if _pays_on_matrix_units(a, b) else "float32"
+        if products == "float32" or a.dtype != jnp.float32:
             return matmul(a, b)
-        if self.products == "split":
+        if products == "split":
             return halves.product(a, b)
-        return jnp.matmul(a, b, precision=_PRECISIONS[self.products])
+        return jnp.matmul(a, b, precision=_PRECISIONS[products])
+
+
+def _pays_on_matrix_units(a: Array, b: Array) -> bool:
+    """Whether six bfloat16 products of many rows would be quicker than one in float32."""
+    d, e = a.shape[-1], b.shape[-1]
+    if not isinstance(d * e, int) or d * e < _LEAST_INTENSITY * (d + e):
+        return False
+    return _STRONG_MATRIX_UNITS.search(target_chip()) is not None
 
 
 def for_cores(cores: int) -> XlaConfig:
@@ -81,6 +105,9 @@ def for_cores(cores: int) -> XlaConfig:
         few_bins="scatter" if cores < 8 else "product",  # a scatter-add runs on one core
         ranking="counting",
         argmax="matching",
+        top_k="native",
+        unrolled_blocks=1,
+        strip_rows=0,
         barriers=True,
     )
 
@@ -95,7 +122,11 @@ GPU = XlaConfig(
     few_bins="product",
     ranking="sorting",
     argmax="native",
+    top_k="without sorting",
+    unrolled_blocks=8,
+    strip_rows=2**14,
     barriers=False,
+    products="auto",
 )
 
 GPU_CANDIDATES = (
@@ -103,10 +134,20 @@ GPU_CANDIDATES = (
     GPU._replace(block_entries=2**26),
     GPU._replace(block_entries=2**23),  # a block's temporaries stay in a 50 MB cache
     GPU._replace(panel_rows=1024),
+    GPU._replace(products="float32"),
 )
 """The configs that ``python -m mvjax.tune`` times, the default first."""
 
-SMALL = GPU._replace(block_entries=2**23, panel_rows=512, gap_run_rows=512, barriers=True)
+SMALL = GPU._replace(
+    block_entries=2**23,
+    panel_rows=512,
+    gap_run_rows=512,
+    top_k="native",
+    unrolled_blocks=1,
+    strip_rows=0,
+    barriers=True,
+    products="float32",
+)
 """The config for rows that :func:`are_few`, on every device: no loop, and few operations."""
 
 

@@ -332,6 +332,8 @@ CASES = [
     case(distances, "class_strips", scoring, structure=full, k=2, d=260, n=21),
     case(distances, "total", scoring, structure=full, k=9, d=4, output="log_total", gradients=True),
     case(distances, "top", scoring, structure=full, output=Top(2), bad_rows=True),
+    case(distances, "top of some", scoring, structure=diagonal, k=20, output=Top(3), bad_rows=True),
+    case(distances, "top of many", scoring, structure=diagonal, k=800, d=3, n=41, output=Top(3)),
     case(distances, "shared", scoring, structure=full, shared=True, output="proba"),
     case(
         distances,

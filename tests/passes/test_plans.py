@@ -1,8 +1,11 @@
 """What the compiler plans at full size. Nothing here runs on the rows."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
+from support import for_gpu
 
 import mvjax as mv
 from mvjax import discriminant
@@ -20,14 +23,6 @@ def temporaries(function, *args):
 
 def fitted(kind="quadratic", X=X):
     return jax.eval_shape(lambda X, y: discriminant.fit(X, y, K, kind=kind), X, y)
-
-
-def for_gpu(function, *args, chip="NVIDIA H100"):
-    device = jax.sharding.AbstractDevice(chip, None, "gpu")
-    with jax.sharding.use_abstract_mesh(
-        jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)
-    ):
-        return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize("kind", ["quadratic", "linear", "naive_bayes"])
@@ -128,3 +123,48 @@ def test_a_gpu_gets_few_distinct_products_to_tune(job):
     }[job]()
     shapes = {line.rpartition(" : ")[2] for line in program.splitlines() if "dot_general" in line}
     assert 1 <= len(shapes) <= (2 if job == "quadratic" else 1)  # the second is for far classes
+
+
+def classifier(kind, k, *covariances):
+    means, covariances = (
+        jax.ShapeDtypeStruct(s, np.float32) for s in [(k, covariances[-1]), covariances]
+    )
+    return jax.eval_shape(
+        lambda *given: discriminant.from_parameters(*given, kind=kind), means, covariances
+    )
+
+
+def test_a_gpu_scores_naive_bayes_by_subtraction_alone():
+    model = classifier("naive_bayes", K, K, D)
+    assert "dot_general" not in for_gpu(discriminant.predict, model, X)
+
+
+@pytest.mark.parametrize("k", [16, 300, 1000, 3000])
+def test_a_gpu_ranks_classes_with_no_sort(k):
+    """XLA has a kernel for top_k from 1,024 columns, and sorts shorter rows."""
+    program = for_gpu(
+        lambda m, X: discriminant.top_k(m, X, 5), classifier("naive_bayes", k, k, D), X
+    )
+    widths = [int(width) for width in re.findall(r"top_k.*: tensor<\d+x(\d+)xf32> ->", program)]
+    assert min(widths) >= 1024 if k >= 1000 else not widths
+    assert "stablehlo.sort" not in program
+
+
+def test_a_gpu_slices_a_few_wide_blocks_with_no_loop():
+    rows, model = (
+        jax.ShapeDtypeStruct((2**20 - 1, 768), np.float32),
+        classifier("linear", 1000, 768, 768),
+    )
+    program = for_gpu(discriminant.scores, model, rows)
+    assert "stablehlo.while" not in program
+    assert program.count("stablehlo.optimization_barrier") == 3
+
+
+@pytest.mark.parametrize("kind", ["quadratic", "linear", "naive_bayes"])
+def test_fits_and_scores_lower_for_a_tpu(kind):
+    def job(X, y):
+        model = discriminant.fit(X, y, K, kind=kind)
+        return discriminant.top_k(model, X, 3), discriminant.nearest(model, X)
+
+    program = jax.jit(job).trace(X, y).lower(lowering_platforms=("tpu",)).as_text()
+    assert not re.search("mvjax_|lapack|cusolver", program)

@@ -91,6 +91,9 @@ class TestTrust:
         assert plan()[1:3] == ("xla", GPU)
         assert "python -m mvjax.tune" in plan().reason
 
+    def test_a_tpu_is_not_sent_to_the_tuner(self):
+        assert plan("TPU v5 lite").reason == "it is the only one for a TPU"
+
     def test_a_record_turns_its_winner_on(self):
         record_a_winner()
         assert plan()[1:3] == ("mosaic", Tiles(128))

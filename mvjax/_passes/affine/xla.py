@@ -7,6 +7,7 @@ from jaxtyping import Array
 from mvjax._core.dtypes import promote
 from mvjax._linalg import tiny
 from mvjax._passes.affine.definition import Affine, centred, finish
+from mvjax._passes.outputs import Top
 from mvjax._rows.blocks import map_blocks
 from mvjax._rows.config import XlaConfig
 from mvjax._rows.groups import rows_times
@@ -14,8 +15,16 @@ from mvjax._rows.groups import rows_times
 
 def run(affine: Affine, X: Array, config: XlaConfig) -> Array:
     """Map ``X`` a block at a time."""
-    size = config.block_rows(max(affine.matrix.shape))
-    return map_blocks(functools.partial(map_block, config=config), affine, X, size)
+    of_block = functools.partial(map_block, config=config)
+    return map_blocks(of_block, affine, X, block_rows(affine, config), config.unrolled_blocks)
+
+
+def block_rows(affine: Affine, config: XlaConfig) -> int:
+    """Rows a block. A ranking stores its scores twice."""
+    d, r = affine.matrix.shape
+    return config.block_rows(
+        max(d, r), at_once=max(d, 2 * r if isinstance(affine.output, Top) else r)
+    )
 
 
 def map_block(affine: Affine, x: Array, config: XlaConfig) -> Array:

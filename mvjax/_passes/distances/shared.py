@@ -20,7 +20,7 @@ from mvjax._linalg.structures import Covariances, Diagonal, Full
 from mvjax._passes.distances.definition import Classes
 from mvjax._passes.outputs import argmax_and_max, from_best, from_scores
 from mvjax._rows.config import XlaConfig
-from mvjax._rows.groups import strips
+from mvjax._rows.groups import scoring_strips
 
 CANCELLATION = 32
 """A distance is in doubt when the terms of its expansion are this many times its size."""
@@ -148,6 +148,6 @@ def _whiten(u: Array, shared: Covariances, config: XlaConfig) -> Array:
         return covariance.whiten(u)
     parts = (
         config.scoring_product(config.barrier(u[:, : s.stop]), covariance.whiteners[s, : s.stop].T)
-        for s in strips(u.shape[1])
+        for s in scoring_strips(u, config)
     )
     return jnp.concatenate(list(parts), 1)

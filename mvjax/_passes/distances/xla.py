@@ -24,11 +24,12 @@ from mvjax._passes.distances.definition import Classes
 from mvjax._passes.outputs import Top, argmax_and_max, from_scores, is_decision, linearised
 from mvjax._rows.blocks import map_blocks, map_blocks_either
 from mvjax._rows.config import XlaConfig, are_few
-from mvjax._rows.groups import rows_times, strips
+from mvjax._rows.groups import rows_times, scoring_strips
 
 Block = Float[Array, "n d"]
 
 _FEW_CLASSES = 4  # subtracting so few means costs less than a product and its checks
+_FUSED_CLASSES = 32  # a GPU subtracts so many means in the time that it would store the squares
 
 
 def run(classes: Classes, X: Array, config: XlaConfig) -> Array:
@@ -92,12 +93,13 @@ def _score(classes: Classes, X: Array, config: XlaConfig) -> Array:
             functools.partial(f, config=config) for f in (score_far_classes, shared.expand)
         )
         return map_blocks_either(too_far, checked, quick, whitened, X, size)
-    if isinstance(covariances, Diagonal):
+    at_once = config.steps == "at once" and not are_few(X)
+    if isinstance(covariances, Diagonal) and not (at_once and len(classes.means) <= _FUSED_CLASSES):
         offsets = (classes.means - classes.means.mean(0)[None]) * covariances.scales
         too_far = too_far_to_expand(jnp.square(offsets).sum(1), X.shape[1])
         expanding = functools.partial(_score_by_expansion, config=config)
         return map_blocks_either(too_far, subtracting, expanding, classes, X, size)
-    if len(covariances) > 1 and config.steps == "at once" and not are_few(X):
+    if isinstance(covariances, Full) and len(covariances) > 1 and at_once:
         in_turn, together = (
             functools.partial(f, config=config)
             for f in (score_class_by_class, _score_in_one_product)
@@ -174,10 +176,10 @@ def _score_in_one_product(classes: Classes, x: Array, config: XlaConfig) -> Arra
     """Score one block, centred once and whitened for all classes by one product."""
     classes, x = promote(classes, x)
     assert isinstance(classes.covariances, Full)
-    (k, d), centre = classes.means.shape, classes.means.mean(0)
+    k, centre = len(classes.means), classes.means.mean(0)
     u, means = x - centre[None], whitened_means(classes, centre)
     squared = jnp.zeros_like(x[:, :1])
-    for s in strips(d):
+    for s in scoring_strips(u, config):
         side_by_side = classes.covariances.whiteners[:, s, : s.stop].reshape(-1, s.stop).T
         whitened = config.scoring_product(u[:, : s.stop], side_by_side)
         whitened = whitened.reshape(x.shape[0], k, s.stop - s.start)
@@ -227,8 +229,9 @@ def block_rows(means: Float[Array, "k d"], covariances: Covariances, config: Xla
     if isinstance(covariances, LowRank):
         width = max(d, k * covariances.basis.shape[1])
         return config.block_rows(width, at_once=max(width, d * len(covariances.basis)))
-    whitened = d if isinstance(covariances, Diagonal) else d * len(covariances)
-    return config.block_rows(in_turn=max(d, k), at_once=max(k, whitened))
+    if isinstance(covariances, Full) and len(covariances) == k:
+        return config.block_rows(in_turn=max(d, k), at_once=k * d)
+    return config.block_rows(in_turn=max(d, k), at_once=2 * (d + k))
 
 
 def squared_distances(
@@ -283,7 +286,7 @@ def _squared_norms(u: Block, whitener: Array, config: XlaConfig) -> Float[Array,
     def in_strips(u: Array, whitener: Array) -> Array:
         whitened = (
             config.scoring_product(config.barrier(u[:, : s.stop]), whitener[s, : s.stop].T)
-            for s in strips(len(whitener))
+            for s in scoring_strips(u, config)
         )
         return tiny.total(jnp.square(z).sum(1) for z in whitened)
 

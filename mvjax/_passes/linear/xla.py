@@ -1,6 +1,7 @@
 """The pass of linear decisions in plain JAX, for every device."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float
 from mvjax._core.dtypes import epsilon, promote
 from mvjax._core.transforms import worst_case
 from mvjax._passes.affine import Affine
-from mvjax._passes.affine.xla import map_block
+from mvjax._passes.affine.xla import block_rows, map_block
 from mvjax._passes.distances import Classes, shared, xla
 from mvjax._passes.linear.definition import LinearClasses
 from mvjax._passes.outputs import from_scores
@@ -39,8 +40,8 @@ def run(linear: LinearClasses, X: Array, config: XlaConfig) -> Array:
             functools.partial(_by_slopes, config=config),
             _Prepared(classes, linear.as_affine(), squared_norms.min()),
             X,
-            config.block_rows(max(k, d)),
-            quick_first=config.steps == "at once",
+            block_rows(linear.as_affine(), config),
+            config.unrolled_blocks,
         )
 
     return xla.with_derivative(score, classes, X, config, linear.centre, linear.slopes)
@@ -75,10 +76,9 @@ def _by_slopes_and_check(prepared: _Prepared, x: Array, config: XlaConfig) -> Ar
     )
     safe_lead = top * (256 * epsilon(top) if classes.output == "labels" else 1 / 16)
     contenders = (scores > (top - safe_lead)[:, None]).sum(1, dtype=jnp.int32)
+    rare = config._replace(strip_rows=math.inf)
     return lax.cond(
         worst_case((large & (contenders > 1)).any()),
-        lambda: xla.score_far_classes(
-            shared.whiten_means(promote(classes, x)[0], config), x, config
-        ),
+        lambda: xla.score_far_classes(shared.whiten_means(promote(classes, x)[0], rare), x, rare),
         lambda: from_scores(scores, classes.output, config),
     )
