@@ -89,8 +89,10 @@ bench: $(call installed,bench)
 	$(BIN)/python -m benchmarks.accuracy --publish
 	$(BIN)/python -m benchmarks.rank --publish
 
-# Compiles every kernel for an H100, and needs no GPU. ONLY=class_sums narrows it to one pass.
+# Compiles the default programs and every kernel for an H100, and needs no GPU. ONLY=class_sums
+# narrows it to one pass.
 kernel-check: $(H100_VENV)/h100-compiler
+	$(H100_VENV)/bin/python -m benchmarks.h100_budgets $(ONLY)
 	$(H100_VENV)/bin/python -m benchmarks.h100_kernels $(ONLY)
 
 gpu-report: $(call installed,progress)

@@ -8,8 +8,10 @@ about speed or rounding.
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -25,20 +27,35 @@ CASE = Case(4_194_304, 64, 16)
 COMPILER = f"Compiled for an H100 by JAX {jax.__version__}, with autotuning off."
 
 
-def compile_for_h100(function: Callable[..., PyTree], *args: PyTree) -> jax.stages.Compiled:
+def start_without_a_card() -> None:
+    """Start JAX on the CPU, with the CUDA plugin registered so that it can compile."""
+    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
+    jax.config.update("jax_platforms", "cpu")
+    jax.devices()
+
+
+def compile_for(
+    card: Literal["H100", "T4"], function: Callable[..., PyTree], *args: PyTree
+) -> jax.stages.Compiled:
     """Compile ``function`` for the shapes and types of ``args``. Autotuning needs a card."""
     chip = Path(__file__).with_name("h100.txtpb").read_text()
-    topology = topologies.get_topology_desc("h100", "cuda", target_config=chip, topology="1x1x1")
+    if card == "T4":  # its compute capability and its shared memory
+        chip = re.sub("232448|233472", "65536", chip.replace("major: 9", "major: 7 minor: 5"))
+    topology = topologies.get_topology_desc(card, "cuda", target_config=chip, topology="1x1x1")
     sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
-    return jax.jit(function).lower(*shapes).compile(compiler_options={"xla_gpu_autotune_level": 0})
+    device = jax.sharding.AbstractDevice(f"NVIDIA {card}", None, "gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        lowered = jax.jit(function).lower(*shapes)
+    return lowered.compile(compiler_options={"xla_gpu_autotune_level": 0})
 
 
 def plan(name: str) -> list[str]:
     """One job's line of the table."""
     job = JOBS[name]
     parameters = jax.tree.map(jnp.float32, plain.parameters(CASE.d, CASE.k))
-    compiled = compile_for_h100(
+    compiled = compile_for(
+        "H100",
         lambda model, X, y: job.run(model, X, y, CASE.k),
         jax.eval_shape(job.model, parameters),
         jax.ShapeDtypeStruct((CASE.n, CASE.d), jnp.float32),
@@ -59,7 +76,7 @@ def plans() -> str:
 def launches(name: str) -> list[str]:
     """One training step's line of the table."""
     step, task = STEPS[name], STEPS[name].task()
-    counts = [hlo.launches(compile_for_h100(step.function(way), task).as_text()) for way in WAYS]
+    counts = [hlo.launches(compile_for("H100", step.function(way), task).as_text()) for way in WAYS]
     kernels = (
         f"{c.kernels} + {c.looped_kernels:,} in loops" if c.looped_kernels else str(c.kernels)
         for c in counts
@@ -86,9 +103,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(sections):
         parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(sections)}")
-    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
-    jax.config.update("jax_platforms", "cpu")
-    jax.devices()  # registers the CUDA plugin
+    start_without_a_card()
     for name in arguments.sections or sections:
         print(f"\n## {name}\n\n{sections[name]()}", flush=True)
 

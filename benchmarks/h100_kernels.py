@@ -27,7 +27,7 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 import mvjax._passes
-from benchmarks.h100 import CASE, compile_for_h100
+from benchmarks.h100 import CASE, compile_for, start_without_a_card
 from mvjax._linalg.structures import Full
 from mvjax._passes.affine import Affine
 from mvjax._passes.class_sums import SumsAbout
@@ -84,14 +84,15 @@ def problems(d: int) -> dict[str, dict[str, Problem]]:
 
 
 def every_kernel() -> list[tuple[str, Kernel]]:
-    """Each kernel in the package, with the name of its pass."""
+    """Each GPU kernel in the package, with the name of its pass."""
     passes = {
         value.name: value
         for module in pkgutil.walk_packages(mvjax._passes.__path__, "mvjax._passes.")
         for value in vars(importlib.import_module(module.name)).values()
         if isinstance(value, Pass)
     }
-    return [(name, kernel) for name in sorted(passes) for kernel in passes[name].kernels]
+    kernels = [(name, kernel) for name in sorted(passes) for kernel in passes[name].kernels]
+    return [(name, kernel) for name, kernel in kernels if kernel.name != "native"]
 
 
 def serves(kernel: Kernel, problem: Problem) -> bool:
@@ -139,7 +140,7 @@ def check(name: str, kernel: Kernel, config: Any, problem: Problem, *, alone: bo
     with tempfile.TemporaryFile("w+") as file:
         start = _processor_seconds()
         with _output_to(file):
-            compile_for_h100(lambda *args: kernel.run(*args, config), *problem)
+            compile_for("H100", lambda *args: kernel.run(*args, config), *problem)
         seconds = _processor_seconds() - start
         file.seek(0)
         report = file.read()
@@ -160,10 +161,9 @@ def main() -> None:
     parser.add_argument("--x64", action="store_true", help="compile with JAX's 64-bit mode on")
     parser.add_argument("--alone", help="compile only the one of exactly this name")
     arguments = parser.parse_args()
-    os.environ.update(JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1", MOSAIC_GPU_DUMP_PTXAS="1")
-    jax.config.update("jax_platforms", "cpu")
+    os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
     jax.config.update("jax_enable_compilation_cache", False)
-    jax.devices()  # registers the CUDA plugin
+    start_without_a_card()
     shapes = {d: jax.eval_shape(functools.partial(problems, d)) for d in WIDTHS}
     jax.config.update("jax_enable_x64", arguments.x64)
 
