@@ -1,13 +1,19 @@
-"""Scoring each row by its own member of a stack of models."""
+"""Scoring each row by its own member of a stack of models.
+
+Rows are dealt into tiles that share a model. A GPU need not sort them if the models are small: it
+looks up each row's model inside the kernel that scores the row.
+"""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree, Real
 
@@ -15,9 +21,12 @@ from mvjax._core import checks
 from mvjax._core.checks import Rows
 from mvjax._core.compiled import compiled
 from mvjax._core.feature_names import agreed, columns_in, columns_of
+from mvjax._core.options import target_chip
 from mvjax._core.records import Record, Struct
+from mvjax._core.transforms import differentiate_as, is_traced, worst_case
+from mvjax._linalg.structures import Full
 from mvjax._rows.blocks import map_blocks
-from mvjax._rows.config import CPU
+from mvjax._rows.config import CPU, GPU, are_few
 from mvjax._rows.groups import tile_by_label
 from mvjax._rows.shards import on_shards
 
@@ -25,6 +34,10 @@ Model = TypeVar("Model")
 Result = TypeVar("Result")
 
 _BLOCK_ENTRIES = 2**21
+_SMALL_MODEL = 512  # entries that a GPU reads from its cache in about the time that tiling takes
+_NEVER_FUSED = {"cond", "while", "scan", "sort", "top_k", "ffi_call", "pure_callback"} | {
+    primitive.name for name, primitive in vars(lax.linalg).items() if name.endswith("_p")
+}
 
 
 def per_group(
@@ -32,8 +45,7 @@ def per_group(
 ) -> Result:
     """Score each row by the model of its own group.
 
-    Rows of one group are scored together, so memory grows with the rows plus the models, and never
-    with their product.
+    Memory grows with the rows plus the models, and never with their product.
 
     Args:
         score: A function of one model and some rows, such as :func:`mvjax.gaussian.logpdf`, that
@@ -80,10 +92,8 @@ def _per_group(score: Callable[..., Result], stack: _Stack, X: Rows, groups: Arr
 def _on_one_device(
     score: Callable[[Model, Array], Result], models: Model, rows: tuple[Array, Array]
 ) -> Result:
-    (X, groups), k = rows, len(jax.tree.leaves(models)[0])
-    labels, sound = jnp.clip(groups.astype(jnp.int32), 0, k - 1), jnp.ones(k, bool)
-    for record in filter(_is_record, jax.tree.leaves(models, is_leaf=_is_record)):
-        sound &= record.status == 0
+    (X, groups), sound = rows, _are_sound(models)
+    labels = jnp.clip(groups.astype(jnp.int32), 0, len(sound) - 1)
     known = labels.astype(groups.dtype) == groups
     # A row of no group borrows a sound model, since a faulty one would put NaN in the gradient.
     labels = jnp.where(known, labels, lax.argmax(sound, 0, jnp.int32))
@@ -97,8 +107,14 @@ def _on_one_device(
         factors = jnp.where(is_sound, 1, jnp.nan).astype(result.dtype)  # for derivatives too
         return jnp.where(is_known, result * factors, jnp.nan)
 
-    visit = _row_by_row if jax.export.is_symbolic_dim(X.shape[0]) else _in_tiles
-    return jax.tree.map(masked, visit(functools.partial(_of_own_rows, score), models, X, labels))
+    return jax.tree.map(masked, _visit(functools.partial(_of_own_rows, score), models, X, labels))
+
+
+def _are_sound(models: PyTree) -> Array:
+    sound = jnp.ones(len(jax.tree.leaves(models)[0]), bool)
+    for record in filter(_is_record, jax.tree.leaves(models, is_leaf=_is_record)):
+        sound &= record.status == 0
+    return sound
 
 
 def _of_own_rows(score: Callable[[Model, Array], Result], model: Model, X: Array) -> Result:
@@ -109,8 +125,95 @@ def _of_own_rows(score: Callable[[Model, Array], Result], model: Model, X: Array
     return result
 
 
-def _in_tiles(
+def _visit(
     score: Callable[[Model, Array], Result], models: Model, X: Array, labels: Array
+) -> Result:
+    if jax.export.is_symbolic_dim(X.shape[0]):  # tiles need the number of rows
+        return _row_by_row(score, models, X, labels, max(_BLOCK_ENTRIES // _entries(models), 1))
+    tiled = functools.partial(_in_tiles, score, block_entries=_BLOCK_ENTRIES)
+    if target_chip() == "cpu" or are_few(X):
+        return tiled(models, X, labels)
+    on_gpu = functools.partial(_on_gpu, score)
+    return lax.platform_dependent(models, X, labels, cuda=on_gpu, rocm=on_gpu, default=tiled)
+
+
+def _on_gpu(
+    score: Callable[[Model, Array], Result], models: Model, X: Array, labels: Array
+) -> Result:
+    """Row by row where that fuses. Derivatives take tiles, or each row would add atomically."""
+    d = X.shape[1]
+    copies = 1 + _entries(models) // d**2  # of a row in temporaries: about one for each matrix
+    tiled = functools.partial(_in_tiles, score, block_entries=GPU.block_entries // (4 * copies))
+
+    def of_full_rank(model: Model, X: Array) -> Result:
+        # A branch for singular models would make each row store its copy, to hand it in.
+        return score(jax.tree.map(_with_full_rank, model, is_leaf=_is_full), X)
+
+    width = _fused_width(of_full_rank, models, X)
+    if width is None or width > _SMALL_MODEL:
+        return tiled(models, X, labels)
+    size = GPU.block_rows(2 * width)
+    fused = functools.partial(_row_by_row, of_full_rank, size=size, unrolled=GPU.unrolled_blocks)
+
+    def either(models: Model, X: Array, labels: Array) -> Result:
+        if not (fulls := list(filter(_is_full, jax.tree.leaves(models, is_leaf=_is_full)))):
+            return fused(models, X, labels)
+        sound = _are_sound(models)
+        lacking = [(f.ranks < f.whiteners.shape[-1]).reshape(len(sound), -1) for f in fulls]
+        is_singular = (jnp.hstack(lacking).any(1) & sound).any()
+        return lax.cond(worst_case(is_singular), tiled, fused, models, X, labels)
+
+    return differentiate_as(either, lambda _, *args: tiled(*args))(models, X, labels)
+
+
+def _with_full_rank(part: PyTree) -> PyTree:
+    if not _is_full(part):
+        return part
+    return part.replace(ranks=np.full(part.ranks.shape, part.whiteners.shape[-1], part.ranks.dtype))
+
+
+def _fused_width(score: Callable[[Model, Array], Result], models: Model, X: Array) -> int | None:
+    """The entries in the largest array that scoring one row uses, or None if tiles must serve.
+
+    They must if ``score`` closes over a traced value, which a derivative rule cannot see.
+    """
+    program = jax.make_jaxpr(functools.partial(_each_by_its_own, score))(
+        *jax.tree.map(lambda a: jax.ShapeDtypeStruct((1, *a.shape[1:]), a.dtype), (models, X))
+    )
+    steps = list(_equations(program.jaxpr))
+    if is_traced(program.consts) or not all(map(_fuses, steps)):
+        return None
+    return max([8 * X.shape[1], *(_largest([*step.invars, *step.outvars]) for step in steps)])
+
+
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """The equations of a program, with calls and choices of platform opened up."""
+    for step in jaxpr.eqns:
+        called = list(jaxprs_in_params(step.params))
+        is_kept = step.primitive.name in _NEVER_FUSED and not step.params.get("branches_platforms")
+        if is_kept or not called:
+            yield step
+        else:
+            yield from itertools.chain.from_iterable(map(_equations, called))
+
+
+def _fuses(step: JaxprEqn) -> bool:
+    """Whether XLA can do this without storing a copy of the model for each row."""
+    if step.primitive.name == "dot_general":  # a matrix times a vector becomes a reduction
+        return _largest(step.outvars) < max(_largest(step.invars), 2)
+    return step.primitive.name not in _NEVER_FUSED
+
+
+def _largest(variables: Sequence[Var | Literal]) -> int:
+    return max((getattr(variable.aval, "size", 0) for variable in variables), default=0)
+
+
+def _in_tiles(
+    score: Callable[[Model, Array], Result],
+    models: Model,
+    X: Array,
+    labels: Array,
+    block_entries: int,
 ) -> Result:
     """Deal the rows into tiles that each hold one group, and score a block of tiles at a time."""
     deal = functools.partial(tile_by_label, k=len(jax.tree.leaves(models)[0]), d=X.shape[1])
@@ -122,7 +225,7 @@ def _in_tiles(
     n_tiles, size = tiles.members.shape
 
     # Equal blocks of tiles, so that ``score`` is traced once. The last is filled with repeats.
-    n_blocks = min(-(-n_tiles * size * X.shape[1] // _BLOCK_ENTRIES), n_tiles)
+    n_blocks = min(-(-n_tiles * size * X.shape[1] // block_entries), n_tiles)
     numbers = jnp.arange(-(-n_tiles // n_blocks) * n_blocks).reshape(n_blocks, -1)
     numbers = jnp.minimum(numbers, n_tiles - 1)
     own_models = jax.tree.map(lambda a: a[tiles.labels[numbers]], models)
@@ -132,18 +235,34 @@ def _in_tiles(
 
 
 def _row_by_row(
-    score: Callable[[Model, Array], Result], models: Model, X: Array, labels: Array
+    score: Callable[[Model, Array], Result],
+    models: Model,
+    X: Array,
+    labels: Array,
+    size: int,
+    unrolled: int = 1,
 ) -> Result:
-    """Give each row a copy of its model, a block at a time: tiles need the number of rows."""
+    """Give each row a copy of its model, ``size`` rows at a time."""
 
     def of_block(models: Model, rows: tuple[Array, Array]) -> Result:
         X, labels = rows
-        results = jax.vmap(score)(jax.tree.map(lambda a: a[labels], models), X[:, None])
-        return jax.tree.map(lambda result: result[:, 0], results)
+        own = jax.tree.map(lambda a: jnp.take(a, labels, 0, mode="clip"), models)
+        return _each_by_its_own(score, own, X)
 
-    entries = sum(a.size // len(a) for a in jax.tree.leaves(models))
-    return map_blocks(of_block, models, (X, labels), max(_BLOCK_ENTRIES // entries, 1))
+    return map_blocks(of_block, models, (X, labels), size, unrolled)
+
+
+def _each_by_its_own(score: Callable[[Model, Array], Result], models: Model, X: Array) -> Result:
+    return jax.tree.map(lambda result: result[:, 0], jax.vmap(score)(models, X[:, None]))
+
+
+def _entries(models: PyTree) -> int:
+    return sum(a.size // len(a) for a in jax.tree.leaves(models))
 
 
 def _is_record(part: object) -> bool:
     return isinstance(part, Record)
+
+
+def _is_full(part: object) -> bool:
+    return isinstance(part, Full)

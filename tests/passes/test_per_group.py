@@ -1,18 +1,34 @@
 """Each row by its own model, against a loop over the models."""
 
 import functools
+import math
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from support import IRIS, SPECIES, check_derivatives, close
+from support import IRIS, SPECIES, check_derivatives, close, for_gpu
 
 import mvjax as mv
+from mvjax._passes import per_group
+from mvjax._rows.config import GPU
 
 GROUPS = np.random.default_rng(0).choice([0, 1, 3], 150, p=[0.6, 0.25, 0.15])
 SHARES = 1.0 * (np.arange(4)[:, None] == GROUPS)  # group 2 is empty, so its model has a fault
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def either_route(request, monkeypatch):
+    """The route of each device, on this one. A GPU's takes the rows in a few blocks."""
+    if request.param == "gpu":
+        monkeypatch.setattr(per_group, "_visit", per_group._on_gpu)
+        monkeypatch.setattr(per_group, "GPU", GPU._replace(block_entries=2**10))
+        compiled = per_group._per_group
+        monkeypatch.setattr(  # a new function is traced anew
+            per_group, "_per_group", lambda score, *args: compiled(functools.partial(score), *args)
+        )
 
 
 def normals(X=IRIS):
@@ -32,6 +48,7 @@ def classifiers():
         (classifiers, functools.partial(mv.discriminant.top_k, k=2)),
     ],
 )
+@pytest.mark.usefixtures("either_route")
 def test_each_row_gets_what_its_own_model_gives(stack, score):
     models, groups = stack(), GROUPS.copy()
     groups[:3] = 2, -1, 4
@@ -42,6 +59,7 @@ def test_each_row_gets_what_its_own_model_gives(stack, score):
         np.testing.assert_array_equal(own[:3], -1 if own.dtype.kind == "i" else np.nan)
 
 
+@pytest.mark.usefixtures("either_route")
 def test_derivatives_reach_the_fitted_rows_and_the_scored():
     def scores(fitted, scored):
         return mv.per_group(mv.gaussian.logpdf, normals(fitted), scored, GROUPS)
@@ -60,6 +78,81 @@ def test_many_blocks_need_no_matrix_for_each_row():
     close(score(models, X, groups), ((X - means[groups]) ** 2 / variances[groups]).sum(1))
 
 
+@pytest.mark.usefixtures("either_route")
+def test_a_row_off_a_singular_members_subspace_has_no_density():
+    flat = np.where((GROUPS == 1)[:, None], IRIS[:, [0, 1, 2, 2]], IRIS)
+    models = jax.vmap(lambda w: mv.gaussian.fit(flat, weights=w, allow_singular=True))(SHARES)
+    X = np.where(np.arange(150)[:, None] < 75, flat, IRIS)
+    found = mv.per_group(mv.gaussian.logpdf, models, X, GROUPS)
+    np.testing.assert_array_equal(np.isneginf(found), (flat != X).any(1))
+    close(found, jax.vmap(mv.gaussian.logpdf, (0, None))(models, X)[GROUPS, np.arange(150)])
+
+
+@pytest.mark.usefixtures("either_route")
+def test_rows_may_be_batched_and_sharded():
+    models, X, groups = normals(), np.stack([IRIS[:148], IRIS[2:]]), GROUPS[:148]
+    score = functools.partial(mv.per_group, mv.gaussian.logpdf, models)
+    every = jax.vmap(mv.gaussian.logpdf, (0, None))(models, X)
+    expected = np.asarray(every)[groups, :, np.arange(148)].T
+    close(jax.vmap(score, (0, None))(X, groups), expected)
+    by_rows = jax.NamedSharding(jax.make_mesh((len(jax.devices()),), ("rows",)), jax.P("rows"))
+    close(score(*jax.device_put((X[0], groups), by_rows)), expected[0])
+
+
+@pytest.mark.usefixtures("either_route")
+def test_a_score_may_close_over_what_is_differentiated():
+    models = normals()
+
+    def scores(scale):
+        return mv.per_group(lambda g, X: mv.gaussian.logpdf(g, scale * X), models, IRIS, GROUPS)
+
+    check_derivatives(scores, 1.1)
+
+
+def _on_a_gpu(score, d, transform=lambda job: job, n=2**22, k=4000):
+    """The program that scores many rows by many normals."""
+    means, matrices, X = (jax.ShapeDtypeStruct(s, np.float32) for s in ((k, d), (k, d, d), (n, d)))
+    models = jax.eval_shape(jax.vmap(mv.gaussian.from_covariance), means, matrices)
+    job = transform(functools.partial(mv.per_group, score))
+    return for_gpu(job, models, X, jax.ShapeDtypeStruct((n,), np.int32))
+
+
+def _most_matrices_gathered(program, d):
+    return max(
+        map(int, re.findall(rf"gather.* -> tensor<(\d+)x(?:1x)?{d}x{d}xf32>", program)), default=0
+    )
+
+
+def test_a_gpu_looks_up_small_models_for_a_block_of_rows_at_a_time():
+    program = _on_a_gpu(mv.gaussian.logpdf, 16)
+    assert 2**18 <= _most_matrices_gathered(program, 16) <= GPU.block_entries // 16**2
+
+
+@pytest.mark.parametrize(
+    ("score", "d"),
+    [
+        (mv.gaussian.logpdf, 64),
+        (lambda g, X: jnp.linalg.solve(g.covariance, X.T).T, 8),
+        (lambda g, X: X @ (g.covariance @ g.covariance), 8),
+    ],
+    ids=["large", "solver", "product of matrices"],
+)
+def test_a_gpu_takes_tiles_where_each_row_would_repeat_a_models_work(score, d):
+    program = _on_a_gpu(score, d)
+    assert "stablehlo.sort" in program
+    assert _most_matrices_gathered(program, d) < 2**16
+
+
+def test_a_gpus_gradient_adds_into_no_model_for_each_row():
+    def gradient(job):
+        return jax.grad(lambda *args: job(*args).sum(), allow_int=True)
+
+    program = _on_a_gpu(mv.gaussian.logpdf, 16, gradient)
+    added = re.findall(r"\}\) : \(tensor<4000x\S*f32>, tensor<(\S+)x1xi32>", program)
+    assert added
+    assert max(math.prod(map(int, shape.split("x"))) for shape in added) < 2**16
+
+
 def test_no_rows_give_no_scores():
     assert mv.per_group(mv.gaussian.logpdf, normals(), IRIS[:0], GROUPS[:0]).shape == (0,)
 
@@ -73,6 +166,7 @@ def test_errors():
         mv.per_group(lambda model, X: X.sum(), normals(), IRIS, GROUPS)
 
 
+@pytest.mark.usefixtures("either_route")
 def test_a_tuple_of_stacks_gives_each_group_its_own_settings():
     def tail(own, X):
         return mv.gaussian.tail_probability(own[0], X, n_fitted=own[1])
@@ -82,6 +176,7 @@ def test_a_tuple_of_stacks_gives_each_group_its_own_settings():
     close(mv.per_group(tail, stack, IRIS, GROUPS), np.asarray(every)[GROUPS, np.arange(150)])
 
 
+@pytest.mark.usefixtures("either_route")
 def test_a_users_function_gets_nothing_from_a_faulty_member():
     def offsets(own, X):
         return X - own[0].mean[None], (X[:, 0] > own[0].mean[0]).astype(int)
