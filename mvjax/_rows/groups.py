@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Int, Shaped
 
 from mvjax._core.transforms import differentiate_as
 from mvjax._linalg.arithmetic import einsum, matmul
-from mvjax._rows.config import XlaConfig
+from mvjax._rows.config import XlaConfig, are_few
 
 PANEL = 256
 """About the most terms added one after another. Longer sums of repeated values drift: one-hot
@@ -211,8 +211,10 @@ class Tiles(NamedTuple):
         places = jnp.arange(len(self.labels), dtype=jnp.int32)
         return _sum_in_order(values, self.labels, places, len(places), k)
 
-    def sum_rows(self, values: Array, labels: Int[Array, " n"], k: int) -> Array:
+    def sum_rows(self, values: Array, labels: Int[Array, " n"], k: int, config: XlaConfig) -> Array:
         """The sum for each label of ``values``, which has an entry a row."""
+        if config.steps == "at once" and not are_few(values):  # no atomic add for each row
+            return self.sum_tiles(self.gather(values).sum(1), k)
         return _sum_in_order(values, labels, self.places, self.members.size, k)
 
 
