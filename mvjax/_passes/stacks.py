@@ -104,7 +104,7 @@ def groups_xla(sets: MomentsOf, batch: Batch, config: XlaConfig) -> ClassMoments
     origins = X[_heaviest_row(tiles, w, k)].astype(dtype)
     origins = jnp.where(weight[:, None] > 0, origins, 0)
     offsets = weights[:, None] * (X.astype(dtype) - origins[labels])
-    centres = origins + safe_divide(tiles.sum_rows(offsets, labels, k), weight)
+    centres = origins + safe_divide(tiles.sum_rows(offsets, labels, k, config), weight)
     centres = lax.stop_gradient(centres)  # the result does not depend on them
 
     def of_block(source: tuple[Array, Array], block: tuple[Array, ...]) -> tuple[Array, Array]:
