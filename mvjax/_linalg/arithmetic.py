@@ -57,6 +57,12 @@ def row_gram(a: Float[Array, "n d"]) -> Float[Array, "n n"]:
     return einsum("npd,mpd->pnm", panels, panels).sum(0) + matmul(a[:, body:], a[:, body:].T)
 
 
+def saturated(values: Array) -> Array:
+    """``values``, with the largest number for any that is not finite: zero times that is zero."""
+    largest = lax.full_like(values, jnp.finfo(values.dtype).max)
+    return lax.select(lax.is_finite(values), values, largest)
+
+
 @functools.partial(jax.jit, inline=True)
 def safe_divide(a: Array | float, b: Array) -> Array:
     """``a / b``, and 0 with a finite gradient where ``b`` is 0. ``b`` matches leading axes."""
