@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Int, Shaped
 
 from mvjax._core.transforms import differentiate_as
-from mvjax._linalg.arithmetic import einsum, matmul
+from mvjax._linalg.arithmetic import einsum, matmul, saturated
 from mvjax._rows.config import XlaConfig
 
 PANEL = 256
@@ -24,7 +24,7 @@ FEW_BINS = 256
 def sum_by_label(
     values: Shaped[Array, "n *rest"], labels: Int[Array, " n"], k: int, config: XlaConfig
 ) -> Shaped[Array, "k *rest"]:
-    """The sum of ``values`` for each label in ``[0, k)``."""
+    """The sum of ``values`` for each label in ``[0, k)``. NaN reaches its own label alone."""
     if k == 1:
         return values.sum(0, keepdims=True)
 
@@ -39,10 +39,14 @@ def sum_by_label(
 def _sum_in_panels(values: Array, labels: Array, k: int, config: XlaConfig) -> Array:
     n = len(values)
     if k < FEW_BINS and (config.few_bins == "product" or (n <= PANEL and k <= 16)):
+        if values.ndim == 1:  # it fuses, and needs no tuning
+            own = lax.broadcasted_iota(labels.dtype, (k, n), 0) == labels[None]
+            each = lax.broadcast(values, (k,))
+            return lax.select(own, each, lax.full_like(each, 0)).sum(1)
         members = jax.nn.one_hot(labels, k, dtype=values.dtype)
-        if values.ndim == 1 and n > config.panel_rows:  # it fuses, and needs no tuning
-            return jnp.where(members.T != 0, values[None], 0).sum(1)
-        return outer_sum(members, values.reshape(n, -1), config).reshape(k, *values.shape[1:])
+        sums = outer_sum(members, saturated(values).reshape(n, -1), config)
+        sums = lax.select(sums < jnp.finfo(sums.dtype).max, sums, lax.full_like(sums, jnp.nan))
+        return sums.reshape(k, *values.shape[1:])
     panels = max(1, n // max(PANEL, 8 * k))
     bins = jnp.arange(n, dtype=labels.dtype) // -(-n // panels) * k + labels
     sums = jax.ops.segment_sum(values, bins, panels * k, mode="promise_in_bounds")
