@@ -126,7 +126,7 @@ def rolling(
         windows = windows._replace(core=first_chunk)
         cores = _runs(_chunks(X, w, jnp.ones(size, w.dtype), diagonal), n_chunks)
     spreads = window_spreads(Series(X=X, cores=cores, diagonal=diagonal), windows)
-    seen = _rows_seen(w)
+    seen = _rows_seen(w, weights)
     return _checked(spreads, seen[starts + window] - seen[starts], X.dtype)
 
 
@@ -166,7 +166,7 @@ def running(
     _check_size(X, -(-len(X) // step), diagonal, _LONGER_STEP)
     (decay,) = checks.scalars(w, decay=decay)
     w = jnp.where((decay >= 0) & (decay <= 1), w, jnp.nan)
-    count = _rows_seen(w)[1::step]
+    count = _rows_seen(w, weights)[1::step]
     if weighting == "frequency":
         return _checked(_so_far(X, w, decay, step, diagonal), count, X.dtype)
 
@@ -250,24 +250,38 @@ def _runs(chunks: Spreads, length: int) -> Spreads:
 def _accumulate(parts: Spreads, decay: Array | None = None) -> Spreads:
     """The merge of each part with all before it on the first axis, which fade by ``decay``.
 
-    Many parts are cut into lines that advance together, so that m parts take only 2√m steps.
+    Each step costs a GPU several launches. So many parts are cut into short lines that advance
+    together, and the lines' totals take a logarithmic number of steps.
     """
-
-    def in_turn(parts: Spreads, decay: Array | None) -> Spreads:
-        def step(total: Spreads, part: Spreads) -> tuple[Spreads, Spreads]:
-            return (_merged(total, part, decay),) * 2
-
-        return lax.scan(step, jax.tree.map(lambda a: jnp.zeros_like(a[0]), parts), parts)[1]
-
     if (m := len(parts.weight)) <= 64:
-        return in_turn(parts, decay)
-    length = math.isqrt(m)
+        return _accumulate_in_turn(parts, decay)
+    length = min(math.isqrt(m), 16)
     faded = None if decay is None else _powers(decay, length + 1)[1:]
-    within = in_turn(_take(parts, _numbered(-(-m // length), length).T), decay)
-    lines = in_turn(jax.tree.map(lambda a: a[-1], within), None if faded is None else faded[-1])
+    within = _accumulate_in_turn(_take(parts, _numbered(-(-m // length), length).T), decay)
+    totals = jax.tree.map(lambda a: a[-1], within)
+    lines = _accumulate_by_doubling(totals, None if faded is None else faded[-1])
     own, place = jnp.divmod(jnp.arange(m, dtype=jnp.int32), length)
     latest = jax.tree.map(lambda a: a[place, own], within)
     return _merged(_take(lines, own - 1), latest, None if faded is None else faded[place])
+
+
+def _accumulate_in_turn(parts: Spreads, decay: Array | None) -> Spreads:
+    def step(total: Spreads, part: Spreads) -> tuple[Spreads, Spreads]:
+        return (_merged(total, part, decay),) * 2
+
+    return lax.scan(step, jax.tree.map(lambda a: jnp.zeros_like(a[0]), parts), parts)[1]
+
+
+def _accumulate_by_doubling(parts: Spreads, decay: Array | None) -> Spreads:
+    """Hillis and Steele's scan. Unlike ``lax.associative_scan``, it compiles only one merge."""
+    m = len(parts.weight)
+
+    def step(runs: Spreads, span: Array) -> tuple[Spreads, None]:
+        before = _take(runs, jnp.arange(m, dtype=jnp.int32) - span)
+        factor = None if decay is None else decay ** span.astype(decay.dtype)
+        return _merged(before, runs, factor), None
+
+    return lax.scan(step, parts, 1 << jnp.arange((m - 1).bit_length(), dtype=jnp.int32))[0]
 
 
 def _merged(earlier: Spreads, later: Spreads, factor: Array | None = None) -> Spreads:
@@ -304,8 +318,10 @@ def _nan_unless_valid(weights: Array) -> Array:
     return jnp.where((weights >= 0) & (weights < jnp.inf), weights, jnp.nan)
 
 
-def _rows_seen(w: Array) -> Int[Array, " n+1"]:
+def _rows_seen(w: Array, given: Weights) -> Int[Array, " n+1"]:
     """How many rows with weight come before each row, and in all."""
+    if given is None:  # XLA would take seconds to fold a long cumulative sum of constants
+        return jnp.arange(len(w) + 1, dtype=jnp.int32)
     return jnp.cumulative_sum(w != 0, dtype=jnp.int32, include_initial=True)
 
 

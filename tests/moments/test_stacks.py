@@ -1,13 +1,14 @@
 """Groups and windows against plain sums in float64, and against pandas."""
 
 import functools
+import re
 
 import chex
 import jax
 import numpy as np
 import pandas as pd
 import pytest
-from support import IRIS, SPECIES, WEIGHTS, check_derivatives, close
+from support import IRIS, SPECIES, WEIGHTS, check_derivatives, close, for_gpu
 
 import mvjax as mv
 from mvjax import Status
@@ -130,6 +131,25 @@ def test_long_series_are_merged_in_lines():
         found = running(X, decay=decay, weighting="reliability", step=3)
         close(found.covariance(ddof=1), window.cov().to_numpy().reshape(-1, 2, 2)[::3])
         np.testing.assert_array_equal(found.count, np.arange(1, 3001, 3))
+
+
+def test_a_long_series_keeps_its_digits_and_its_faults_apart():
+    X = (1e4 + np.random.default_rng(0).standard_normal((20_000, 2))).astype(np.float32)
+    X[19_000, 1] = np.nan
+    chosen = np.array([1, 255, 256, 4095, 4096, 12_345, 18_999])
+    ages = chosen[:, None] - np.arange(len(X))
+    for decay in 1.0, 1 - 2**-10:
+        stack = running(X, decay=decay)
+        agrees(members(stack, chosen), X, (ages >= 0) * decay ** np.abs(ages), tol=3e-6)
+        assert np.flatnonzero(stack.status).tolist() == list(range(19_000, 20_000))
+
+
+@pytest.mark.parametrize("call", [running, functools.partial(rolling, window=50_000)])
+def test_a_gpu_takes_few_steps_through_a_long_series(call):
+    text = for_gpu(call, jax.ShapeDtypeStruct((100_000, 32), np.float32))
+    steps = re.findall(r"cond \{\s+%\w+ = stablehlo.constant dense<(\d+)>", text)
+    assert len(steps) == text.count("stablehlo.while") == 2
+    assert sum(map(int, steps)) <= 25
 
 
 def test_reliability_passes_over_rows_with_no_weight_as_pandas_does():

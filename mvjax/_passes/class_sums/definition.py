@@ -94,21 +94,20 @@ def scatter_of_steps(
 ) -> Array:
     """``weight · step stepᵀ`` for each class, in the form of a scatter."""
     weighted = weight[..., None] * step
-    return outer(weighted, step, diagonal=diagonal, pooled=pooled, n_targets=n_targets)
+    product = outer(weighted, step, diagonal=diagonal, pooled=pooled, n_targets=n_targets)
+    return product if diagonal or n_targets else product / 2 + product.mT / 2
 
 
 def outer(weighted: Array, step: Array, *, diagonal: bool, pooled: bool, n_targets: int) -> Array:
-    """``weighted stepᵀ`` for each class, in the form of a scatter; symmetrised if it is square."""
+    """``weighted stepᵀ`` for each class, in the form of a scatter."""
     if diagonal:
         return (weighted * step).sum(-2, keepdims=True) if pooled else weighted * step
     if n_targets:  # of one class
         cross = weighted[..., :-n_targets, None] * step[..., None, :]
         return jnp.concatenate([cross, (weighted * step)[..., None, :]], -2)
     if pooled:
-        product = einsum("...kd,...ke->...de", weighted, step)[..., None, :, :]
-    else:
-        product = weighted[..., :, None] * step[..., None, :]
-    return product / 2 + product.mT / 2
+        return einsum("...kd,...ke->...de", weighted, step)[..., None, :, :]
+    return weighted[..., :, None] * step[..., None, :]
 
 
 def squares_in(products: Float[Array, "*k rows d"]) -> Float[Array, "*k d"]:
