@@ -100,7 +100,7 @@ def _means(batch: Batch, k: int, n_targets: int, *, sampled: bool) -> Float[Arra
     means, weight = found.means(), found.sums.weight
     if not sampled:
         return means
-    overall = (safe_divide(weight, weight.sum())[:, None] * means).sum(0)
+    overall = jnp.nansum(safe_divide(weight, weight.sum())[:, None] * means, 0)
     return jnp.where(weight[:, None] > 0, means, overall[None])
 
 

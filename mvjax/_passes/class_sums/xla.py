@@ -11,12 +11,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from mvjax._core.transforms import differentiate_as
-from mvjax._linalg.arithmetic import diagonal, einsum, matmul
+from mvjax._core.transforms import differentiate_as, valued_as
+from mvjax._linalg.arithmetic import diagonal, einsum, matmul, saturated
 from mvjax._passes.class_sums.definition import Frame, Sums, SumsAbout
 from mvjax._rows import groups
 from mvjax._rows.batch import Batch
-from mvjax._rows.blocks import each_class, map_columns, sum_blocks
+from mvjax._rows.blocks import count_rows, each_class, map_columns, sum_blocks
 from mvjax._rows.config import XlaConfig
 
 Block = Float[Array, "n d"]
@@ -31,7 +31,7 @@ def run(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
         size = max(config.block_rows(max(k, d)), 8 * k * _has_one_matrix(about))
         return sum_blocks(functools.partial(sum_soft_block, config=config), about, batch, size)
     sum_block = functools.partial(_sum_lean_block if about.n_targets else _sum_block, config=config)
-    return sum_blocks(sum_block, about, batch, _block_rows(about, config))
+    return sum_blocks(sum_block, about, batch, _block_rows(about, batch, config))
 
 
 def config_for(about: SumsAbout, config: XlaConfig) -> XlaConfig:
@@ -123,6 +123,7 @@ def less_own_centre(x: Block, centres: Float[Array, "k d"], labels: Labels) -> B
 
 def _sum_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     k, dtype, frame = len(about.centres), about.centres.dtype, about.frame
+    n, (batch, counts) = len(batch.X), _in_whole_panels((batch, batch.has_weight()), config)
     labels = batch.label_indices(k)
     by_class = functools.partial(groups.sum_by_label, labels=labels, k=k, config=config)
     w = None if batch.weights is None else batch.weights.astype(dtype)
@@ -130,10 +131,12 @@ def _sum_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     parts = columns(batch, dtype)
     if _has_one_matrix(about) and frame is None and config.barriers:
         parts = [x[:, strip] for x in parts for strip in groups.strips(x.shape[1])]
-    elif frame is None:  # one product in all
+    elif frame is None and not _has_one_matrix(about):
         parts = [jnp.concatenate(parts, 1)]
     centres = jnp.split(about.centres, np.cumsum([x.shape[1] for x in parts[:-1]], dtype=int), 1)
     parts = [less_own_centre(x, c, labels) for x, c in zip(parts, centres, strict=True)]
+    if w is None and len(labels) > n:
+        parts = [jnp.where(counts[:, None], u, 0) for u in parts]
     parts = config.barrier(parts)
     weighted = parts if w is None else [w[:, None] * u for u in parts]
 
@@ -141,14 +144,25 @@ def _sum_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
         squares = jnp.concatenate([wu * u for wu, u in zip(weighted, parts, strict=True)], 1)
         second = squares.sum(0, keepdims=True) if about.pooled else by_class(squares)
     elif _has_one_matrix(about):
+        if k > 1 and w is None and frame is None and not config.barriers:
+            # The first sums multiply these too, and so only one array is stored.
+            parts = [valued_as(saturated(u), u) for u in parts]
         second = _gram(w, parts, frame and frame.replace(bases=frame.bases[0]), config)[None]
     elif frame is not None or (_is_worth_sorting(about) and len(labels) > 256):
         second = _products_by_sorting(parts[0], w, labels, k, frame, config)
     else:
         second = _products_by_masking(parts[0], weighted[0], labels, k, config)
-    count = by_class(jnp.ones(len(labels), dtype) if w is None else (w != 0).astype(dtype))
+    count = by_class(counts.astype(dtype))
     first = jnp.concatenate([by_class(part) for part in weighted], 1)
     return Sums(count, count if w is None else by_class(w), first, second)
+
+
+def _in_whole_panels(rows: PyTree, config: XlaConfig) -> PyTree:
+    """``rows``, padded with zeros once for all their sums, so that those can share one reading."""
+    whole, more = count_rows(rows) // config.panel_rows, -count_rows(rows) % config.panel_rows
+    if config.barriers or not (whole and more):
+        return rows
+    return jax.tree.map(lambda a: jnp.pad(a, [(0, more)] + [(0, 0)] * (a.ndim - 1)), rows)
 
 
 def _sum_lean_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
@@ -217,7 +231,12 @@ def _gram(w: Array | None, parts: list[Array], frame: Frame | None, config: XlaC
     The rows are one matrix, or a stack of tiles. Only the upper part is formed.
     """
     z = config.barrier(_turned(parts, frame))
-    wz = z if w is None else config.barrier([w[..., None] * part for part in z])
+    if w is None:
+        wz = z
+    elif frame is None and not config.barriers:  # one stored array is then both sides
+        wz = z = config.barrier([jnp.sqrt(w)[..., None] * part for part in z])
+    else:
+        wz = config.barrier([w[..., None] * part for part in z])
     product = groups.outer_sum if z[0].ndim == 2 else groups.panel_products
     each = range(len(parts))
     pairs = itertools.combinations_with_replacement(each, 2)
@@ -279,8 +298,9 @@ def _products_by_masking(
     u: Block, wu: Block, labels: Labels, k: int, config: XlaConfig
 ) -> Float[Array, "k d d"]:
     """Σ w·uuᵀ for each class in O(n k d²): one product, with the other classes' rows zeroed."""
-    masked = jax.nn.one_hot(labels, k, dtype=u.dtype)[:, :, None] * wu[:, None]
-    return groups.outer_sum(lax.collapse(masked, 1), u, config).reshape(k, -1, u.shape[1])
+    masked = jnp.where(jax.nn.one_hot(labels, k, dtype=bool)[:, :, None], wu[:, None], 0)
+    products = groups.outer_sum(lax.collapse(masked, 1), saturated(u), config)
+    return products.reshape(k, -1, u.shape[1])
 
 
 def _has_one_matrix(about: SumsAbout) -> bool:
@@ -292,7 +312,7 @@ def _is_worth_sorting(about: SumsAbout) -> bool:
     return not (about.diagonal or _has_one_matrix(about)) and about.centres.size > 32
 
 
-def _block_rows(about: SumsAbout, config: XlaConfig) -> int:
+def _block_rows(about: SumsAbout, batch: Batch, config: XlaConfig) -> int:
     k, d = about.centres.shape
     if about.n_targets:  # fewer rows would be outweighed by their products with the targets
         return max(config.block_rows(d), 2048, d - about.n_targets)
@@ -301,4 +321,8 @@ def _block_rows(about: SumsAbout, config: XlaConfig) -> int:
         return max(2 * config.block_rows(in_turn=d, at_once=4 * d), two_tiles_a_class)
     masked = not (about.diagonal or about.pooled)
     at_once = max(k * d if masked else d, min(k, groups.FEW_BINS))
+    if _has_one_matrix(about) and k == 1:  # features and targets are stored apart
+        at_once = max(batch.X.shape[1], d - batch.X.shape[1])
+    elif k > 1 and (not about.pooled if about.diagonal else batch.weights is not None):
+        at_once = max(at_once, 2 * d)  # two products, of two stored arrays
     return max(config.block_rows(k * d if masked else d, at_once), 8 * k)
