@@ -184,13 +184,14 @@ def _in_place(
 
 
 def _in_line(
-    function: BlockFunction[Operands, Rows, tuple[Result, None]],
+    function: BlockFunction[Operands, Rows, tuple[Result, Total]],
     size: int,
     operands: Operands,
     rows: Rows,
-) -> tuple[Result, None]:
+) -> tuple[Result, Total]:
     """A map with no loop. Its blocks are of one size, and the last overlaps the one before."""
-    n, blocks = count_rows(rows), []
+    n = count_rows(rows)
+    blocks: list[Result] = []
     size = -(-n // -(-n // size))
     for start in range(0, n, size):
         if blocks:
@@ -200,8 +201,9 @@ def _in_line(
             operands = jax.tree.map(lambda a, held: held if a.ndim > 1 else a, operands, after)
         overlap = max(start + size - n, 0)
         block = jax.tree.map(operator.itemgetter(slice(start - overlap, start + size)), rows)
-        blocks.append(_tail(function(operands, block)[0], overlap))
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks), None
+        lines, no_total = function(operands, block)
+        blocks.append(_tail(lines, overlap))
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks), no_total
 
 
 def _by_scan(

@@ -40,8 +40,6 @@ class XlaConfig(NamedTuple):
         top_k: How the best few are found. A GPU's ``lax.top_k`` mostly sorts whole rows.
         unrolled_blocks: Up to this many blocks are sliced in line. A GPU fuses such a slice into
             a product, but copies one that a loop takes.
-        strip_rows: From this many rows, a product with a triangle skips its zeros in strips. A GPU
-            autotunes each strip's product, even one in a branch that never runs.
         barriers: Whether to keep XLA from fusing into products, which halves a CPU's speed.
         products: How float32 is multiplied when scoring: as the option says, or from halves.
     """
@@ -55,7 +53,6 @@ class XlaConfig(NamedTuple):
     argmax: Literal["matching", "native"]
     top_k: Literal["native", "without sorting"]
     unrolled_blocks: int
-    strip_rows: float
     barriers: bool
     products: Products | Literal["split"] = "float32"
 
@@ -107,7 +104,6 @@ def for_cores(cores: int) -> XlaConfig:
         argmax="matching",
         top_k="native",
         unrolled_blocks=1,
-        strip_rows=0,
         barriers=True,
     )
 
@@ -124,7 +120,6 @@ GPU = XlaConfig(
     argmax="native",
     top_k="without sorting",
     unrolled_blocks=8,
-    strip_rows=2**14,
     barriers=False,
     products="auto",
 )
@@ -144,7 +139,6 @@ SMALL = GPU._replace(
     gap_run_rows=512,
     top_k="native",
     unrolled_blocks=1,
-    strip_rows=0,
     barriers=True,
     products="float32",
 )

@@ -163,12 +163,6 @@ def strips(d: int) -> list[slice]:
     return [slice(start, min(start + width, d)) for start in range(0, d, width)]
 
 
-def scoring_strips(rows: Shaped[Array, "n d"], config: XlaConfig) -> list[slice]:
-    """:func:`strips` for whitening ``rows``, or one of every column if the rows are too few."""
-    n, d = rows.shape
-    return [slice(0, d)] if isinstance(n, int) and n < config.strip_rows else strips(d)
-
-
 def rank_in_label(
     labels: Int[Array, " n"], k: int, config: XlaConfig
 ) -> tuple[Int[Array, " k"], Int[Array, " n"]]:

@@ -20,7 +20,7 @@ from mvjax._linalg.structures import Covariances, Diagonal, Full
 from mvjax._passes.distances.definition import Classes
 from mvjax._passes.outputs import argmax_and_max, from_best, from_scores
 from mvjax._rows.config import XlaConfig
-from mvjax._rows.groups import scoring_strips
+from mvjax._rows.groups import strips
 
 CANCELLATION = 32
 """A distance is in doubt when the terms of its expansion are this many times its size."""
@@ -146,8 +146,10 @@ def _whiten(u: Array, shared: Covariances, config: XlaConfig) -> Array:
     covariance = shared.first()
     if not isinstance(covariance, Full):
         return covariance.whiten(u)
+    if not config.barriers:  # on a GPU, joining the strips costs about what they save
+        return config.scoring_product(u, covariance.whiteners.T)
     parts = (
         config.scoring_product(config.barrier(u[:, : s.stop]), covariance.whiteners[s, : s.stop].T)
-        for s in scoring_strips(u, config)
+        for s in strips(u.shape[1])
     )
     return jnp.concatenate(list(parts), 1)

@@ -24,7 +24,7 @@ from mvjax._passes.distances.definition import Classes
 from mvjax._passes.outputs import Top, argmax_and_max, from_scores, is_decision, linearised
 from mvjax._rows.blocks import map_blocks, map_blocks_either
 from mvjax._rows.config import XlaConfig, are_few
-from mvjax._rows.groups import rows_times, scoring_strips
+from mvjax._rows.groups import rows_times, strips
 
 Block = Float[Array, "n d"]
 
@@ -179,7 +179,7 @@ def _score_in_one_product(classes: Classes, x: Array, config: XlaConfig) -> Arra
     k, centre = len(classes.means), classes.means.mean(0)
     u, means = x - centre[None], whitened_means(classes, centre)
     squared = jnp.zeros_like(x[:, :1])
-    for s in scoring_strips(u, config):
+    for s in strips(u.shape[1]):
         side_by_side = classes.covariances.whiteners[:, s, : s.stop].reshape(-1, s.stop).T
         whitened = config.scoring_product(u[:, : s.stop], side_by_side)
         whitened = whitened.reshape(x.shape[0], k, s.stop - s.start)
@@ -286,7 +286,7 @@ def _squared_norms(u: Block, whitener: Array, config: XlaConfig) -> Float[Array,
     def in_strips(u: Array, whitener: Array) -> Array:
         whitened = (
             config.scoring_product(config.barrier(u[:, : s.stop]), whitener[s, : s.stop].T)
-            for s in scoring_strips(u, config)
+            for s in strips(u.shape[1])
         )
         return tiny.total(jnp.square(z).sum(1) for z in whitened)
 

@@ -1,7 +1,6 @@
 """The pass of linear decisions in plain JAX, for every device."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -76,9 +75,10 @@ def _by_slopes_and_check(prepared: _Prepared, x: Array, config: XlaConfig) -> Ar
     )
     safe_lead = top * (256 * epsilon(top) if classes.output == "labels" else 1 / 16)
     contenders = (scores > (top - safe_lead)[:, None]).sum(1, dtype=jnp.int32)
-    rare = config._replace(strip_rows=math.inf)
     return lax.cond(
         worst_case((large & (contenders > 1)).any()),
-        lambda: xla.score_far_classes(shared.whiten_means(promote(classes, x)[0], rare), x, rare),
+        lambda: xla.score_far_classes(
+            shared.whiten_means(promote(classes, x)[0], config), x, config
+        ),
         lambda: from_scores(scores, classes.output, config),
     )
