@@ -62,8 +62,8 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
             unresolved = self._fit_rows(rows._replace(X=np.asarray(rows.X, np.float64)), tol)
         if unresolved:
             warn(
-                f"{unresolved} directions have under 1e-8 of the columns' variance, so they guide "
-                "no filling. That is harmless if columns are redundant."
+                f"Directions with under 1e-8 of the columns' variance ({unresolved} here) guide no "
+                "filling. That is harmless if columns are redundant."
             )
         if not self.converged_:
             warn(

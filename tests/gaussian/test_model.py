@@ -131,10 +131,12 @@ def test_from_a_factor_or_a_precision():
     assert G.from_precision(MEANS[0], -np.eye(4)).status == mv.Status.BAD_PRECISION
 
 
-def test_moments_with_a_decaying_spectrum_and_mixed_units_give_a_singular_normal():
+def test_a_decaying_spectrum_in_mixed_units_loses_no_direction_in_silence():
     rng = np.random.default_rng(0)
     mixing = rng.standard_normal((64, 64)) * np.geomspace(1, 1e-4, 64)[:, None]
     X = np.float32(rng.standard_normal((800, 64)) @ mixing * np.geomspace(1, 100, 64))
     g = G.from_moments(mv.moments.compute(X), allow_singular=True)
-    assert (g.status, 30 < g.rank < 64) == (0, True)
-    close(G.mahalanobis_sq(g, X).mean(), float(g.rank), 0.01)
+    assert g.status == mv.Status.ILL_CONDITIONED
+    g = G.from_moments(mv.stream.reduce(mv.moments.compute, X), allow_singular=True)
+    assert (g.status, g.rank) == (0, 64)
+    close(G.mahalanobis_sq(g, X).mean(), 64.0, 0.01)
