@@ -59,7 +59,7 @@ def estimate(
         options, scatters = _prepare(task, options, rows, scatters)
     if isinstance(scatters, wide.WideScatter):
         assert isinstance(options, Regularisation)
-        return wide.estimate_in_span(scatters, options, task.pooled, estimate)
+        return wide.estimate_in_span(scatters, options, task.pooled)
     if rows is None and scatters is not None and is_doubled(scatters) and not task.diagonal:
         rows = scatters if scatters.weight.ndim else with_class_axis(scatters)
     if isinstance(rows.rows if isinstance(rows, RowsByPosterior) else rows, HostBatch):

@@ -47,12 +47,17 @@ def factor_full(
     variances = diagonal(matrices)
     varies, checks = varying_columns(variances, layout)
     whiteners = whitener_of(matrices, varies)
-    noise = 2 * rank.rounding_noise(*layout.class_columns(variances))
+    doubts = doubts_of(whiteners, layout.class_columns(variances))
+    null_space = from_diagonal((~varies).astype(variances.dtype))
+    return Full.from_whiteners(matrices, whiteners), null_space, doubts, checks
+
+
+def doubts_of(whiteners: Float[Array, "#k d d"], columns: rank.Columns) -> Doubts:
+    """How far the whiteners that one Cholesky factorisation gave can be trusted."""
+    variances, noise = columns.variance, 2 * rank.rounding_noise(*columns)
     margin = rank.resolution(variances) / rank.tolerable_share(variances) * variances
     margin += rank.full_precision_variance(variances)  # a second pass scales the rows up first
-    doubts = Doubts(*(~(rank.noise_share(whiteners, n) < 1) for n in (noise + margin, noise)))
-    null_space = from_diagonal((~varies).astype(noise.dtype))
-    return Full.from_whiteners(matrices, whiteners), null_space, doubts, checks
+    return Doubts(*(~(rank.noise_share(whiteners, n) < 1) for n in (noise + margin, noise)))
 
 
 def varying_columns(

@@ -1,37 +1,36 @@
 """Fewer rows than features: a change of basis, after which the problem is small and full.
 
-One QR factorisation gives an orthonormal basis of the rows' span. The estimator factors the
-covariances in that basis with its usual care, and off it there is only the regularisation's floor.
+One QR factorisation gives an orthonormal basis of the rows' span. In that basis each covariance is
+definite, so it is factored with no search for its rank. Off it there is only the floor.
 """
 
 import copy
 import functools
-from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from mvjax._core import checks, options, status
+from mvjax._core.compiled import refine_if
 from mvjax._core.dtypes import working_dtype
 from mvjax._core.records import Struct, to_device
 from mvjax._core.status import Fault, Status
-from mvjax._estimation.factoring import varying_columns
+from mvjax._estimation.factoring import doubts_of, varying_columns
 from mvjax._estimation.layout import locate
-from mvjax._estimation.problem import Estimate, Factors, Problem, Task
-from mvjax._estimation.regularisation import Blend, Regularisation, blend_of
+from mvjax._estimation.problem import Estimate, Factors, Problem
+from mvjax._estimation.regularisation import Regularisation, blend_of
 from mvjax._linalg import lapack, mixing, rank
-from mvjax._linalg.arithmetic import Compensated, gram, matmul, safe_sqrt
+from mvjax._linalg.arithmetic import Compensated, diagonal, from_diagonal, gram, safe_sqrt
+from mvjax._linalg.cholesky import whitener_of
 from mvjax._linalg.low_rank import LowRank
-from mvjax._linalg.structures import Full
 from mvjax._rows.batch import Batch
 from mvjax._rows.staging import HostBatch
 from mvjax.moments import Moments
-from mvjax.moments._internal import as_moments, pool, summarise, totals_of
-
-Estimator = Callable[[Task, Blend, Batch, Moments], Estimate]
+from mvjax.moments._internal import pool, summarise, totals_of
 
 
 class WideScatter(Struct):
@@ -140,14 +139,11 @@ def full_moments(wide: WideScatter) -> Moments:
     return wide.moments.replace(scatter=totals.scatter.value, _lost=lost, diagonal=False)
 
 
-def estimate_in_span(
-    wide: WideScatter, options: Regularisation, pooled: bool, estimate: Estimator
-) -> Estimate:
-    """The covariances as a floor plus low rank. ``estimate`` solves the small, full problems."""
+def estimate_in_span(wide: WideScatter, options: Regularisation, pooled: bool) -> Estimate:
+    """The covariances as a floor plus low rank."""
     wide = wide.summed() if pooled else wide
     problem, unfactored, fault = _change_basis(wide, options.without_plain_zeros())
-    inner = solve_in_span(unfactored, estimate)
-    return Estimate(problem, whitened(unfactored, inner, fault), inner.doubtful)
+    return Estimate(problem, *whitened(unfactored, fault))
 
 
 @jax.jit
@@ -156,33 +152,17 @@ def in_span(rows: Array, shares: Array, levels: Array, scales: Array, means: Arr
     spanning = jnp.concatenate([rows, means[1:] - means[:1]])[None] * scales[:, None]
     spanning = jnp.pad(spanning, ((0, 0), (0, -spanning.shape[1] % 8), (0, 0)))  # for vector lanes
     checks.size_limit("The rows' bases", spanning.shape, rows.dtype, "Use a spherical target")
-    basis, triangle = lapack.qr(spanning.mT)
+    coordinates, basis = lapack.lq(spanning)
     return LowRank(
         rows=rows,
         shares=shares,
         levels=levels,
         scales=scales,
-        basis=basis.mT,
-        coordinates=triangle.mT[:, : len(rows)],
+        basis=basis,
+        coordinates=coordinates[:, : len(rows)],
         inner=None,  # type: ignore[arg-type]
         log_dets=None,  # type: ignore[arg-type]
     )
-
-
-def solve_in_span(unfactored: LowRank, estimate: Estimator) -> Estimate:
-    """Each covariance in its basis, where it is that of a normal about the origin; as a stack."""
-    return jax.vmap(functools.partial(estimate, Task(centred=False)))(*_small_problems(unfactored))
-
-
-@jax.jit
-def _small_problems(stack: LowRank) -> tuple[Blend, Batch, Moments]:
-    def of_class(coordinates: Array, level: Array) -> tuple[Blend, Batch, Moments]:
-        scatter, origin = matmul(coordinates.T, coordinates), jnp.zeros_like(coordinates[:1])
-        blend = Blend.as_given(level)._replace(added=level[None, None])
-        return blend, Batch(coordinates), as_moments(origin, scatter[None], [], pooled=True)
-
-    stack = lax.stop_gradient(stack)
-    return jax.vmap(of_class)(safe_sqrt(stack.shares)[..., None] * stack.coordinates, stack.levels)
 
 
 @jax.jit
@@ -221,13 +201,46 @@ def _change_basis(wide: WideScatter, options: Regularisation) -> tuple[Problem, 
     return Problem(moments, layout, blend), unfactored, fault
 
 
+def whitened(unfactored: LowRank, fault: Fault) -> tuple[Factors, Bool[Array, ""]]:
+    """The covariances, whitened in their basis; and whether a Cholesky factor was too rough."""
+    fixed, refine = lax.stop_gradient(unfactored), options.current().refine
+    roots, first, doubtful = _by_cholesky(fixed.coordinates, fixed.shares, fixed.levels)
+    found = refine_if(doubtful, _by_qr, first, roots, fixed.levels) if refine else first
+    return _as_factors(unfactored, found, fault, refine), doubtful
+
+
+class _Inner(NamedTuple):
+    """Each covariance's whitener in the basis, and whether rounding outweighs a variance."""
+
+    whiteners: Float[Array, "#k r r"]
+    lost: Bool[Array, "#k"]
+
+
 @jax.jit
-def whitened(unfactored: LowRank, inner: Estimate, fault: Fault) -> Factors:
-    """The covariances with the whiteners of their small problems, and any fault of those."""
-    small, codes = inner.factors.structure, inner.factors.fault[:, 0]
-    assert isinstance(small, Full)
-    lost = (small.ranks[:, 0] < unfactored.basis.shape[1]) | (codes != 0)
-    unresolved = status.flag_class(codes == Status.UNRESOLVED.value, Status.UNRESOLVED)
-    singular = status.flag_class(lost, Status.SINGULAR_CLASS if len(lost) > 1 else Status.SINGULAR)
-    structure = unfactored.replace(inner=small.whiteners[:, 0]).with_log_dets()
-    return Factors(structure, status.first(fault, unresolved, singular))
+def _by_cholesky(coordinates: Array, shares: Array, levels: Array) -> tuple[Array, _Inner, Array]:
+    roots, r = safe_sqrt(shares)[..., None] * coordinates, coordinates.shape[2]
+    matrices = gram(roots.mT) + from_diagonal(jnp.repeat(levels[:, None], r, 1))
+    variances, whiteners = diagonal(matrices), whitener_of(matrices, jnp.ones(r, bool))
+    doubts = doubts_of(whiteners, rank.Columns(variances, jnp.zeros_like(variances)))
+    doubtful = status.anywhere(doubts.improvable & jnp.isfinite(variances))
+    return roots, _Inner(whiteners, doubts.unresolved.any(1)), doubtful
+
+
+@jax.jit
+def _by_qr(_: _Inner, roots: Float[Array, "#k n r"], levels: Array) -> _Inner:
+    """The same from the rows stacked on the floor's root, so that nothing is squared."""
+    floors = from_diagonal(jnp.repeat(jnp.sqrt(levels)[:, None], roots.shape[2], 1))
+    stacked = jnp.concatenate([roots, floors], 1)  # QR keeps small rows' digits if they come last
+    lower, _basis = lapack.lq(stacked.mT)
+    whiteners = lapack.invert_triangle(lower * jnp.sign(diagonal(lower))[:, None])
+    variances = jnp.square(stacked).sum(1)
+    noise = rank.rounding_noise(variances, jnp.zeros_like(variances), passes=2)
+    return _Inner(whiteners, ~(rank.noise_share(whiteners, noise) < 1).all(1))
+
+
+@functools.partial(jax.jit, static_argnames="refine")
+def _as_factors(unfactored: LowRank, inner: _Inner, fault: Fault, refine: bool) -> Factors:
+    singular = Status.SINGULAR_CLASS if len(inner.lost) > 1 else Status.SINGULAR
+    lost = status.flag_class(inner.lost, singular if refine else Status.UNRESOLVED)
+    structure = unfactored.replace(inner=inner.whiteners).with_log_dets()
+    return Factors(structure, status.first(fault, lost))

@@ -43,18 +43,18 @@ def gram(a: Float[Array, "*batch n d"]) -> Float[Array, "*batch n n"]:
 
 @gram.defjvp
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    half = matmul(tangents[0], primals[0].mT)
+    half = einsum("...nd,...md->...nm", *tangents, *primals)  # reverse mode stores no transpose
     return gram(*primals), half + half.mT
 
 
-def row_gram(a: Float[Array, "n d"]) -> Float[Array, "n n"]:
+def row_gram(a: Float[Array, "*batch n d"]) -> Float[Array, "*batch n n"]:
     """``a aᵀ`` for wide rows, summed in panels of columns, since one long sum would drift."""
-    (n, d), panel = a.shape, max(512, len(a))
+    d, panel = a.shape[-1], max(512, a.shape[-2])
     if d <= panel:
-        return matmul(a, a.T)
+        return matmul(a, a.mT)
     body = d // panel * panel
-    panels = a[:, :body].reshape(n, -1, panel)
-    return einsum("npd,mpd->pnm", panels, panels).sum(0) + matmul(a[:, body:], a[:, body:].T)
+    panels, rest = a[..., :body].reshape(*a.shape[:-1], -1, panel), a[..., body:]
+    return einsum("...npd,...mpd->...pnm", panels, panels).sum(-3) + matmul(rest, rest.mT)
 
 
 @functools.partial(jax.jit, inline=True)

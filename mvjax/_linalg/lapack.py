@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from mvjax._linalg.arithmetic import diagonal
+from mvjax._linalg.arithmetic import diagonal, matmul, row_gram
 
 Result = TypeVar("Result")
 Matrices = Float[Array, "*batch d d"]
@@ -76,6 +76,43 @@ def qr(a: Matrices) -> tuple[Matrices, Matrices]:
     """An orthogonal and an upper-triangular factor."""
     q, r = jnp.linalg.qr(finite_or_zero(a))
     return q, r + 0 * a[..., : r.shape[-2], :]
+
+
+@_of_each_matrix
+def lq(a: Float[Array, "*batch n d"]) -> tuple[Matrices, Matrices]:
+    """A lower-triangular factor, and orthonormal rows that span those of ``a`` at any rank."""
+    packed, taus = jnp.linalg.qr(finite_or_zero(a).mT, mode="raw")
+    r = taus.shape[-1]
+    # On a GPU, jaxlib forms the basis of one matrix at a time, if its rows have over 128 entries.
+    basis = lax.platform_dependent(
+        packed[..., :r, :], taus, cpu=_basis_by_lapack, default=_basis_by_products
+    )
+    return jnp.tril(packed[..., :r]) + 0 * a[..., :r], basis
+
+
+def _basis_by_lapack(packed: Float[Array, "*batch r d"], taus: Float[Array, "*batch r"]) -> Array:
+    return lax.linalg.householder_product(packed.mT, taus).mT
+
+
+def _basis_by_products(packed: Float[Array, "*batch r d"], taus: Float[Array, "*batch r"]) -> Array:
+    """The leading rows of a product of Householder reflections, by its compact WY form.
+
+    With the reflections' vectors as the rows of V, the product is I − VᵀTV. Here T⁻¹ is the strict
+    lower triangle of VVᵀ, with 1/τ on the diagonal. Each τ multiplies instead, as it may be zero.
+    """
+    row, column = (lax.broadcasted_iota(jnp.int32, packed.shape, packed.ndim - i) for i in (2, 1))
+    eye = (row == column).astype(packed.dtype)
+    vectors = jnp.where(column > row, packed, eye)
+    amounts = lax.linalg.triangular_solve(
+        row_gram(vectors) * taus[..., None, :],
+        vectors[..., : taus.shape[-1]].mT * taus[..., None, :],
+        lower=True,
+        unit_diagonal=True,
+    )
+    rough = eye - matmul(amounts, vectors)
+    # Repeated rows give reflections that are nearly parallel, and the form then loses a digit.
+    # One step of Gram–Schmidt restores it.
+    return rough - matmul(jnp.tril(row_gram(rough), -1), rough)
 
 
 def as_lower_triangle(a: Matrices) -> Matrices:

@@ -15,7 +15,6 @@ from mvjax._core import options, status
 from mvjax._core.records import Record, Struct
 from mvjax._core.status import Fault
 from mvjax._estimation import wide
-from mvjax._estimation.estimator import estimate
 from mvjax._linalg import low_rank
 from mvjax._linalg.structures import Covariances
 
@@ -71,7 +70,5 @@ def _factor(
     scales = old.scales[:1] if in_proportion else old.scales
     levels = (old.floors * jnp.square(scales)).max(1)
     unfactored = wide.in_span(old.rows, jnp.square(old.row_scales), levels, scales, means)
-    structure, fault, *_ = wide.whitened(
-        unfactored, wide.solve_in_span(unfactored, estimate), fault
-    )
+    (structure, fault, *_), _ = wide.whitened(unfactored, fault)
     return structure.replace(log_dets=status.nan_if_faulty(fault, structure.log_det)), fault

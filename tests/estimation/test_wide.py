@@ -1,17 +1,20 @@
 """Fewer rows than features."""
 
+import functools
 import pickle
+import re
 
 import jax
 import numpy as np
 import pytest
 from scipy import stats
 from sklearn import discriminant_analysis
-from support import blobs, check_derivatives, class_parameters, close, log_posterior
+from support import blobs, check_derivatives, class_parameters, close, for_gpu, log_posterior
 
 import mvjax as mv
 from mvjax import discriminant, fisher, gaussian
 from mvjax import estimators as E
+from mvjax._linalg import lapack
 from mvjax._linalg.low_rank import LowRank
 
 X, y = blobs(24, 70, 3)
@@ -109,6 +112,51 @@ def test_a_fill_row_or_a_far_class_among_wide_rows(kind, moved, by, ridge):
     if (kind, moved) == ("quadratic", 3) and np.argwhere(~is_right).tolist() == [[3, 0]]:
         pytest.xfail("float32 puts the fill row up to 30% off in its own class, by the seed")
     assert is_right.all()
+
+
+def awkward_wide_rows(name, n=24, d=600):
+    rng, t = np.random.default_rng(0), np.linspace(0, 1, d)
+    rows = rng.standard_normal((n, d))
+    bumps = np.exp(-np.square(t - np.linspace(0, 1, 8)[:, None]) / 0.05)
+    return {
+        "smooth": rows[:, :8] @ bumps,
+        "repeated": rows[np.arange(n) % 6],
+        "fill row": np.where(np.arange(n)[:, None] == 3, -999, rows),
+        "far class": rows + 500 * (np.arange(n)[:, None] % 3 == 0),
+        "zeros": 0 * rows,
+    }[name].astype(np.float32)
+
+
+@pytest.mark.rounding
+@pytest.mark.parametrize("name", ["smooth", "repeated", "fill row", "far class", "zeros"])
+def test_a_gpus_basis_of_awkward_rows(name, monkeypatch):
+    # No other test has rows of this shape, so none shares the compiled program.
+    monkeypatch.setattr(lapack, "_basis_by_lapack", lapack._basis_by_products)
+    rows, labels = awkward_wide_rows(name), np.arange(24) % 3
+    model = discriminant.fit(rows, labels, 3, ridge=1e-3)
+    basis = np.asarray(model.structure.basis[0], float)
+    assert np.abs(basis @ basis.T - np.eye(32)).max() < 2e-6
+    expected = exact_distances(rows, labels, "quadratic", 1e-3)
+    np.testing.assert_allclose(discriminant.mahalanobis_sq(model, rows), expected, 0.01, 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["linear", "quadratic"])
+def test_episodes_on_a_gpu_call_only_solvers_that_take_a_batch(kind):
+    def loss(rows):
+        model = discriminant.fit(rows, np.arange(25) % 5, 5, kind=kind, ridge=0.1)
+        return discriminant.predict_log_proba(model, rows)[:, 0].sum()
+
+    text = for_gpu(jax.vmap(jax.grad(loss)), jax.ShapeDtypeStruct((64, 25, 512), np.float32))
+    assert set(re.findall(r"solver_(\w+)_ffi", text)) - {"potrf"} == {"geqrf"}
+
+
+@pytest.mark.rounding
+def test_a_floor_that_rounding_outweighs_gets_a_status():
+    rows, labels = awkward_wide_rows("smooth", d=400), np.arange(24) % 3
+    fit = functools.partial(discriminant.fit, rows, labels, 3)
+    assert [fit(ridge=ridge).status for ridge in (1e-7, 3e-10)] == [0, mv.Status.SINGULAR_CLASS]
+    with mv.options(refine=False):
+        assert [fit(ridge=ridge).status for ridge in (0.1, 1e-7)] == [0, mv.Status.UNRESOLVED]
 
 
 @pytest.mark.rounding

@@ -47,7 +47,8 @@ def _about_nearest(x: Array, means: Array, stack: LowRank) -> tuple[Array, Array
         matmul(lax.stop_gradient(x), slopes.T) - (slopes * (fixed + origin)).sum(1)[None] / 2
     )
     nearest = jax.nn.one_hot(closeness.argmax(1), len(means), dtype=x.dtype)
-    return (x - matmul(nearest, means)) * scales, (means - origin) * scales, nearest
+    y = x + matmul(-nearest, means)  # so that reverse mode negates nothing of the size of x
+    return y * scales, (means - origin) * scales, nearest
 
 
 def _split(x: Array, means: Array, stack: LowRank) -> tuple[Array, Array, Array]:
