@@ -232,7 +232,9 @@ def _by_qr(_: _Inner, roots: Float[Array, "#k n r"], levels: Array) -> _Inner:
     floors = from_diagonal(jnp.repeat(jnp.sqrt(levels)[:, None], roots.shape[2], 1))
     stacked = jnp.concatenate([roots, floors], 1)  # QR keeps small rows' digits if they come last
     lower, _basis = lapack.lq(stacked.mT)
-    whiteners = lapack.invert_triangle(lower * jnp.sign(diagonal(lower))[:, None])
+    lower *= jnp.sign(diagonal(lower))[:, None]
+    # It is WL that must be near the identity, and not LW, so the transpose is what is inverted.
+    whiteners = lapack.invert_triangle(lower[:, ::-1, ::-1].mT)[:, ::-1, ::-1].mT
     variances = jnp.square(stacked).sum(1)
     noise = rank.rounding_noise(variances, jnp.zeros_like(variances), passes=2)
     return _Inner(whiteners, ~(rank.noise_share(whiteners, noise) < 1).all(1))
