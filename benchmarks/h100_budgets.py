@@ -36,8 +36,24 @@ class Budget(NamedTuple):
     products: int
 
 
-def jobs() -> dict[str, tuple[Budget, Callable[..., PyTree], tuple[PyTree, ...]]]:
-    """Each job's budget, function and arguments."""
+BUDGETS = {
+    "quadratic": Budget(19.0, 140, 2),
+    "linear": Budget(0.35, 8, 5),
+    "naive Bayes": Budget(0.4, 22, 0),
+    "wide labels": Budget(4.3, 18, 6),
+    "wide nearest": Budget(11.0, 180, 4),
+    "wide top 5": Budget(8.8, 48, 6),
+    "covariance": Budget(1.1, 24, 1),
+    "least squares": Budget(1.15, 62, 11),
+    "per group": Budget(0.65, 38, 1),
+    "running": Budget(2.0, 225, 2),
+    "linear episodes": Budget(0.16, 130, 21),
+    "quadratic episodes": Budget(0.19, 120, 21),
+}
+
+
+def jobs() -> dict[str, tuple[Callable[..., PyTree], tuple[PyTree, ...]]]:
+    """Each job's function and arguments."""
 
     def floats(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -53,26 +69,22 @@ def jobs() -> dict[str, tuple[Budget, Callable[..., PyTree], tuple[PyTree, ...]]
     grouped = normals, floats(n, 16), jax.ShapeDtypeStruct((n,), jnp.int32)
     linear, quadratic = (STEPS[f"{kind} episodes"] for kind in ("linear", "quadratic"))
     return {
-        "quadratic": (Budget(0, 0, 0), predict, (classifier("quadratic", 16, 16, 64, 64), X)),
-        "linear": (Budget(0, 0, 0), predict, (classifier("linear", 16, 64, 64), X)),
-        "naive Bayes": (Budget(0, 0, 0), predict, (classifier("naive_bayes", 16, 16, 64), X)),
-        "wide labels": (Budget(0, 0, 0), predict, embeddings),
-        "wide nearest": (Budget(0, 0, 0), discriminant.nearest, embeddings),
-        "wide top 5": (Budget(0, 0, 0), top_5, embeddings),
-        "covariance": (Budget(0, 0, 0), mv.covariance, (X,)),
-        "least squares": (Budget(0, 0, 0), mv.regression.fit, (X, floats(n))),
-        "per group": (
-            Budget(0, 0, 0),
-            functools.partial(mv.per_group, mv.gaussian.logpdf),
-            grouped,
-        ),
-        "running": (Budget(0, 0, 0), mv.moments.running, (floats(100_000, 32),)),
-        "linear episodes": (Budget(0, 0, 0), linear.function("default"), (linear.task(),)),
-        "quadratic episodes": (Budget(0, 0, 0), quadratic.function("default"), (quadratic.task(),)),
+        "quadratic": (predict, (classifier("quadratic", 16, 16, 64, 64), X)),
+        "linear": (predict, (classifier("linear", 16, 64, 64), X)),
+        "naive Bayes": (predict, (classifier("naive_bayes", 16, 16, 64), X)),
+        "wide labels": (predict, embeddings),
+        "wide nearest": (discriminant.nearest, embeddings),
+        "wide top 5": (top_5, embeddings),
+        "covariance": (mv.covariance, (X,)),
+        "least squares": (mv.regression.fit, (X, floats(n))),
+        "per group": (functools.partial(mv.per_group, mv.gaussian.logpdf), grouped),
+        "running": (mv.moments.running, (floats(100_000, 32),)),
+        "linear episodes": (linear.function("default"), (linear.task(),)),
+        "quadratic episodes": (quadratic.function("default"), (quadratic.task(),)),
     }
 
 
-def check(name: str, budget: Budget, function: Callable[..., PyTree], args: PyTree) -> bool:
+def check(name: str, function: Callable[..., PyTree], args: PyTree) -> bool:
     """Compile one job, print a line about it, and say whether it passed."""
     compile_for("T4", function, *args)
     compiled = compile_for("H100", function, *args)
@@ -82,7 +94,8 @@ def check(name: str, budget: Budget, function: Callable[..., PyTree], args: PyTr
         sum(kernel.times for kernel in kernels),
         len(hlo.products(text)),
     )
-    faults = [what for what, a, most in zip(used._fields, used, budget, strict=True) if a > most]
+    limits = zip(used._fields, used, BUDGETS[name], strict=True)
+    faults = [what for what, amount, most in limits if amount > most]
     faults += {kernel.name for kernel in kernels if _SLOW.search(kernel.name)}
     if compiled.memory_analysis().temp_size_in_bytes > MOST_TEMPORARIES:
         faults.append("temporaries")
