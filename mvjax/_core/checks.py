@@ -42,14 +42,25 @@ def floats(**values: ArrayLike) -> list[Array]:
 def rows(X: Rows) -> Array:
     """``X`` as a matrix of rows to fit, with at least one row and one feature."""
     X = real("X", X)
+    not_images(X.shape)
     if X.ndim != 2:
         raise ValueError(
-            f"X must be rows × features; got shape {X.shape}. "
-            "Use X[:, None] for one feature, and jax.vmap for a batch of problems."
+            f"X must be rows × features; got shape {X.shape}. Use X[:, None] for one feature."
         )
     if 0 in X.shape:
         raise ValueError(f"X has no {'features' if X.shape[0] else 'rows'}: shape {X.shape}.")
     return X
+
+
+def not_images(shape: tuple[int, ...]) -> None:
+    """Refuse rows with three axes or more, and say how to flatten them."""
+    if len(shape) > 2:
+        raise ValueError(
+            f"X must be rows × features; got shape {shape}. Use X.reshape(-1, d), with "
+            f"d = {shape[-1]} if the last axis holds the features, as of an image's pixels, or "
+            f"d = {math.prod(shape[1:])} if each X[i] is one row. For a batch of problems, use "
+            "jax.vmap of a function."
+        )
 
 
 def points(X: Points, model: Record, d: int) -> Array:

@@ -78,3 +78,26 @@ def test_a_size_that_the_caller_gives_obeys_the_limit(call):
 def test_one_record_in_place_of_another_is_named(call, wanted):
     with pytest.raises(TypeError, match=f"must be a {wanted}"):
         call(mv.gaussian.fit(IRIS))
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda X, y: mv.gaussian.fit(X),
+        lambda X, y: discriminant.fit(X, y, 2),
+        lambda X, y: mv.fisher.fit(X, y, 2),
+        lambda X, y: regression.fit(X, y),
+        lambda X, y: mv.mixture.fit(KEY, X, 2),
+        lambda X, y: mv.impute.fit(X),
+        lambda X, y: mv.discrete.fit_bernoulli(X, y, 2),
+        lambda X, y: LDA().fit(X, y),
+        lambda X, y: E.GaussianNB().fit(jax.device_put(X), y),
+        lambda X, y: E.GaussianMixture().fit(X),
+        lambda X, y: E.GaussianImputer().fit(X),
+        lambda X, y: E.LedoitWolf().fit(X),
+        lambda X, y: E.Ridge().fit(X, y),
+    ],
+)
+def test_a_fit_to_images_suggests_a_reshape(fit):
+    with pytest.raises(ValueError, match=r"reshape\(-1, d\), with d = 3 .* d = 15 "):
+        fit(np.ones((6, 5, 3)), np.arange(6) % 2)
