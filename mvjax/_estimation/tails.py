@@ -26,10 +26,11 @@ def _integral(u: Array, freedom: Array) -> Array:
     """eᵘ I(u) / √ν, for each ``u``."""
     lines = np.stack([_NODES, _WEIGHTS]).reshape(2, -1, 8).swapaxes(0, 1)  # eight terms a step
     needed = (float(jnp.finfo(u.dtype).eps) / 10) ** 2 < lines[:, 0, -1]
+    each = freedom[..., None] if jnp.ndim(freedom) else freedom
 
     def add_terms(total: Compensated, line: Array) -> tuple[Compensated, None]:
         nodes, weights = lax.expand_dims(line, range(1, u.ndim + 1))
-        terms = weights * lax.rsqrt(-freedom * jnp.expm1(-2 * (u[..., None] + nodes) / freedom))
+        terms = weights * lax.rsqrt(-each * jnp.expm1(-2 * (u[..., None] + nodes) / each))
         return total.plus(Compensated.exactly(terms.sum(-1))), None
 
     nothing = Compensated.exactly(jnp.zeros_like(u + freedom))
@@ -50,20 +51,21 @@ def beyond_ratio(ratio: Array, p: Array, freedom: Array, most: int) -> Array:
     """P(χ²(p) / χ²(``freedom``) > ``ratio``), an F tail, for a whole number p of at ``most``.
 
     Each two more degrees in p add one positive term to the tail of p = 0, or to that of p = 1,
-    which is Student's.
+    which is Student's. p and ``freedom`` are scalars, or have the shape of ``ratio``.
     """
     a, half = freedom / 2, p % 2 / 2
     u, log_y = a * jnp.log1p(ratio), jnp.log(a * ratio / (1 + ratio))
-    powers = half + jnp.arange(max(most // 2, 1), dtype=ratio.dtype)
-    growth = jnp.log((1 + powers[:-1] / a) / powers[1:])
+    steps = lax.expand_dims(jnp.arange(max(most // 2, 1), dtype=ratio.dtype), range(1, p.ndim + 1))
+    powers = half[None] + steps
+    growth = jnp.log((1 + powers[:-1] / a[None]) / powers[1:])
     first = 2 * half * jnp.log(math.sqrt(2) / _integral(jnp.zeros_like(freedom), freedom))
-    factors = first + jnp.cumulative_sum(growth, include_initial=True)
+    factors = first[None] + jnp.cumulative_sum(growth, axis=0, include_initial=True)
 
     def add_term(total: Array, term: tuple[Array, Array]) -> tuple[Array, None]:
         power, log_factor = term
         return total + jnp.exp(log_factor + power * log_y - u), None
 
-    terms = powers, jnp.where(2 * powers < p - 1, factors, -jnp.inf)
+    terms = powers, jnp.where(2 * powers < p[None] - 1, factors, -jnp.inf)
     return lax.scan(add_term, 2 * half * jnp.exp(_log_tails(u, freedom)), terms)[0]
 
 

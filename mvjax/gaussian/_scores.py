@@ -21,6 +21,7 @@ from mvjax._linalg.lapack import finite_or_zero
 from mvjax._linalg.low_rank import LowRank
 from mvjax._passes.affine import Affine, affine
 from mvjax._passes.distances import Classes
+from mvjax._passes.gaps.marginals import Marginals, marginals
 from mvjax._passes.outputs import Output
 from mvjax.gaussian._record import Gaussian
 
@@ -69,9 +70,14 @@ def projected_mahalanobis_sq(g: Gaussian, X: Points) -> Float[Array, "*n"]:
     return _score(g, X, "distances", "error", False)
 
 
-@staged()
+@staged("missing")
 def tail_probability(
-    g: Gaussian, X: Points, *, n_fitted: ArrayLike | None = None, ddof: ArrayLike = 0
+    g: Gaussian,
+    X: Points,
+    *,
+    n_fitted: ArrayLike | None = None,
+    ddof: ArrayLike = 0,
+    missing: Policy = "error",
 ) -> Float[Array, "*n"]:
     """The chance that a new normal row lies farther out than each point, by Mahalanobis distance.
 
@@ -85,6 +91,8 @@ def tail_probability(
             distribution, for rows that were not among those. Without it, ``g`` is taken as the
             truth, and χ² raises too many alarms unless the rows far outnumber d.
         ddof: The ``ddof`` of that fit.
+        missing: With ``"marginalize"``, a row with NaNs is judged on its other features, whose rank
+            gives the degrees of freedom. A row with none gets 1.
 
     Returns:
         A probability for each point; NaN for one that is not finite. All are NaN where the F rule
@@ -95,29 +103,47 @@ def tail_probability(
     >>> f"{mv.gaussian.tail_probability(g, point, n_fitted=10):.2f}"
     '0.03'
     """
-    return _tail_probability(g, X, n_fitted, ddof, may_be_singular(g.structure, g.noise))
+    return _tail_probability(g, X, n_fitted, ddof, missing, may_be_singular(g.structure, g.noise))
 
 
-@functools.partial(jax.jit, static_argnames="singular")
+@functools.partial(jax.jit, static_argnames=("missing", "singular"))
 def _tail_probability(
-    g: Gaussian, X: Points, n_fitted: ArrayLike | None, ddof: ArrayLike, singular: bool
+    g: Gaussian,
+    X: Points,
+    n_fitted: ArrayLike | None,
+    ddof: ArrayLike,
+    missing: Policy,
+    singular: bool,
 ) -> Array:
-    squared = _score(g, X, "distances", "error", singular)
-    if not singular:
-        return _beyond(squared, g, n_fitted, ddof)
+    if missing == "marginalize":
+        X = checks.points(X, g, g.mean.shape[-1])
+        observed = Marginals(
+            classes=_as_class(g, "distances"),
+            null_space=g.null_space,
+            normalised=False,
+            with_ranks=True,
+        )
+        squared, rank = marginals.at_points(observed, X)
+        squared = _far_if_off(squared[..., 0], jnp.inf, g, X, missing, singular)
+    else:
+        squared, rank = _score(g, X, "distances", missing, singular), g.rank
     is_off = squared == jnp.inf
-    tail = _beyond(jnp.where(is_off, 1, squared), g, n_fitted, ddof)
-    return jnp.where(is_off, 0 * tail, tail)  # a NaN stays
+    tail = _beyond(jnp.where(is_off, 1, squared), jnp.maximum(rank, 1), g, n_fitted, ddof)
+    tail = jnp.where(rank == 0, 0 * tail + 1, tail)  # a NaN stays, here and below
+    return jnp.where(is_off, 0 * tail, tail)
 
 
-def _beyond(squared: Array, g: Gaussian, n_fitted: ArrayLike | None, ddof: ArrayLike) -> Array:
-    least, rank = float(jnp.finfo(squared.dtype).tiny) ** 0.5, g.rank.astype(squared.dtype)
+def _beyond(
+    squared: Array, rank: Array, g: Gaussian, n_fitted: ArrayLike | None, ddof: ArrayLike
+) -> Array:
+    least, rank = float(jnp.finfo(squared.dtype).tiny) ** 0.5, rank.astype(squared.dtype)
     squared = jnp.where(squared < least, least, squared)  # logarithms need more than zero
     if n_fitted is None:
         return jax.scipy.special.gammaincc(rank / 2, squared / 2)
     n, ddof = checks.scalars(squared, n_fitted=n_fitted, ddof=ddof)
     ratio = squared / (n - ddof) * (n / (n + 1))
-    freedom = jnp.where((n > rank) & (g.is_plain != 0), n - rank, jnp.nan)
+    holds = (n > g.rank.astype(n.dtype)) & (g.is_plain != 0)
+    freedom = jnp.where(holds, n - rank, jnp.nan)
     tail = beyond_ratio(ratio, rank, freedom, len(g.mean))
     return jnp.where(tail > 1, 1, tail)
 
@@ -231,12 +257,21 @@ def _unwhiten(g: Gaussian, z: Array) -> Array:
 @functools.partial(jax.jit, static_argnames=("output", "missing", "singular"))
 def _score(g: Gaussian, X: Points, output: Output, missing: Policy, singular: bool) -> Array:
     X = checks.points(X, g, g.mean.shape[-1])
+    is_density = output == "scores"
+    values = score_classes(_as_class(g, output), X, missing, g.null_space, normalised=is_density)
+    return _far_if_off(values[..., 0], -jnp.inf if is_density else jnp.inf, g, X, missing, singular)
+
+
+def _as_class(g: Gaussian, output: Output) -> Classes:
     # Zero or, if the normal has a fault, NaN in both value and derivative.
     offsets = jax.lax.stop_gradient(0 * g.structure.log_det) * g.structure.log_det
-    one_class = Classes(means=g.mean[None], covariances=g.structure, offsets=offsets, output=output)
-    is_density = output == "scores"
-    values = score_classes(one_class, X, missing, g.null_space, normalised=is_density)[..., 0]
+    return Classes(means=g.mean[None], covariances=g.structure, offsets=offsets, output=output)
+
+
+def _far_if_off(
+    values: Array, far: float, g: Gaussian, X: Array, missing: Policy, singular: bool
+) -> Array:
     if not singular or g.noise is None:
         return values
     support = Support(g.mean[None], g.structure, g.null_space, g.noise)
-    return far_if_off(values, -jnp.inf if is_density else jnp.inf, support, X, missing)
+    return far_if_off(values, far, support, X, missing)

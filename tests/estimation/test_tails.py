@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import stats
-from support import IRIS, SPECIES, check_derivatives, close
+from support import IRIS, SPECIES, check_derivatives, close, with_gaps
 
 from mvjax import discriminant, gaussian
 from mvjax._estimation import tails
@@ -96,3 +96,21 @@ def test_students_t(dtype, tol):
         np.testing.assert_allclose(
             critical(levels, freedom), exact_t.isf((1 - levels.astype(float)) / 2), rtol=tol
         )
+
+
+@pytest.mark.parametrize("n", [None, 150])
+@pytest.mark.parametrize("singular", [False, True])
+def test_a_row_with_gaps_has_the_degrees_of_freedom_of_its_own_features(n, singular):
+    X = np.column_stack([IRIS, IRIS[:, 0] - IRIS[:, 1], np.ones(150)]) if singular else IRIS
+    rows, expected = with_gaps(X, 0.4), np.ones(150)
+    rows[0] = np.nan
+    for i, seen in enumerate(~np.isnan(rows)):
+        centred = (X - X.mean(0))[:, seen]
+        if seen.any() and (p := np.linalg.matrix_rank(centred, 1e-9)):
+            squared = 150 * np.square(centred[i] @ np.linalg.pinv(centred, 1e-9)).sum()
+            law = stats.chi2(p) if n is None else stats.f(p, n - p, 0, (n + 1) * p / (n - p))
+            expected[i] = law.sf(squared)
+    if singular:
+        rows[1], expected[1] = X[1] + [0, 0, np.nan, 0, 1, 0], 0
+    g = gaussian.fit(X, allow_singular=singular)
+    close(gaussian.tail_probability(g, rows, n_fitted=n, missing="marginalize"), expected, 1e-8)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,14 +32,17 @@ class Marginals(Struct):
         normalised: Whether to add −½ log|2πΣ| of those features, which differs from row to row.
         null_space: The directions in which singular covariances have no variance, as rows. A gap
             is filled so as to keep the row near zero along them: from its twin, for example.
+        with_ranks: Whether to return a pair: the output, and the rank of each row's features.
     """
 
     classes: Classes
     null_space: Float[Array, "d d"] | None = None
     normalised: bool = static()
+    with_ranks: bool = static(default=False)
 
 
-def reference(marginals: Marginals, X: Float[Array, "n d"]) -> Array:
+# Any, here and below: an output, or a pair of that and the ranks.
+def reference(marginals: Marginals, X: Float[Array, "n d"]) -> Any:
     """The output of every row's scores, for covariances of full rank."""
     classes, covariances = marginals.classes, marginals.classes.covariances
     is_full = isinstance(covariances, Full)
@@ -54,10 +57,11 @@ def reference(marginals: Marginals, X: Float[Array, "n d"]) -> Array:
 
     matrices = jnp.broadcast_to(matrices, (len(classes.means), *matrices.shape[1:]))
     scores = jax.vmap(jax.vmap(score, (None, 0, 0)), (0, None, None))(X, classes.means, matrices)
-    return from_scores(classes.offsets[None] + scores, classes.output)
+    result = from_scores(classes.offsets[None] + scores, classes.output)
+    return (result, (~jnp.isnan(X)).sum(1, dtype=jnp.int32)) if marginals.with_ranks else result
 
 
-def run_xla(marginals: Marginals, X: Array, config: XlaConfig) -> Array:
+def run_xla(marginals: Marginals, X: Array, config: XlaConfig) -> Any:
     """Score ``X`` a block at a time."""
     entries, covariances = marginals.classes.means.size, marginals.classes.covariances
     if isinstance(covariances, Diagonal):
@@ -119,7 +123,7 @@ def _lend_variance(null: Array, variances: Array, is_density: bool) -> tuple[Arr
     return rows * jnp.sqrt(size / variance), jnp.log(variance / size)
 
 
-def _score_independent(marginals: Marginals, x: Array, config: XlaConfig) -> Array:
+def _score_independent(marginals: Marginals, x: Array, config: XlaConfig) -> Any:
     classes, x = promote(marginals.classes, x)
     assert isinstance(classes.covariances, Diagonal)
     seen = ~jnp.isnan(x)
@@ -127,10 +131,12 @@ def _score_independent(marginals: Marginals, x: Array, config: XlaConfig) -> Arr
     scores = classes.offsets[None] - jnp.square(u * classes.covariances.scales[None]).sum(2) / 2
     if marginals.normalised:
         scores += matmul(seen.astype(x.dtype), classes.covariances.log_normaliser_by_column().T)
-    return from_scores(scores, classes.output, config)
+    result = from_scores(scores, classes.output, config)
+    ranks = (seen & (classes.covariances.scales[:1] != 0)).sum(1, dtype=jnp.int32)
+    return (result, ranks) if marginals.with_ranks else result
 
 
-def _score_correlated(operands: _Roots, batch: Batch, gaps: Gaps, config: XlaConfig) -> Array:
+def _score_correlated(operands: _Roots, batch: Batch, gaps: Gaps, config: XlaConfig) -> Any:
     """A row's marginal distance is what is left of it, whitened, after the best filling.
 
     The gaps' whitened unit vectors are made orthonormal in turn, and projected out. Unlike
@@ -149,8 +155,8 @@ def _score_correlated(operands: _Roots, batch: Batch, gaps: Gaps, config: XlaCon
             [log_volume, jnp.where(is_null[None], unit * unit, 0).sum(1)]
         )
 
-    def under(covariance: Covariances, own: tuple[Array, Array]) -> Float[Array, "classes n"]:
-        """The scores of the classes that have this covariance."""
+    def under(covariance: Covariances, own: tuple[Array, Array]) -> tuple[Array, Array]:
+        """The scores of the classes that have this covariance, and the null directions in gaps."""
         means, root = own
         z = matmul(jnp.where(gaps.mask[None], 0, x[None] - means[:, None]), root)
         vectors = jnp.pad(root, ((0, 1), (0, 0)))[gaps.column]
@@ -159,17 +165,22 @@ def _score_correlated(operands: _Roots, batch: Batch, gaps: Gaps, config: XlaCon
             project_out, varying_like((vectors, z), z + vectors[0][None]), slots
         )
         scores = -jnp.where(is_null[None, None], 0, z * z).sum(2) / 2
+        log_det, taken_up = terms.sum(0)
         if marginals.normalised:
             # A null direction that a gap takes up is no part of the density: undo its term.
-            log_det, taken_up = terms.sum(0)
             log_det += jnp.round(taken_up) * (math.log(2 * math.pi) + log_variance)
             scores += (covariance.log_normaliser - log_det / 2)[None]
-        return scores
+        return scores, jnp.round(taken_up).astype(jnp.int32)
 
     means = classes.means.reshape(len(roots), -1, x.shape[1])
-    scores = classes.covariances.map_classes(under, (means, roots))
+    scores, taken_up = classes.covariances.map_classes(under, (means, roots))
     scores = scores.reshape(len(classes.means), -1).T
-    return from_scores(classes.offsets[None] + scores, classes.output, config)
+    result = from_scores(classes.offsets[None] + scores, classes.output, config)
+    if not marginals.with_ranks:
+        return result
+    # Each gap in a column that varies costs a direction, unless it takes up a null one.
+    lost = (gaps.mask & (roots[0] != 0).any(1)[None]).sum(1, dtype=jnp.int32) - taken_up[0]
+    return result, classes.covariances.rank[0] - lost
 
 
 marginals = Pass("marginals", reference, run_xla)
