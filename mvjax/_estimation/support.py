@@ -15,12 +15,12 @@ from jaxtyping import Array, Bool, Float
 
 from mvjax._core import options
 from mvjax._core.checks import Policy
-from mvjax._core.dtypes import epsilon
+from mvjax._core.dtypes import epsilon, promote
 from mvjax._core.records import is_concrete
 from mvjax._core.transforms import valued_as, worst_case
 from mvjax._estimation.problem import Estimate
 from mvjax._linalg import rank
-from mvjax._linalg.arithmetic import matmul
+from mvjax._linalg.arithmetic import matmul, safe_sqrt
 from mvjax._linalg.structures import Covariances, Full
 from mvjax._passes.departures import Redundancy, Subspace, departures
 
@@ -85,6 +85,23 @@ def far_if_off(values: Array, far: float, support: Support, X: Array, missing: P
         return valued_as(marked(), values)
     is_singular = worst_case(support.structure.rank[0] < X.shape[-1])
     return valued_as(lax.cond(is_singular, marked, lambda: fixed), values)
+
+
+def broken_constants(support: Support, X: Array) -> Bool[Array, "*n d"]:
+    """Where points stray from a constant column by more than rounding."""
+    subspace, x = promote(_subspace(lax.stop_gradient(support), X, has_gaps=False), X)
+    origin, scales = (jnp.broadcast_to(a, X.shape) for a in (subspace.origin, subspace.scales))
+    return jnp.abs(x - origin) * scales > 1
+
+
+def redundant_columns(support: Support, X: Array) -> Bool[Array, "*n d"]:
+    """The columns that the others determine: those along which a step leaves the subspace."""
+    redundancy = _subspace(lax.stop_gradient(support), X, has_gaps=False).redundancy
+    if redundancy is None:
+        return jnp.zeros(X.shape, bool)
+    units = safe_sqrt(support.structure.variances.max(0))[None]  # so that no square overflows
+    off, along = (jnp.square(a * units).sum(0) for a in (redundancy.null, redundancy.whitener))
+    return jnp.broadcast_to(off > redundancy.tilt * along, X.shape)
 
 
 def _subspace(support: Support, X: Array, has_gaps: bool) -> Subspace:

@@ -107,6 +107,19 @@ class LowRank(Covariances):
         loadings = matmul(u, self.rows.T) * self.shares[None]
         return u * self.floors[None] + matmul(loadings, self.rows)
 
+    def conditional_scales(self) -> Float[Array, " d"]:
+        fixed, (r, d) = lax.stop_gradient(self), self.basis.shape
+        units = safe_divide(1.0, fixed.scales)  # the precisions below are in these
+        in_span = jnp.square(fixed.basis).sum(0)
+        found = (1 - in_span) / fixed.levels + jnp.square(matmul(fixed.inner, fixed.basis)).sum(0)
+        leverages = matmul(self.shares, self.rows * self.solve(self.rows))
+        by_woodbury = safe_divide(1 - leverages, self.floors) * jnp.square(units)
+        # 1 − in_span cancels for a column that lies mostly in the span, as at most 2r can.
+        _, worst = lax.top_k(in_span, min(2 * r, d))
+        whitened = self.whiten(jax.nn.one_hot(worst, d, dtype=units.dtype) * units[None])
+        precisions = valued_as(found, by_woodbury).at[worst].set(jnp.square(whitened).sum(1))
+        return fixed.scales * safe_sqrt(precisions)
+
     def draw(self, key: Array, n: int) -> Rows:
         """``n`` normal rows with a mean of zero and this covariance."""
         r, d = self.rows.shape

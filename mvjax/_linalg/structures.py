@@ -1,7 +1,7 @@
 """Factored covariances, a type for each structure.
 
 Each holds a stack: one covariance for each class, or a stack of one that all classes share.
-``whiten``, ``solve``, ``times`` and ``precision`` act on a single covariance, which ``first`` or
+The methods from ``whiten`` to ``precision`` act on a single covariance, which ``first`` or
 ``map_classes`` takes from the stack. ``log_det`` and ``rank`` have an entry for each.
 """
 
@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from mvjax._core import checks
 from mvjax._core.records import Struct
 from mvjax._linalg import tiny
-from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul
+from mvjax._linalg.arithmetic import diagonal, from_diagonal, matmul, safe_sqrt
 
 Each = TypeVar("Each")
 Result = TypeVar("Result")
@@ -63,6 +63,10 @@ class Covariances(Struct):
 
     def times(self, u: Rows) -> Rows:
         """Σu for each row u."""
+        raise NotImplementedError
+
+    def conditional_scales(self) -> Float[Array, " d"]:
+        """√Σ⁻¹ⱼⱼ: one over each feature's deviation given the others, and 0 if it is left out."""
         raise NotImplementedError
 
     def precision(self) -> Float[Array, "d d"]:
@@ -158,6 +162,11 @@ class Full(Covariances):
     def times(self, u: Rows) -> Rows:
         return matmul(u, self.matrices)
 
+    def conditional_scales(self) -> Float[Array, " d"]:
+        largest = lax.stop_gradient(jnp.abs(self.whiteners).max(0))  # its square may overflow
+        relative = self.whiteners / jnp.where(largest == 0, 1, largest)[None]
+        return largest * safe_sqrt(jnp.square(relative).sum(0))
+
     def precision(self) -> Float[Array, "d d"]:
         return matmul(self.whiteners.T, self.whiteners)
 
@@ -194,6 +203,9 @@ class Diagonal(Covariances):
 
     def times(self, u: Rows) -> Rows:
         return u * self.values[None]
+
+    def conditional_scales(self) -> Float[Array, " d"]:
+        return self.scales
 
     def log_normaliser_by_column(self) -> Float[Array, "#k d"]:
         """Each feature's term of :attr:`log_normaliser`."""

@@ -6,6 +6,7 @@
 """
 
 from mvjax.discriminant._component import component
+from mvjax.discriminant._explanations import contributions, evidence
 from mvjax.discriminant._folds import CrossValidation, cross_validate
 from mvjax.discriminant._kinds import KINDS
 from mvjax.discriminant._leave_one_out import leave_one_out
@@ -36,7 +37,9 @@ __all__ = [
     "Discriminant",
     "coefficients",
     "component",
+    "contributions",
     "cross_validate",
+    "evidence",
     "fit",
     "from_moments",
     "from_parameters",

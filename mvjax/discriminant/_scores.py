@@ -77,7 +77,7 @@ def log_joint(model: Discriminant, X: Points, *, missing: Policy = "error") -> F
 
 def joint_densities(model: Discriminant, X: Points, output: Output, missing: Policy) -> Array:
     """The ``output`` of :func:`log_joint`: the scores themselves, or their total."""
-    return _joint_densities(model, X, output, missing, _may_be_singular(model))
+    return _joint_densities(model, X, output, missing, needs_support(model))
 
 
 @functools.partial(jax.jit, static_argnames=("output", "missing", "singular"))
@@ -86,14 +86,16 @@ def _joint_densities(
 ) -> Array:
     X = checks.points(X, model, model.means.shape[-1])
     values = score_classes(classes_of(model, output), X, missing, model.null_space, normalised=True)
-    return far_if_off(values, -jnp.inf, _support(model), X, missing) if singular else values
+    return far_if_off(values, -jnp.inf, support_of(model), X, missing) if singular else values
 
 
-def _may_be_singular(model: Discriminant) -> bool:
+def needs_support(model: Discriminant) -> bool:
+    """Whether the model may be singular, so that rows must be checked against its support."""
     return model.kind not in MEANS_ONLY and may_be_singular(model.structure, model.noise)
 
 
-def _support(model: Discriminant) -> Support:
+def support_of(model: Discriminant) -> Support:
+    """The subspace on which the classes have their mass."""
     return Support(model.means, model.structure, model.null_space, model.noise)
 
 
@@ -213,7 +215,7 @@ def mahalanobis_sq(
     >>> mv.discriminant.mahalanobis_sq(model, X).shape
     (150, 3)
     """
-    return _distances(model, X, "distances", missing, _may_be_singular(model))
+    return _distances(model, X, "distances", missing, needs_support(model))
 
 
 @staged("missing")
@@ -236,7 +238,7 @@ def nearest(model: Discriminant, X: Points, *, missing: Policy = "error") -> Nea
     >>> int(label[0]), round(float(distance_sq[0]), 2)
     (0, 0.46)
     """
-    return _distances(model, X, "nearest", missing, _may_be_singular(model))
+    return _distances(model, X, "nearest", missing, needs_support(model))
 
 
 @functools.partial(jax.jit, static_argnames=("output", "missing", "singular"))
@@ -252,7 +254,7 @@ def _distances(
     if not singular:
         return result
     squared = result.distance_sq if output == "nearest" else result
-    squared = far_if_off(squared, jnp.inf, _support(model), X, missing)
+    squared = far_if_off(squared, jnp.inf, support_of(model), X, missing)
     return result._replace(distance_sq=squared) if output == "nearest" else squared
 
 

@@ -5,6 +5,7 @@
 (150,)
 """
 
+from mvjax.gaussian._contributions import contributions
 from mvjax.gaussian._derived import condition, marginal, project
 from mvjax.gaussian._distances import frechet, kl
 from mvjax.gaussian._factors import from_cholesky, from_precision
@@ -15,6 +16,7 @@ from mvjax.gaussian._scores import ellipse, logpdf, mahalanobis_sq, sample, tail
 __all__ = [
     "Gaussian",
     "condition",
+    "contributions",
     "ellipse",
     "fit",
     "frechet",

@@ -25,6 +25,11 @@ def classify(kind, missing="error"):
     return function
 
 
+def explanation(X, w, s):
+    model = discriminant.fit(X, y, 3, weights=w, pooling=s)
+    return discriminant.evidence(model, X, y, 0) + discriminant.contributions(model, X, y)
+
+
 def projection(X, w, s):
     model = fisher.fit(X, y, 3, weights=w, shrinkage=s)
     return fisher.transform(model, X) * model.eigenvalues[None]
@@ -59,6 +64,7 @@ JOBS = {
     "linear": classify("linear"),
     "naive_bayes": classify("naive_bayes"),
     "marginalised": classify("quadratic", "marginalize"),
+    "explanation": explanation,
     "leave_one_out": lambda X, w, s: discriminant.leave_one_out(X, y, 3, kind="linear", weights=w),
     "cross_validate": lambda X, w, s: (
         discriminant.cross_validate(X, y, 3, FOLDS, weights=w, pooling=s).log_loss

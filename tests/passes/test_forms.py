@@ -29,6 +29,7 @@ from mvjax._passes.class_sums.moments import class_moments
 from mvjax._passes.departures import Redundancy, Subspace, departures
 from mvjax._passes.dispatch import Pass
 from mvjax._passes.distances import Classes, distances
+from mvjax._passes.feature_effects import Normals, feature_effects
 from mvjax._passes.fourth_powers import ScaledMeans, fourth_powers
 from mvjax._passes.gaps.imputation import Normal, expected_sums, fill_gaps, observed_sums
 from mvjax._passes.gaps.marginals import Marginals, marginals
@@ -315,6 +316,24 @@ def straying(rng):
     return Partial(subspace, *parameters), rng.standard_normal((ROWS, 4))
 
 
+def explaining(rng, structure, n_labels, shared=False):
+    def normals(means, covariances):
+        scales = covariances.map_classes(lambda one, _: one.conditional_scales(), None, 3)
+        return Normals(
+            means=means, covariances=covariances, scales=scales, present=np.ones(3, bool)
+        )
+
+    operands = Partial(
+        lambda *parameters: normals(*resolve(parameters)),
+        rng.normal(size=(3, 5)),
+        structure(rng, 1 if shared else 3, 5),
+    )
+    return operands, (
+        rng.normal(size=(ROWS, 5)),
+        *rng.integers(3, size=(n_labels, ROWS), dtype="i"),
+    )
+
+
 def soft_case(the_pass, name, arguments, **options):
     soft = functools.partial(softened, arguments=arguments, k=3)
     return case(the_pass, f"soft_{name}", soft, **options)
@@ -401,6 +420,9 @@ CASES = [
     soft_case(tally_on_axes, "candidates", holding_out),
     case(left_out_posteriors, "own", leaving_out, shared=False),
     case(left_out_posteriors, "shared", leaving_out, shared=True, gradients=True),
+    case(feature_effects, "full", explaining, structure=full, n_labels=2, gradients=True),
+    case(feature_effects, "shared", explaining, structure=full, n_labels=2, shared=True),
+    case(feature_effects, "diagonal", explaining, structure=diagonal, n_labels=1),
     case(ridge_errors, "left_out", ridge_fits, gradients=True),
     case(ridge_errors, "held_out", ridge_fits, t=70, left_out=False),
 ]
