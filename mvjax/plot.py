@@ -26,7 +26,7 @@ from mvjax.discriminant import Discriminant
 from mvjax.fisher import Fisher
 from mvjax.gaussian import Gaussian
 
-__all__ = ["colour", "decision_regions", "ellipses", "fisher_projection"]
+__all__ = ["colour", "decision_regions", "ellipses", "feature_effects", "fisher_projection"]
 
 _Limits = tuple[tuple[float, float], tuple[float, float]]
 _Names = Sequence[object] | np.ndarray
@@ -206,6 +206,47 @@ def fisher_projection(
     values = np.asarray(model.eigenvalues)
     titles = [f"Fisher direction {j + 1} (λ = {values[j]:.3g})" for j in range(r)]
     ax.set(xlabel=titles[0], ylabel="rows" if r == 1 else titles[1])
+    return ax
+
+
+def feature_effects(
+    values: RowsLike, *, names: _Names | None = None, top: int = 15, ax: Axes | None = None
+) -> Axes:
+    """Bars of one row's ``contributions`` or ``evidence``, by feature, the largest in size on top.
+
+    A value that is not finite has no bar, and is written out instead.
+
+    Args:
+        values: d values: a vector, a pandas series, or an array or frame of one row.
+        names: A name for each feature; by default those of the series or frame, or its number.
+        top: The most features to show.
+        ax: The axis to draw on; by default the current one.
+
+    Returns:
+        The axis.
+
+    >>> from mvjax import plot
+    >>> ax = plot.feature_effects(mv.gaussian.contributions(mv.gaussian.fit(X), X[0]))
+    """
+    checks.whole_number("top", top, 1)
+    row = np.asarray(as_numbers(values), float)
+    if not row.size or row.shape[:-1] not in ((), (1,)) or not row.ndim:
+        raise ValueError(f"values must be those of one row; got shape {row.shape}.")
+    row, columns = row.ravel(), columns_of(values, "values")
+    if names is None:
+        names = columns.names if columns else range(len(row))
+    if len(names := list(names)) != len(row):
+        raise ValueError(f"names must name each of {len(row)} features; got {len(names)}.")
+
+    order = np.argsort(-np.abs(row), kind="stable")[:top]
+    shown, places = row[order], -np.arange(len(order))
+    ax, finite = ax or plt.gca(), np.isfinite(shown)
+    colours = [colour(int(value < 0)) for value in shown]
+    bars = ax.barh(places, np.where(finite, shown, 0), color=colours)
+    ax.bar_label(bars, np.where(finite, "", shown.astype(str)), padding=3)
+    ax.set_yticks(places, [_as_given(names[j]) for j in order])
+    ax.axvline(0, color="black", lw=0.8)
+    ax.set_xlabel("fall when the feature is left out")
     return ax
 
 

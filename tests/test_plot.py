@@ -297,3 +297,19 @@ print("sklearn" in sys.modules)
     root = Path(__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
     assert done.stdout.split() == ["False", "False"], done.stderr
+
+
+def test_feature_effects_are_bars_by_name_with_the_largest_on_top():
+    row = pd.DataFrame([[1.0, -3.0, np.inf, 0.5, 2.0]], columns=["a", "$0_$10", "c", "d", "_e"])
+    for values in row, row.iloc[0]:
+        ax = plot.feature_effects(values, top=4, ax=new_axis())
+        ax.figure.canvas.draw()
+        assert [bar.get_width() for bar in ax.patches] == [0, -3, 2, 1]
+        assert (np.diff([bar.get_y() for bar in ax.patches]) < 0).all()
+        names = [label.get_text().strip("\N{ZERO WIDTH SPACE}") for label in ax.get_yticklabels()]
+        assert names == ["c", r"\$0_\$10", "_e", "a"]
+        assert [text.get_text() for text in ax.texts] == ["inf", "", "", ""]
+    with pytest.raises(ValueError, match="one row"):
+        plot.feature_effects(IRIS)
+    with pytest.raises(ValueError, match="each of 4 features"):
+        plot.feature_effects(IRIS[0], names=["a"])
