@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from mvjax._core.records import Record, static
 from mvjax._core.status import Status
 from mvjax._estimation.priors import priors_of
 from mvjax._linalg.arithmetic import Compensated, safe_divide, safe_log
-from mvjax._passes.outputs import Output
+from mvjax._passes.outputs import Output, Ranking, Top
 from mvjax._passes.tables import Lookup, TableLayout, count_categories, first_columns, look_up
 from mvjax._rows.batch import Batch
 from mvjax.moments._internal import of_large_weights
@@ -38,6 +39,7 @@ __all__ = [
     "predict_log_proba",
     "predict_proba",
     "scores",
+    "top_k",
 ]
 
 
@@ -362,7 +364,32 @@ def predict_proba(
     return _score(model, X, "proba", missing, unknown)
 
 
-def _score(model: Discrete, X: Points, output: Output, missing: Policy, unknown: Policy) -> Array:
+@compiled("k", "missing", "unknown")
+def top_k(
+    model: Discrete, X: Points, k: int, *, missing: Policy = "error", unknown: Policy = "error"
+) -> Ranking:
+    """The ``k`` most probable classes of each point.
+
+    Args:
+        model: The classifier.
+        X: Points of d features, with any leading axes.
+        k: How many classes to keep for each point.
+        missing, unknown: What a NaN, or a value that is out of range, does: ``"error"`` fails its
+            row, and ``"marginalize"`` leaves the feature out of that row's score.
+
+    Returns:
+        The pair ``(labels, log_proba)``, as in :func:`mvjax.discriminant.top_k`.
+
+    >>> model = mv.discrete.fit_bernoulli(X > 3, y, 3)
+    >>> mv.discrete.top_k(model, X > 3, 2).labels.shape
+    (150, 2)
+    """
+    checks.whole_number("k", k, 1, model.priors.shape[-1])
+    return _score(model, X, Top(k), missing, unknown)
+
+
+# Any: an array for every output but Top.
+def _score(model: Discrete, X: Points, output: Output, missing: Policy, unknown: Policy) -> Any:
     X = checks.points(X, model, len(model.n_categories))
     checks.choice("missing", missing, checks.POLICIES)
     checks.choice("unknown", unknown, checks.POLICIES)

@@ -117,6 +117,19 @@ def column_names(value: Any) -> list[Hashable] | None:
     return getattr(value if is_polars_dataframe(value) else _in_narwhals(value), "columns", None)
 
 
+def like_frame(frame: Any, values: Any) -> Any:
+    """``values`` with the library, columns and index of ``frame``, if that is a data frame."""
+    if (names := column_names(frame)) is None:
+        return values
+    if _is_pandas(frame):
+        return sys.modules["pandas"].DataFrame(values, frame.index, frame.columns)
+    import narwhals.stable.v2 as narwhals
+
+    backend = narwhals.get_native_namespace(_in_narwhals(frame))
+    columns = dict(zip(map(str, names), np.asarray(values).T, strict=True))
+    return narwhals.from_dict(columns, backend=backend).to_native()
+
+
 def entry_names(value: Any) -> list[Hashable] | None:
     """The index of a pandas series, if it holds strings as that of one row of a frame does."""
     if not (_may_be_frame(value) and _is_pandas(value) and value.ndim == 1):

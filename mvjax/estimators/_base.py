@@ -3,6 +3,7 @@
 import copy
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from types import ModuleType
@@ -11,6 +12,7 @@ from typing import Any, NoReturn, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.model_selection import BaseCrossValidator
@@ -32,14 +34,17 @@ from mvjax.moments._internal import summarise, summarise_after
 
 Method = TypeVar("Method", bound=Callable[..., object])
 
-ScoreFunction = Callable[..., jax.Array]
-"""``score(model, X, **policies)``, with a result for each row."""
+ScoreFunction = Callable[..., PyTree]
+"""``score(model, X, **options)``, which gives one array or several, with a line for each row."""
 
-FailureTest = Callable[[ModuleType, NumpyOrJax], NumpyOrJax]
+FailureTest = Callable[[ModuleType, PyTree], NumpyOrJax]
 """Given ``numpy`` or ``jax.numpy`` and some results, marks those of rows that were not scored."""
 
 Folds = int | BaseCrossValidator | Iterable[tuple[np.ndarray, np.ndarray]] | None
 """scikit-learn's ``cv``: a number of folds, a splitter, or (train, test) pairs of row numbers."""
+
+WARM_ROWS: weakref.WeakKeyDictionary["Estimator", int] = weakref.WeakKeyDictionary()
+"""The batch size that each wrapper was warmed up for. Like compiled code, it is never saved."""
 
 MENDED_BY_MORE_ROWS = {
     Status.TOO_FEW_ROWS,
@@ -156,6 +161,8 @@ class Estimator(BaseEstimator):
             validate_data(self, native_frame(X), reset=reset, skip_check_array=True)
             return check_array(in_standard_types(X), ensure_all_finite=False, estimator=self)
         X = X if getattr(X, "ndim", None) == 1 else in_standard_types(X)  # refused below, by type
+        if reset:
+            checks.not_images(getattr(X, "shape", ()))
         if isinstance(X, jax.Array):
             return validate_data(self, checks.rows(X), reset=reset, skip_check_array=True)
         array = validate_data(self, X, reset=reset, ensure_all_finite=False)
@@ -229,33 +236,57 @@ class Estimator(BaseEstimator):
         self,
         score: ScoreFunction,
         X: RowsLike,
-        *,
+        *by_row: np.ndarray,
         model: Record | None = None,
         failed: FailureTest,
-        **options: Policy,
-    ) -> NumpyOrJax:
-        """``score`` the rows, and raise if ``failed`` holds for the result of any."""
+        **options: Any,
+    ) -> PyTree:
+        """``score(model, X, *by_row)``, which raises if ``failed`` holds for any row's result."""
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
         X, model = self._validate_rows(X, reset=False), self.model_ if model is None else model
-        result: NumpyOrJax
         with self._precision_scope(X):
             if not isinstance(X, jax.Array):
-                result = _score_on_host(score, model, X, options)
+                result = self._score_on_host(score, model, X, by_row, options)
                 bad = failed(np, result).any()
-            elif staging.stays_on_device(X):
-                result = score(model, X, **options)
+            elif self._stays_on_device(X):
+                result = score(model, X, *by_row, **options)
                 # The one value that leaves the device.
                 bad = on_host(_any_failed(failed, result))
             else:
+                beside = functools.partial(staging.put_beside, X)
                 with jax.transfer_guard("allow"):
-                    values = _score_on_host(score, model, np.asarray(X), options)
-                result, bad = staging.put_beside(X, values), failed(np, values).any()
+                    X = np.asarray(X)
+                    values = self._score_on_host(score, model, X, by_row, options)
+                result, bad = jax.tree.map(beside, values), failed(np, values).any()
             if bad:
                 self._raise_if_faulty(model)
-                row = int(np.argwhere(failed(np, np.asarray(result)))[0, 0])
+                row = int(np.argwhere(failed(np, jax.tree.map(np.asarray, result)))[0, 0])
                 self._raise_for_row(X, row, options.get("missing"))
         return result
+
+    def _score_on_host(
+        self,
+        score: ScoreFunction,
+        model: Record,
+        X: np.ndarray,
+        by_row: tuple[np.ndarray, ...],
+        options: dict[str, Any],
+    ) -> PyTree:
+        """``score`` host rows, padded to one of a few lengths."""
+        is_warm = len(X) <= WARM_ROWS.get(self, 0)
+        if is_warm and X.dtype.char not in "fd":
+            X = X.astype(np.float64 if self._double_ else np.float32)
+        if len(X) == staging.padded_length(len(X)) <= 16:
+            return jax.tree.map(np.array, score(model, X, *by_row, **options))
+        # A stream gives mvjax's own functions nothing but the rows, and may lend them in place,
+        # which compiles for each alignment. It does neither for a partial.
+        score = functools.partial(score) if is_warm or by_row else score
+        return stream.apply(score, model, (X, *by_row), **options)
+
+    def _stays_on_device(self, X: jax.Array) -> bool:
+        """Whether to compile for this very number of rows, and not pad them on the host."""
+        return len(X) > WARM_ROWS.get(self, 0) and staging.stays_on_device(X)
 
     def _as_transformed(self, result: NumpyOrJax) -> NumpyOrJax:
         """``result``, on the host if ``set_output`` will make a data frame of it."""
@@ -282,15 +313,6 @@ class Estimator(BaseEstimator):
     def _invalid_values(self, values: np.ndarray) -> list[tuple[str, np.ndarray]]:
         """Further reasons that a row cannot be scored, and the columns where each holds."""
         return []
-
-
-def _score_on_host(
-    score: ScoreFunction, model: Record, X: np.ndarray, options: dict[str, Any]
-) -> np.ndarray:
-    """``score`` host rows, padded to one of a few lengths."""
-    if len(X) == staging.padded_length(len(X)) <= 16:
-        return np.array(score(model, X, **options))
-    return stream.apply(score, model, X, **options)
 
 
 def status_of(record: Record) -> Status:
@@ -336,5 +358,5 @@ def is_nan(xp: ModuleType, result: NumpyOrJax) -> NumpyOrJax:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _any_failed(failed: FailureTest, result: jax.Array) -> jax.Array:
+def _any_failed(failed: FailureTest, result: PyTree) -> jax.Array:
     return jnp.any(failed(jnp, result))

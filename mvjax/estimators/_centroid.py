@@ -13,7 +13,7 @@ from mvjax._core.records import Record
 from mvjax._rows.staging import HostBatch
 from mvjax.discriminant._internal import shrunken_centroids
 from mvjax.estimators import _conventions
-from mvjax.estimators._base import ScoreFunction, attribute, raise_unsupported
+from mvjax.estimators._base import attribute, raise_unsupported
 from mvjax.estimators._gaussian import GaussianClassifier
 
 
@@ -55,10 +55,8 @@ class NearestCentroid(GaussianClassifier):
             scores, _conventions.centroid_score_shift(self.class_prior_)
         )
 
-    def _score_classes(
-        self, score: ScoreFunction, X: RowsLike, model: Record | None = None
-    ) -> NumpyOrJax:
-        return super()._score_classes(score, X, vars(self).get("_standardised_"))
+    def _posterior_model(self) -> Record | None:
+        return vars(self).get("_standardised_")
 
     def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
         if self.metric != "euclidean":

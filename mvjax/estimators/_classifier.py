@@ -1,31 +1,35 @@
-"""What the classifiers share: labels, fitting in parts, and the four ways to predict."""
+"""What the classifiers share: labels, fitting in parts, and the ways to predict."""
 
+from collections.abc import Sized
 from types import ModuleType
-from typing import Self
+from typing import Any, Self, cast
 
 import jax
 import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags, assert_all_finite, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
 
 from mvjax._core import checks
 from mvjax._core.arrays import labels_in_standard_types
 from mvjax._core.checks import PerClass, Policy
 from mvjax._core.compiled import as_jit_argument
 from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
-from mvjax._core.records import Record
+from mvjax._passes.outputs import Ranking
 from mvjax._rows.shards import on_shards
-from mvjax._rows.staging import HostBatch, put_beside, stays_on_device
-from mvjax.estimators._base import Estimator, ScoreFunction, atomic, attribute, warn
+from mvjax._rows.staging import HostBatch, put_beside
+from mvjax.estimators._base import WARM_ROWS, ScoreFunction, atomic, attribute, warn
+from mvjax.estimators._warm_up import WarmUpMixin
+
+_WARM_K = 16  # after warm_up, one compiled ranking serves every k up to this
 
 
-class Classifier(ClassifierMixin, Estimator):
+class Classifier(ClassifierMixin, WarmUpMixin):
     """Subclasses turn encoded rows into ``model_``, which ``_functions`` then scores."""
 
     _functions: ModuleType  # mvjax.discriminant or mvjax.discrete
     missing: Policy
-    classes_: np.ndarray
     # scikit-learn's classes word these differently, and programs match on the words.
     _negative_priors = "priors must be non-negative"
     _rescaled_priors = "The priors do not sum to 1. Renormalizing."
@@ -65,13 +69,41 @@ class Classifier(ClassifierMixin, Estimator):
         codes = self._score(
             self._functions.predict, X, model=None, failed=_has_no_label, **self._policies()
         )
-        if isinstance(codes, jax.Array) and self.classes_.dtype.kind in "fiub":
-            table = self.classes_.astype(jax.dtypes.canonicalize_dtype(self.classes_.dtype))
-            if np.array_equal(table, self.classes_):
-                if not stays_on_device(codes):
-                    return put_beside(codes, table.take(jax.device_get(codes)))
-                return _decode_labels(jax.device_put(table), codes)
-        return self.classes_.take(jax.device_get(codes))
+        return self._labels_of(codes)
+
+    def top_k(self, X: RowsLike, k: int) -> Ranking:
+        """Each row's ``k`` most probable labels, with no score of the others ever stored.
+
+        Args:
+            X: n × d rows.
+            k: How many classes to keep for each row.
+
+        Returns:
+            The pair ``(labels, log_proba)``, each n × k, the best first. A place beyond the classes
+            that are possible, such as those that have rows, holds None and −∞. The labels are then
+            an array of objects.
+
+        >>> classifier = mv.estimators.QuadraticDiscriminantAnalysis().fit(X, y + 10)
+        >>> classifier.top_k(X[70:71], 2).labels.tolist()
+        [[12, 11]]
+        """
+        check_is_fitted(self)
+        checks.whole_number("k", k, 1, len(self.classes_))
+        is_warm = len(cast(Sized, X)) <= WARM_ROWS.get(self, 0)
+        found = self._score(
+            self._functions.top_k,
+            X,
+            model=self._posterior_model(),
+            failed=first_label_is_missing,
+            k=max(k, min(_WARM_K, len(self.classes_))) if is_warm else k,
+            **self._policies(),
+        )
+        codes, log_proba = (_first_columns(a, k) for a in found) if is_warm else found
+        if (is_missing := jax.device_get(codes) < 0).any():
+            labels = np.where(is_missing, np.array(None), self.classes_.take(jax.device_get(codes)))
+        else:
+            labels = self._labels_of(codes)
+        return found._replace(labels=labels, log_proba=log_proba)
 
     def predict_log_proba(self, X: RowsLike) -> NumpyOrJax:
         """Log posteriors, a column for each of ``classes_``."""
@@ -89,16 +121,31 @@ class Classifier(ClassifierMixin, Estimator):
         """The arguments that say how to score values that are missing or unknown."""
         return {"missing": self.missing}
 
-    def _score_classes(
-        self, score: ScoreFunction, X: RowsLike, model: Record | None = None
-    ) -> NumpyOrJax:
-        """``score`` the rows, as n × k values, by ``model`` or else by ``model_``."""
+    # Any: each subclass holds its own type of record.
+    def _posterior_model(self) -> Any:
+        """The model behind the scores and posteriors."""
+        return vars(self).get("model_")
+
+    def _score_classes(self, score: ScoreFunction, X: RowsLike) -> NumpyOrJax:
+        """``score`` the rows, as n × k values."""
+        model = self._posterior_model()
         return self._score(score, X, model=model, failed=_has_no_score, **self._policies())
+
+    # Any: NumPy's labels, or JAX's where they came from JAX's rows and it can hold them.
+    def _labels_of(self, codes: NumpyOrJax) -> Any:
+        """The labels at these positions among ``classes_``, none of which may be −1."""
+        if isinstance(codes, jax.Array) and self.classes_.dtype.kind in "fiub":
+            table = self.classes_.astype(jax.dtypes.canonicalize_dtype(self.classes_.dtype))
+            if np.array_equal(table, self.classes_):
+                if not self._stays_on_device(codes):
+                    return put_beside(codes, table.take(jax.device_get(codes)))
+                return _decode_labels(jax.device_put(table), codes)
+        return self.classes_.take(jax.device_get(codes))
 
     def _as_decision_function(self, scores: NumpyOrJax, shift: float = 0.0) -> NumpyOrJax:
         """Scores in scikit-learn's shape: for two classes, the second's lead over the first."""
         with self._precision_scope(scores):
-            if isinstance(scores, jax.Array) and not stays_on_device(scores):
+            if isinstance(scores, jax.Array) and not self._stays_on_device(scores):
                 values = self._as_decision_function(jax.device_get(scores), shift)
                 return put_beside(scores, np.asarray(values))
             return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores + float(shift)
@@ -185,6 +232,17 @@ def _encode_labels(y: LabelsLike, classes: np.ndarray | None) -> tuple[np.ndarra
 @jax.jit
 def _decode_labels(table: jax.Array, codes: jax.Array) -> jax.Array:
     return on_shards(lambda table, codes: table[codes], table, codes)
+
+
+def _first_columns(values: NumpyOrJax, k: int) -> NumpyOrJax:
+    """``values[:, :k]``, cut on the host, where that compiles nothing."""
+    columns = jax.device_get(values)[:, :k]
+    return put_beside(values, columns) if isinstance(values, jax.Array) else columns
+
+
+def first_label_is_missing(xp: ModuleType, result: tuple[NumpyOrJax, ...]) -> NumpyOrJax:
+    """Failed rows of a result that starts with their labels, or with a ranking of those."""
+    return (result[0] if result[0].ndim == 1 else result[0][:, 0]) < 0
 
 
 def _has_no_label(xp: ModuleType, codes: NumpyOrJax) -> NumpyOrJax:

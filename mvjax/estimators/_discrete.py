@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_non_negative
@@ -14,10 +15,9 @@ from sklearn.utils.validation import check_non_negative
 from mvjax import discrete, stream
 from mvjax._core.checks import Policy
 from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._core.records import Record
 from mvjax._rows.staging import HostBatch
 from mvjax.estimators import _conventions
-from mvjax.estimators._base import FailureTest, ScoreFunction, attribute, warn
+from mvjax.estimators._base import ScoreFunction, attribute, warn
 from mvjax.estimators._classifier import Classifier
 
 
@@ -108,15 +108,13 @@ class BernoulliNB(_DiscreteNB):
         self,
         score: ScoreFunction,
         X: RowsLike,
-        *,
-        model: Record | None = None,
-        failed: FailureTest,
-        **options: Policy,
-    ) -> NumpyOrJax:
-        def binarized(model: discrete.Discrete, X: NumpyOrJax, **policies: Policy) -> jax.Array:
-            return score(model, _conventions.binarize(X, self.binarize), **policies)
+        *by_row: np.ndarray,
+        **options: Any,
+    ) -> PyTree:
+        def binarized(model: discrete.Discrete, X: NumpyOrJax, **options: Any) -> PyTree:
+            return score(model, _conventions.binarize(X, self.binarize), **options)
 
-        return super()._score(binarized, X, model=model, failed=failed, **options)
+        return super()._score(binarized, X, *by_row, **options)
 
     def _invalid_values(self, values: np.ndarray) -> list[tuple[str, np.ndarray]]:
         return [("a value outside [0, 1]", ((values < 0) | (values > 1)) & (self.binarize is None))]

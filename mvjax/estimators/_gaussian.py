@@ -3,15 +3,13 @@
 import functools
 from typing import Any, Literal, Self
 
-import jax
 import numpy as np
 from jax.typing import ArrayLike
 from sklearn.model_selection import check_cv
 
 from mvjax import discriminant, moments
 from mvjax._core import checks
-from mvjax._core.checks import PerClass, Points, Policy
-from mvjax._core.compiled import staged
+from mvjax._core.checks import PerClass, Policy
 from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
 from mvjax._estimation.regularisation import Regularisation
 from mvjax._linalg.low_rank import LowRank
@@ -31,17 +29,17 @@ from mvjax.estimators._base import (
     Folds,
     atomic,
     attribute,
-    is_nan,
     raise_unsupported,
     warn,
     warn_if_unresolved,
     warn_of_small_weights,
 )
-from mvjax.estimators._classifier import Classifier, fitted_priors, read_labels
+from mvjax.estimators._classifier import fitted_priors, read_labels
+from mvjax.estimators._explanations import ExplanationsMixin
 from mvjax.moments._internal import renumber
 
 
-class GaussianClassifier(Classifier):
+class GaussianClassifier(ExplanationsMixin):
     """A classifier of class moments, which it holds as ``moments_``."""
 
     _functions = discriminant
@@ -67,10 +65,6 @@ class GaussianClassifier(Classifier):
             scatter = wide_scatter(Batch._make(rows), len(self.classes_), pooled)
         self._wide_scatter_ = scatter.without_rows()
         self.__dict__.pop("moments_", None)
-
-    def mahalanobis(self, X: RowsLike) -> NumpyOrJax:
-        """Each row's squared Mahalanobis distance to its nearest class: a score for outliers."""
-        return self._score(_least_distance, X, failed=is_nan, missing=self.missing)
 
     def _add_moments(self, rows: HostBatch, **form: bool) -> None:
         """Merge the class moments of ``rows`` into ``moments_``."""
@@ -126,11 +120,6 @@ class GaussianClassifier(Classifier):
             return rows, None
         self._add_moments(rows, read_once=True, **form)
         return None, self.moments_
-
-
-@staged("missing")
-def _least_distance(model: discriminant.Discriminant, X: Points, *, missing: Policy) -> jax.Array:
-    return discriminant.nearest(model, X, missing=missing).distance_sq
 
 
 class _DiscriminantOfAnyKind(GaussianClassifier):
