@@ -106,7 +106,11 @@ def memberships(y: Array, n_classes: int) -> None:
 
 def weights(values: Weights, X: Array) -> Array | None:
     """``values`` as one weight for each row of ``X``, or None if none were given."""
-    return None if values is None else per_row("weights", values, X)
+    if values is None:
+        return None
+    values = per_row("weights", values, X)
+    # Under strict promotion, a mask could not be compared with 0.
+    return values.astype(jnp.uint8) if values.dtype == bool else values
 
 
 def scalars(like: Array, **values: ArrayLike) -> list[Float[Array, ""]]:

@@ -78,3 +78,10 @@ def test_a_size_that_the_caller_gives_obeys_the_limit(call):
 def test_one_record_in_place_of_another_is_named(call, wanted):
     with pytest.raises(TypeError, match=f"must be a {wanted}"):
         call(mv.gaussian.fit(IRIS))
+
+
+def test_a_mask_serves_as_weights_under_strict_promotion():
+    kept = np.arange(150) % 4 > 0
+    model = mv.discriminant.fit(np.where(kept[:, None], IRIS, np.inf), SPECIES, 3, weights=kept)
+    means = [IRIS[kept & (k == SPECIES)].mean(0) for k in range(3)]
+    np.testing.assert_allclose(model.means, means, rtol=1e-12)
