@@ -150,6 +150,7 @@ def of_merged(a: Fault, b: Fault, spread: Spread, steps: Float[Array, "k d"]) ->
     return status.first(
         others[0],
         others[1],
+        status.flag_column(~jnp.isfinite(spread.squares), Status.OVERFLOW),
         status.flag(
             small.any() & (faults[:, 0] == Status.SMALL_WEIGHTS.value), Status.SMALL_WEIGHTS
         ),

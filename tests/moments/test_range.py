@@ -172,3 +172,8 @@ def test_a_tiny_target_and_tiny_rows_change_no_answer():
     expected = LinearRegression().fit(X, y).coef_
     close(1e18 * LinearRegression().fit(X, y * np.float32(1e-18)).coef_, expected, 1e-4)
     close(1e-16 * mv.regression.fit(X * np.float32(1e-16), y).coef, expected, 1e-4)
+
+
+def test_a_merge_that_overflows_has_a_status():
+    near, far = (mv.moments.compute(np.full((150, 4), a, np.float32)) for a in (0, 1e20))
+    assert (near.status, far.status, near.merge(far).status) == (0, 0, mv.Status.OVERFLOW)
