@@ -48,7 +48,7 @@ def on_shards(
 
     def local(operands: Operands, rows: Rows) -> Result:
         result = function(operands, rows)
-        return result if merge is None else _merge_stack(merge, lax.all_gather(result, axes))
+        return result if merge is None else merge_stack(merge, lax.all_gather(result, axes))
 
     split, whole = PartitionSpec(axes), PartitionSpec()
     if set(axes) <= set(mesh.explicit_axes):
@@ -76,7 +76,7 @@ def on_every_device(arrays: Operands) -> Operands:
     return jax.tree.map(whole, arrays)
 
 
-def _merge_stack(merge: Callable[[Result, Result], Result], stack: Result) -> Result:
+def merge_stack(merge: Callable[[Result, Result], Result], stack: Result) -> Result:
     """Merge along the leading axis of a pytree."""
     head, rest = jax.tree.map(lambda a: a[0], stack), jax.tree.map(lambda a: a[1:], stack)
     return lax.scan(lambda total, part: (merge(total, part), None), head, rest)[0]

@@ -7,9 +7,10 @@ Moments merge exactly, so batches, devices and hosts can each summarise their ow
 True
 """
 
+from mvjax.moments._across import merge_across
 from mvjax.moments._algebra import scale, total
 from mvjax.moments._record import Moments, merge
-from mvjax.moments._rows import by_class, compute
+from mvjax.moments._rows import by_class, compute, empty
 from mvjax.moments._selection import of_class, resize, select
 from mvjax.moments._stacks import by_group, rolling, running
 from mvjax.moments._statistics import from_statistics
@@ -20,8 +21,10 @@ __all__ = [
     "by_class",
     "by_group",
     "compute",
+    "empty",
     "from_statistics",
     "merge",
+    "merge_across",
     "of_class",
     "resize",
     "rolling",

@@ -1,12 +1,12 @@
 """Moments from rows."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from mvjax._core import checks, status
@@ -100,6 +100,52 @@ def by_class(
     """
     checks.whole_number("n_classes", n_classes, 1)
     return summarise(Batch.checked(X, y, weights), n_classes, diagonal=diagonal, pooled=pooled)
+
+
+def empty(
+    d: int,
+    *,
+    n_classes: int | None = None,
+    diagonal: bool = False,
+    pooled: bool = False,
+    dtype: DTypeLike = float,
+    feature_names: Collection[Hashable] | None = None,
+) -> Moments:
+    """The moments of no rows, from which running statistics start. Merging them changes nothing.
+
+    Args:
+        d: How many features there are.
+        n_classes: As for :func:`by_class`; by default there is no class axis.
+        diagonal: Keep the variances alone.
+        pooled: Keep only the sum of the classes' scatters.
+        dtype: The type of the rows to come. Half precision gives moments in float32.
+        feature_names: The columns of the frames to come, if the rows come in frames.
+
+    Returns:
+        Zeros with the pytree structure, shapes and types that :func:`compute` or :func:`by_class`
+        gives for such rows, so that they can be the first carry of ``lax.scan``.
+
+    >>> def step(seen, rows):
+    ...     return mv.moments.scale(seen, 0.5).merge(mv.moments.compute(rows)), None
+    >>> jax.lax.scan(step, mv.moments.empty(4), X.reshape(3, 50, 4))[0].weight.tolist()
+    87.5
+    """
+    checks.whole_number("d", d, 1)
+    if n_classes is not None:
+        checks.whole_number("n_classes", n_classes, 1)
+    elif pooled:
+        raise ValueError("Only the moments of classes are pooled: give n_classes.")
+    if feature_names is not None and len(feature_names) != d:
+        raise ValueError(f"feature_names must name {d} columns; got {len(feature_names)}.")
+    classes = () if n_classes is None else (n_classes,)
+    scatter = (*((1,) if pooled else classes), *(d,) * (1 if diagonal else 2))
+    dtype = working_dtype(checks.real("dtype", jnp.zeros((), dtype)))
+    checks.size_limit("The scatter", scatter, dtype, "Use fewer features, or diagonal=True")
+    checks.size_limit("The class means", (*classes, d), dtype, "Use fewer classes")
+    shapes = classes, classes, (*classes, d), scatter
+    totals = Totals(*(Compensated.exactly(jnp.zeros(shape, dtype)) for shape in shapes))
+    moments = from_totals(totals, status.first(), diagonal=diagonal, pooled=pooled)
+    return moments.replace(feature_names=feature_names)
 
 
 def covariance(
