@@ -101,3 +101,10 @@ def test_one_record_in_place_of_another_is_named(call, wanted):
 def test_a_fit_to_images_suggests_a_reshape(fit):
     with pytest.raises(ValueError, match=r"reshape\(-1, d\), with d = 3 .* d = 15 "):
         fit(np.ones((6, 5, 3)), np.arange(6) % 2)
+
+
+def test_a_mask_serves_as_weights_under_strict_promotion():
+    kept = np.arange(150) % 4 > 0
+    model = mv.discriminant.fit(np.where(kept[:, None], IRIS, np.inf), SPECIES, 3, weights=kept)
+    means = [IRIS[kept & (k == SPECIES)].mean(0) for k in range(3)]
+    np.testing.assert_allclose(model.means, means, rtol=1e-12)
