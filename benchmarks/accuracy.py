@@ -1,11 +1,8 @@
 """Measure float32 error against the condition number and the offset.
 
-    python -m benchmarks.accuracy [--publish]
-
-``--publish`` rewrites the tables of docs/figures.md.
+python -m benchmarks.accuracy [--publish]
 """
 
-import argparse
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +14,8 @@ from scipy import special, stats
 from sklearn import covariance, discriminant_analysis, linear_model
 
 import mvjax as mv
-from benchmarks.harness import environment, publish, small, table
+from benchmarks import sections
+from mvjax.bench.text import small, table
 
 N, D = 100_000, 16
 
@@ -127,10 +125,8 @@ def streamed() -> str:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--publish", action="store_true")
-    arguments = parser.parse_args()
+def by_condition_and_offset() -> str:
+    """The table, and a line on streaming."""
     cases = [(c, o) for c in (1e1, 1e3, 1e5) for o in (0, 1e2, 1e4)] + [(1e7, 0)]
     with warnings.catch_warnings(action="ignore"):
         rows = [[f"{c:,.0f}", f"{o:,.0f}", *errors(c, o)] for c, o in cases]
@@ -142,11 +138,8 @@ def main() -> None:
         "quadratic posterior",
         "coefficients",
     ]
-    text = f"Rows: {N:,} × {D}.\n\n{table(header, rows)}\n\n{streamed()}"
-    print(f"{environment()}.\n\n{text}")
-    if arguments.publish:
-        publish("errors", text)
+    return f"Rows: {N:,} × {D}.\n\n{table(header, rows)}\n\n{streamed()}"
 
 
 if __name__ == "__main__":
-    main()
+    sections.main(__doc__, {"errors": by_condition_and_offset})

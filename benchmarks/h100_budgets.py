@@ -20,7 +20,7 @@ from jaxtyping import PyTree
 
 import mvjax as mv
 from benchmarks import hlo
-from benchmarks.h100 import compile_for, start_without_a_card
+from benchmarks.hlo import compile_for, start_without_a_card
 from benchmarks.losses import STEPS
 from mvjax import discriminant
 
@@ -97,9 +97,10 @@ def check(name: str, function: Callable[..., PyTree], args: PyTree) -> bool:
     limits = zip(used._fields, used, BUDGETS[name], strict=True)
     faults = [what for what, amount, most in limits if amount > most]
     faults += {kernel.name for kernel in kernels if _SLOW.search(kernel.name)}
-    if compiled.memory_analysis().temp_size_in_bytes > MOST_TEMPORARIES:
+    if (temporaries := compiled.memory_analysis().temp_size_in_bytes) > MOST_TEMPORARIES:
         faults.append("temporaries")
-    print(f"{name:<20}{used!s:<54}{'FAILS: ' + ', '.join(faults) if faults else 'ok'}", flush=True)
+    verdict = "FAILS: " + ", ".join(faults) if faults else "ok"
+    print(f"{name:<20}{used!s:<54}{temporaries / 1e9:.2f} GB of temporaries  {verdict}", flush=True)
     return not faults
 
 

@@ -12,9 +12,7 @@ import argparse
 import contextlib
 import functools
 import gc
-import importlib
 import os
-import pkgutil
 import re
 import subprocess
 import sys
@@ -26,18 +24,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-import mvjax._passes
-from benchmarks.h100 import CASE, compile_for, start_without_a_card
+from benchmarks.hlo import compile_for, start_without_a_card
 from mvjax._linalg.structures import Full
 from mvjax._passes.affine import Affine
 from mvjax._passes.class_sums import SumsAbout
-from mvjax._passes.dispatch import Kernel, Pass
+from mvjax._passes.dispatch import Kernel
 from mvjax._passes.distances import Classes
 from mvjax._passes.linear import LinearClasses
 from mvjax._passes.outputs import Output
 from mvjax._rows.batch import Batch
+from mvjax.tune.workloads import PASSES
 
-WIDTHS = CASE.d, 128
+ROWS, CLASSES, WIDTHS = 2**22, 16, (64, 128)
 MAX_SECONDS = 10.0
 
 Problem = tuple[PyTree, PyTree]
@@ -45,7 +43,7 @@ Problem = tuple[PyTree, PyTree]
 
 def problems(d: int) -> dict[str, dict[str, Problem]]:
     """For each pass, operands and rows with ``d`` features that take a kernel down each branch."""
-    n, k = CASE.n, CASE.k
+    n, k = ROWS, CLASSES
     X, labels, weights = jnp.zeros((n, d)), jnp.zeros(n, jnp.int32), jnp.ones(n)
 
     def classes(output: Output, k: int = k, shared: bool = False) -> Classes:
@@ -85,13 +83,7 @@ def problems(d: int) -> dict[str, dict[str, Problem]]:
 
 def every_kernel() -> list[tuple[str, Kernel]]:
     """Each GPU kernel in the package, with the name of its pass."""
-    passes = {
-        value.name: value
-        for module in pkgutil.walk_packages(mvjax._passes.__path__, "mvjax._passes.")
-        for value in vars(importlib.import_module(module.name)).values()
-        if isinstance(value, Pass)
-    }
-    kernels = [(name, kernel) for name in sorted(passes) for kernel in passes[name].kernels]
+    kernels = [(name, kernel) for name in sorted(PASSES) for kernel in PASSES[name].kernels]
     return [(name, kernel) for name, kernel in kernels if kernel.name != "native"]
 
 

@@ -1,9 +1,15 @@
-"""Counting, in the text of a compiled program, what it asks of a GPU and of its host."""
+"""Compiling for a GPU that is not there, and counting in the program's text what it asks of one."""
 
 import math
+import os
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import jax
+from jax.experimental import topologies
+from jaxtyping import PyTree
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%\S+ = (.*?) ([a-z][a-z-]*)\((.*)", re.MULTILINE)
@@ -11,44 +17,30 @@ _CALLEE = re.compile(r"\b(?:body|to_apply|calls)=%([\w.-]+)")
 _FALSE_ARM = re.compile(r"(?:branch_computations=\{|false_computation=)%([\w.-]+)")
 _SHAPE = re.compile(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]")
 _KERNELS = "fusion", "custom-call", "copy", "copy-start", "sort"
-TRIP_COUNT = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
+_TRIP_COUNT = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 
-class Launches(NamedTuple):
-    """What a program asks of the host, outside its branches and loops on a value.
-
-    Attributes:
-        branches: The outermost branches and loops on a value. The host waits at each.
-        kernels: The fusions, custom calls and copies that are in no loop.
-        looped_kernels: Those in loops of a known length, counted once for each step.
-    """
-
-    branches: int = 0
-    kernels: int = 0
-    looped_kernels: int = 0
+def start_without_a_card() -> None:
+    """Start JAX on the CPU, with the CUDA plugin registered so that it can compile."""
+    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
+    jax.config.update("jax_platforms", "cpu")
+    jax.devices()
 
 
-def launches(text: str) -> Launches:
-    """Count them in the result of ``Compiled.as_text()``."""
-    computations = _COMPUTATION.findall(text)
-    bodies = {name: body for _, name, body in computations}
-
-    def of_instruction(_: str, operation: str, rest: str) -> Launches:
-        if operation in _KERNELS:
-            return Launches(kernels=1)
-        if operation in ("call", "async-start"):
-            return of_computation(_CALLEE.findall(rest)[0])
-        if operation == "while" and (known := TRIP_COUNT.search(rest)):
-            body = of_computation(_CALLEE.findall(rest)[0])
-            return Launches(body.branches, 0, int(known[1]) * (body.kernels + body.looped_kernels))
-        return Launches(branches=int(operation in ("while", "conditional")))
-
-    def of_computation(name: str) -> Launches:
-        counts = [of_instruction(*found) for found in _INSTRUCTION.findall(bodies[name])]
-        return Launches(*map(sum, zip(*counts, strict=True)))
-
-    (entry,) = (name for is_entry, name, _ in computations if is_entry)
-    return of_computation(entry)
+def compile_for(
+    card: Literal["H100", "T4"], function: Callable[..., PyTree], *args: PyTree
+) -> jax.stages.Compiled:
+    """Compile ``function`` for the shapes and types of ``args``. Autotuning needs a card."""
+    chip = Path(__file__).with_name("h100.txtpb").read_text()
+    if card == "T4":  # its compute capability and its shared memory
+        chip = re.sub("232448|233472", "65536", chip.replace("major: 9", "major: 7 minor: 5"))
+    topology = topologies.get_topology_desc(card, "cuda", target_config=chip, topology="1x1x1")
+    sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
+    device = jax.sharding.AbstractDevice(f"NVIDIA {card}", None, "gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        lowered = jax.jit(function).lower(*shapes)
+    return lowered.compile(compiler_options={"xla_gpu_autotune_level": 0})
 
 
 class Kernel(NamedTuple):
@@ -72,7 +64,7 @@ def usual_kernels(text: str) -> list[Kernel]:
             elif operation == "conditional":
                 yield from of_computation(_FALSE_ARM.findall(rest)[0], times)
             elif operation in ("call", "async-start", "while"):
-                steps = math.prod(map(int, TRIP_COUNT.findall(rest)))
+                steps = math.prod(map(int, _TRIP_COUNT.findall(rest)))
                 yield from of_computation(_CALLEE.findall(rest)[0], times * steps)
 
     (entry,) = (name for is_entry, name, _ in computations if is_entry)

@@ -169,18 +169,25 @@ class Step(NamedTuple):
     k: int = 10
     tasks: int | None = None
 
-    def function(self, way: Way) -> Callable[[Task], tuple[jax.Array, tuple[jax.Array, ...]]]:
-        """The step, not yet compiled: from a task to the loss and its gradient in both rows."""
+    def loss(self, way: Way) -> Callable[[Task], jax.Array]:
+        """From a task to its loss, or to the mean of several tasks' losses."""
         loss = functools.partial(self.by_hand if way == "by hand" else self.by_mvjax, k=self.k)
 
-        def mean_loss(X: jax.Array, queries: jax.Array, task: Task) -> jax.Array:
-            task = task._replace(X=X, queries=queries)
+        def mean_loss(task: Task) -> jax.Array:
             with mv.options(refine=way != "refine=False"):
                 if self.tasks is None:
                     return loss(task)
                 return jax.vmap(loss, [Task(X=0, y=None, queries=0, answers=None)])(task).mean()
 
-        return lambda task: jax.value_and_grad(mean_loss, (0, 1))(task.X, task.queries, task)
+        return mean_loss
+
+    def function(self, way: Way) -> Callable[[Task], tuple[jax.Array, tuple[jax.Array, ...]]]:
+        """The step, not yet compiled: from a task to the loss and its gradient in both rows."""
+
+        def loss(X: jax.Array, queries: jax.Array, task: Task) -> jax.Array:
+            return self.loss(way)(task._replace(X=X, queries=queries))
+
+        return lambda task: jax.value_and_grad(loss, (0, 1))(task.X, task.queries, task)
 
     def task(self) -> Task:
         """Float32 rows of unit variance, about class means that are some one deviation apart."""

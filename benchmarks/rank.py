@@ -1,13 +1,11 @@
 """Measure classifiers and distances on nearly singular data, beside scikit-learn.
 
-    python -m benchmarks.rank [--embeddings] [--publish]
+    python -m benchmarks.rank [--publish] [embeddings]
 
-``--embeddings`` measures real sentence embeddings in place of the synthetic families. It needs
+``embeddings`` measures real sentence embeddings in place of the synthetic families. It needs
 onnxruntime, tokenizers<1 and huggingface_hub, and downloads a model of 90 MB.
-``--publish`` rewrites the tables of docs/figures.md.
 """
 
-import argparse
 import ast
 import importlib
 import sysconfig
@@ -19,8 +17,9 @@ from typing import Any
 import numpy as np
 from sklearn import covariance, discriminant_analysis, metrics
 
-from benchmarks.harness import environment, publish, small, table
+from benchmarks import sections
 from mvjax import estimators
+from mvjax.bench.text import small, table
 from tests import awkward
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
@@ -184,17 +183,5 @@ def synthetic() -> str:
     return f"{comparisons(rows)}\n\n{outliers()}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--embeddings", action="store_true")
-    parser.add_argument("--publish", action="store_true")
-    arguments = parser.parse_args()
-    section, run = ("embeddings", embeddings) if arguments.embeddings else ("rank", synthetic)
-    text = run()
-    print(f"{environment()}.\n\n{text}")
-    if arguments.publish:
-        publish(section, text)
-
-
 if __name__ == "__main__":
-    main()
+    sections.main(__doc__, {"rank": synthetic, "embeddings": embeddings}, default=["rank"])

@@ -12,13 +12,10 @@ import jax
 import numpy as np
 
 import mvjax as mv
-from benchmarks.harness import measure_in_turns, ms, table, times
-from benchmarks.jobs import JOBS, STANDARD, data
-
-
-def temporaries(run: functools.partial[Any]) -> int:
-    """The bytes that XLA plans for a bound job, beyond its arguments and results."""
-    return run.func.lower(*run.args).compile().memory_analysis().temp_size_in_bytes
+from mvjax.bench.jobs import JOBS
+from mvjax.bench.samples import STANDARD, Case, draw
+from mvjax.bench.text import ms, table, times
+from mvjax.bench.timing import measure
 
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
@@ -29,29 +26,23 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
 
 def growth() -> str:
     """Time and memory at 1× and 10× the standard rows."""
-    names = "quadratic_fit", "quadratic_predict", "linear_fit", "linear_predict", "least_squares"
-    columns = []
-    for case in STANDARD, STANDARD._replace(n=10 * STANDARD.n):
-        runs = [JOBS[name].bind(case) for name in names]
-        megabytes = [temporaries(run) / 1e6 for run in runs]
-        columns.append(list(zip([t.warm for t in measure_in_turns(runs)], megabytes, strict=True)))
-    rows = [
-        [
-            name.replace("_", " "),
-            ms(one[0]),
-            ms(ten[0]),
-            times(ten[0] / one[0]),
-            f"{one[1]:.0f}",
-            f"{ten[1]:.0f}",
-        ]
-        for name, one, ten in zip(names, *columns, strict=True)
-    ]
-    return table(["job", "1×, ms", "10×, ms", "ratio", "1×, MB", "10×, MB"], rows)
+    names = "quadratic-fit", "quadratic-predict", "linear-fit", "linear-predict", "least-squares"
+    sample, lines = draw(STANDARD), []
+    for name in names:
+        runs, megabytes = [], []
+        for repeats in 1, 10:
+            args = JOBS[name].arguments(sample.on_device(repeats))
+            program = jax.jit(functools.partial(JOBS[name].call, STANDARD.k)).lower(*args).compile()
+            runs.append(functools.partial(program, *args))
+            megabytes.append(f"{program.memory_analysis().temp_size_in_bytes / 1e6:.0f}")
+        one, ten = (timing.best for timing in measure(runs))
+        lines.append([name, ms(one), ms(ten), times(ten / one), *megabytes])
+    return table(["job", "1×, ms", "10×, ms", "ratio", "1×, MB", "10×, MB"], lines)
 
 
 def gradients() -> str:
     """Value and gradient against the value alone, for a loss that fits and then scores."""
-    (X, y, _), k = data(STANDARD), STANDARD.k
+    (X, y, *_), k = draw(STANDARD).on_device(), STANDARD.k
 
     def classifier(kind: str, X: Any, y: Any, weights: Any, ridge: Any) -> Any:
         model = mv.discriminant.fit(X, y, k, kind=kind, weights=weights, ridge=ridge)
@@ -78,7 +69,7 @@ def gradients() -> str:
     for name, loss in losses.items():
         functions = loss, *(jax.value_and_grad(loss, argument) for argument in (3, 2, 0))
         runs = [functools.partial(jax.jit(f), *args) for f in functions]
-        value, *others = (timing.warm for timing in measure_in_turns(runs))
+        value, *others = (timing.best for timing in measure(runs))
         rows.append([name, ms(value), *(times(seconds / value) for seconds in others)])
     return table(["loss", "value, ms", "with ∂ ridge", "with ∂ weights", "with ∂ rows"], rows)
 
@@ -151,12 +142,6 @@ def largest() -> str:
         X = rng.standard_normal((n, d), np.float32) + rng.standard_normal((k, d), np.float32)[y]
         start = time.perf_counter()
         accuracy = wrapper.fit(X, y).score(X[:1000], y[:1000])
-        rows.append(
-            [
-                type(wrapper).__name__,
-                f"{n:,} × {d:,}, K = {k:,}",
-                f"{time.perf_counter() - start:.0f}",
-                f"{accuracy:.2f}",
-            ]
-        )
+        seconds = f"{time.perf_counter() - start:.0f}"
+        rows.append([type(wrapper).__name__, Case(n, d, k), seconds, f"{accuracy:.2f}"])
     return table(["wrapper", "rows", "compile, fit and score 1,000 rows, s", "accuracy"], rows)

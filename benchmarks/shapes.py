@@ -2,8 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +10,10 @@ import numpy as np
 from sklearn import discriminant_analysis
 
 import mvjax as mv
-from benchmarks.harness import difference, measure_in_turns, ms, small, speed_up, table
-
-Run = Callable[[], object]
-
-
-class Race(NamedTuple):
-    """A job: mvjax's function with its arguments, and each peer ready to call."""
-
-    job: str
-    function: Callable[..., object]
-    args: tuple[object, ...]
-    peers: dict[str, Run]
+from benchmarks import losses
+from benchmarks.races import HEADER, Race
+from mvjax.bench.contenders import jitted
+from mvjax.bench.text import table
 
 
 def embeddings(scale: int) -> Iterator[Race]:
@@ -56,44 +47,21 @@ def embeddings(scale: int) -> Iterator[Race]:
         args, note = (model, jnp.asarray(X)), f"{size}, means {deviations} deviations out"
         yield Race(
             f"least distance, {note}",
-            lambda model, X: mv.discriminant.nearest(model, X).distance_sq,
-            args,
+            jitted(lambda model, X: mv.discriminant.nearest(model, X).distance_sq, *args),
             {"NumPy, two products": functools.partial(least, X, whitener, centres)},
         )
         peers = {
             "NumPy, one product": functools.partial(best, X, slopes, intercepts),
             "scikit-learn": functools.partial(theirs.predict, X),
         }
-        yield Race(f"linear predict, {note}", mv.discriminant.predict, args, peers)
+        yield Race(f"linear predict, {note}", jitted(mv.discriminant.predict, *args), peers)
 
 
 def episodes(scale: int) -> Iterator[Race]:
     """Few-shot tasks of 5 classes × 5 rows of 512 features, with 75 queries each."""
-    count, d, rng = 64 * scale, 512, np.random.default_rng(0)
-    y, asked = np.arange(25) % 5, np.arange(75) % 5
-    means = rng.standard_normal((count, 5, d), np.float32) / 8
-    args = tuple(
-        jnp.asarray(means[:, labels] + rng.standard_normal((count, len(labels), d), np.float32))
-        for labels in (y, asked)
-    )
-
-    def ours(support: jax.Array, queries: jax.Array) -> jax.Array:
-        model = mv.discriminant.fit(support, y, 5, kind="linear", ridge=1.0)
-        return mv.discriminant.predict_log_proba(model, queries)
-
-    def by_hand(support: jax.Array, queries: jax.Array) -> jax.Array:
-        means = jax.nn.one_hot(y, 5).T @ support / 5
-        rows = (support - means[y]) / 5
-        slopes = means - jnp.linalg.solve(jnp.eye(25) + rows @ rows.T, rows @ means.T).T @ rows
-        return jax.nn.log_softmax(queries @ slopes.T - (slopes * means).sum(1) / 2)
-
-    def gradient(episode: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-        return jax.grad(lambda *args: jax.vmap(episode)(*args)[:, np.arange(75), asked].mean())
-
-    size = f"{count} episodes of 5 × 5 rows, d = {d}"
-    for job, lift in (size, jax.vmap), (f"their gradient, {count} episodes", gradient):
-        peers = {"low-rank JAX": functools.partial(jax.jit(lift(by_hand)), *args)}
-        yield Race(job, lift(ours), args, peers)
+    step = losses.STEPS["linear episodes"]._replace(tasks=64 * scale)
+    ours, by_hand = (jitted(step.loss(way), step.task()) for way in ("default", "by hand"))
+    yield Race(f"the loss of linear episodes, {step}", ours, {"low-rank JAX": by_hand})
 
 
 def separate_normals(scale: int) -> Iterator[Race]:
@@ -111,10 +79,10 @@ def separate_normals(scale: int) -> Iterator[Race]:
     arrays = whiteners, means, X
     peers = {
         "NumPy": functools.partial(by_hand, *arrays),
-        "plain JAX": functools.partial(jax.jit(by_hand), *map(jnp.asarray, arrays)),
+        "plain JAX": jitted(by_hand, *map(jnp.asarray, arrays)),
     }
     job = f"{count:,} normals of {d} features, one row each"
-    yield Race(job, jax.vmap(mv.gaussian.mahalanobis_sq), (normals, jnp.asarray(X)), peers)
+    yield Race(job, jitted(jax.vmap(mv.gaussian.mahalanobis_sq), normals, jnp.asarray(X)), peers)
 
 
 def wide_rows(scale: int) -> Iterator[Race]:
@@ -133,42 +101,18 @@ def wide_rows(scale: int) -> Iterator[Race]:
         wrapper.transform(X)
         return wrapper.predict(X)
 
-    theirs = functools.partial(through, discriminant_analysis)
-    yield Race(
-        f"shrunk linear fit and predict, 60 × {d:,}",
-        ours,
-        (jnp.asarray(X),),
-        {"scikit-learn": theirs},
-    )
+    peers = {"scikit-learn": functools.partial(through, discriminant_analysis)}
+    yield Race(f"shrunk linear fit and predict, 60 × {d:,}", jitted(ours, jnp.asarray(X)), peers)
     job = f"`LinearDiscriminantAnalysis`: fit, transform, predict, 60 × {d:,}"
-    yield Race(job, functools.partial(through, mv.estimators), (), {"scikit-learn": theirs})
-
-
-def lines(race: Race) -> Iterator[list[str]]:
-    """A line for each peer. A job with no arguments runs on the host."""
-    run = functools.partial(jax.jit(race.function), *race.args) if race.args else race.function
-    ours, *others = measure_in_turns([run, *race.peers.values()])
-    for name, theirs in zip(race.peers, others, strict=True):
-        differs = difference(ours.result, theirs.result)
-        if not differs < 1e-3:
-            raise RuntimeError(f"{race.job} differs from {name} by {differs}.")
-        yield [race.job, name, small(differs), ms(ours.warm), speed_up(ours.warm, theirs.warm)]
+    yield Race(job, functools.partial(through, mv.estimators), peers)
 
 
 def shapes() -> str:
     """Every job, and the same with ten times the rows, episodes, normals or features."""
     groups = embeddings, episodes, separate_normals, wide_rows
     usual, tenfold = (
-        [line for group in groups for race in group(scale) for line in lines(race)]
+        [line for group in groups for race in group(scale) for line in race.lines()]
         for scale in (1, 10)
     )
-    header = [
-        "job",
-        "peer",
-        "results differ by",
-        "mvjax, ms",
-        "speed-up",
-        "tenfold, ms",
-        "speed-up",
-    ]
-    return table(header, [one + ten[-2:] for one, ten in zip(usual, tenfold, strict=True)])
+    lines = ([*one, ten[1], ten[4]] for one, ten in zip(usual, tenfold, strict=True))
+    return table([*HEADER, "tenfold, ms", "speed-up"], lines)

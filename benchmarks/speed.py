@@ -1,34 +1,22 @@
-"""Time every job beside its peers, on whatever device is present.
+"""Measure the manual's figures of speed, on whatever device is present.
 
-    python -m benchmarks.speed [--publish | --quick] [section ...]
+    python -m benchmarks.speed [--publish] [section ...]
 
-``--publish`` rewrites the manual's tables and its chart. ``--quick`` gives the
-standard section one short turn, for a rough figure.
+For the main jobs at a size of your own, there is ``python -m mvjax.bench``.
 """
 
-import argparse
-import functools
-from typing import Any
+import os
+import sys
+from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from benchmarks import batches, kernels, methods, peers, plain, scale, shapes, targets, training
-from benchmarks.harness import (
-    DOCS,
-    TURNS,
-    device_limits,
-    difference,
-    environment,
-    measure,
-    ms,
-    publish,
-    small,
-    speed_up,
-    table,
-)
-from benchmarks.jobs import JOBS, STANDARD, TIMED, Case, data
+import mvjax as mv
+from benchmarks import batches, methods, races, scale, sections, shapes, targets, training
+from mvjax.bench import comparison
+from mvjax.bench.contenders import MVJAX, PLAIN_JAX, WRAPPER
+from mvjax.bench.jobs import JOBS
+from mvjax.bench.report import Report
+from mvjax.bench.samples import STANDARD, Case, draw
+from mvjax.bench.text import ms, small, speed_up, table, times
 
 GRID = [
     Case(10_000, 64, 16),
@@ -40,143 +28,90 @@ GRID = [
     Case(10_000, 1024, 2),
     Case(50_000, 16, 1000),
 ]
+KERNEL_CASES = [Case(400_003, 64, 16), Case(1_500_001, 16, 4), Case(50_001, 256, 8)]
 
 
-def race(name: str, case: Case, *, wrapper: bool, budget: float) -> dict[str, Any]:
-    """Time mvjax and each peer on one job, and check that they agree."""
-    job, run = JOBS[name], JOBS[name].bind(case)
-    X, y, p = jax.tree.map(np.array, data(case))
-    ours = measure(run, budget=budget)
-    expected = job.answer(ours.result)
-    result = {"mvjax": ours.warm, "compile": ours.compile, "peers": {}, "differs": 0.0}
-    for peer, contender in peers.contenders(name, X, y, p, run.args[0]).items():
-        if wrapper or peer != peers.WRAPPER:
-            timing = measure(contender.run, budget=budget)
-            result["differs"] = max(
-                result["differs"], difference(contender.answer(timing.result), expected)
-            )
-            (result if peer == peers.WRAPPER else result["peers"])[peer] = timing.warm
-    if not result["differs"] < 1e-3:
-        raise RuntimeError(f"{name} at {case} differs from a peer by {result['differs']}.")
-    return result
+def compared(case: Case, *only: str) -> Report:
+    """Every job by all contenders, or ``only`` some. It raises if any fails or disagrees."""
+    report = comparison.run([*JOBS], case, draw(case), 0.6, not only, *only)
+    if faults := [row for row in report.rows if row.share_of_ceiling is None]:
+        raise RuntimeError(f"These failed or disagree: {faults}")
+    return report
 
 
-def standard(*, chart: bool, quick: bool) -> str:
-    """The standard case, with each job's share of what the device can do."""
-    X, y, p = data(STANDARD)
-    turns, budget = (1, 0.3) if quick else (TURNS, 0.4)
-    lines, bars = [], {}
-    rounds, rates = [], []
-    for _ in range(turns):
-        rounds.append({name: race(name, STANDARD, wrapper=True, budget=budget) for name in TIMED})
-        rates.append(device_limits())
-    best = jax.tree.map(lambda *seconds: min(seconds), *rounds)
-    limits = jax.tree.map(lambda *rate: max(rate), *rates)
-    for name in TIMED:
-        result, label = best[name], name.replace("_", " ")
-        ours, wrapper = result["mvjax"], result[peers.WRAPPER]
-        seconds, peer = min((seconds, peer) for peer, seconds in result["peers"].items())
-        bars[label] = seconds / ours, peer
-        over_plain = "none"
-        if hasattr(plain, name):
-            with jax.default_matmul_precision("highest"):
-                run = jax.jit(functools.partial(getattr(plain, name), jnp))
-                by_hand = measure(functools.partial(run, X, y, p), budget=budget)
-            over_plain = speed_up(ours, by_hand.warm)
-            bars[label] = min(bars[label], (by_hand.warm / ours, "plain JAX"))
-        floor = JOBS[name].least_seconds(STANDARD, limits)
-        ratios = speed_up(ours, seconds), speed_up(wrapper, seconds), over_plain
-        costs = f"{floor / ours:.0%}", f"{rounds[0][name]['compile']:.1f}"
-        lines.append([label, ms(ours), peer, *ratios, *costs, small(result["differs"])])
-    if chart:
-        draw(bars)
-    header = [
-        "job",
-        "mvjax, ms",
-        "fastest library",
-        "speed-up",
-        "through the wrapper",
-        "over plain JAX",
+def standard() -> str:
+    """The report of ``python -m mvjax.bench``, in a line for each job; and its chart."""
+    report, lines = compared(STANDARD), []
+    for name in JOBS:
+        ours, _, *peers = rows = [row for row in report.rows if row.job == name]
+        by_hand = [row.speed_up for row in peers if row.by.startswith(PLAIN_JAX)]
+        peer = min((r for r in peers if not r.by.startswith(PLAIN_JAX)), key=lambda r: r.speed_up)
+        ratios = [speed_up(peer.speed_up), speed_up(peer.wrapper_speed_up)]
+        ratios += [speed_up(min(by_hand)) if by_hand else "none"]
+        costs = f"{ours.share_of_ceiling:.0%}", f"{ours.first_seconds - ours.best_seconds:.1f}"
+        differs = small(max(row.difference for row in rows[1:]))
+        lines.append([name, ms(ours.best_seconds), peer.by, *ratios, *costs, differs])
+    if "--publish" in sys.argv:
+        report.chart().savefig(sections.DOCS / "performance.png")
+    header = ["job", "mvjax, ms", "fastest library", "speed-up", "through the wrapper"]
+    header += ["over plain JAX", "share of ceiling", "compile, s", "results differ by"]
+    return f"{report.caption()}\n\n{table(header, lines)}"
+
+
+def by_case(cases: list[Case], column: Callable[[Case], list[str]]) -> Callable[[], str]:
+    """The section with a line for each job, and a column for each case."""
+    return lambda: table(["job", *map(str, cases)], zip(JOBS, *map(column, cases), strict=True))
+
+
+def over_the_library(case: Case) -> list[str]:
+    """Speed-ups over scikit-learn, or SciPy."""
+    rows = compared(case, MVJAX, "scikit-learn", "SciPy").rows
+    return [speed_up(row.speed_up) for row in rows if row.by != MVJAX]
+
+
+def wrapper_over_function(case: Case) -> list[str]:
+    """A wrapper's time on NumPy rows, over its function's on rows that are on the device."""
+    seconds = [row.best_seconds for row in compared(case, MVJAX, WRAPPER).rows]
+    pairs = zip(seconds[::2], seconds[1::2], strict=True)
+    return [f"{wrapped / bare:.2f} ({ms(wrapped)})" for bare, wrapped in pairs]
+
+
+def kernels(case: Case) -> list[str]:
+    """Milliseconds, speed-up over XLA, share of the ceiling, and gain from the cores."""
+    ours, cores = compared(case, MVJAX), os.sched_getaffinity(0)
+    with mv.options(kernels="xla"):
+        by_xla = compared(case, MVJAX)
+    os.sched_setaffinity(0, [min(cores)])  # a new process inherits it, and XLA counts as it starts
+    alone = scale.in_new_process(compared, case, MVJAX)
+    os.sched_setaffinity(0, cores)
+    return [
+        f"{ms(t := row.best_seconds)}; {speed_up(xla.best_seconds / t)}; "
+        f"{row.share_of_ceiling:.0%}; {times(one.best_seconds / t)}"
+        for row, xla, one in zip(ours.rows, by_xla.rows, alone.rows, strict=True)
     ]
-    return (
-        f"{environment()}. Rows: {STANDARD}, float32. Ceilings: {limits['product'] / 1e9:.0f} "
-        f"GFLOP/s, and {limits['read'] / 1e9:.0f} GB/s reading.\n\n"
-        + table([*header, "share of ceiling", "compile, s", "results differ by"], lines)
-    )
 
 
-def grid() -> str:
-    """Speed-ups over scikit-learn, or SciPy, away from the standard case."""
-    columns = []
-    for case in GRID:
-        with jax.enable_x64(case.dtype == "float64"):
-            results = (race(name, case, wrapper=False, budget=0.3) for name in TIMED)
-            columns.append([speed_up(r["mvjax"], next(iter(r["peers"].values()))) for r in results])
-    labels = [name.replace("_", " ") for name in TIMED]
-    return table(["job", *map(str, GRID)], zip(labels, *columns, strict=True))
-
-
-def draw(bars: dict[str, tuple[float, str]]) -> None:
-    """The chart of speed-ups over each job's fastest peer."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7.5, 4), layout="constrained")
-    axis, ratios = figure.subplots(), np.array([ratio for ratio, _ in bars.values()])
-    drawn = axis.barh(
-        list(bars), ratios - 1, left=1, color=np.where(ratios < 1, "#c8553d", "#2a6f97")
-    )
-    axis.bar_label(drawn, [f"{ratio:.1f}× {peer}" for ratio, peer in bars.values()], padding=4)
-    axis.axvline(1, color="black", linewidth=0.8)
-    axis.set(
-        xscale="log",
-        xlim=(min(0.9, ratios.min() / 3), ratios.max() * 4),
-        xlabel="speed-up over the fastest peer",
-    )
-    axis.set_xticks([1, 3, 10, 30], ["1×", "3×", "10×", "30×"])
-    axis.set_title(
-        f"{STANDARD}, float32, on {jax.devices()[0].device_kind.replace('cpu', 'a CPU')}"
-    )
-    axis.invert_yaxis()
-    axis.spines[["top", "right"]].set_visible(False)
-    figure.savefig(DOCS / "performance.png", dpi=120)
-
-
-def main() -> None:
-    sections = {
-        "standard": lambda: standard(chart=arguments.publish, quick=arguments.quick),
-        "kernels": kernels.kernels,
-        "wrappers": kernels.wrappers,
-        "training": training.training,
-        "grid": grid,
-        "shapes": shapes.shapes,
-        "small": methods.small_problems,
-        "latency": methods.latency,
-        "methods": methods.methods,
-        "targets": targets.many_targets,
-        "groups": batches.groups,
-        "windows": batches.windows,
-        "rankings": batches.rankings,
-        "mixtures": methods.mixtures,
-        "growth": scale.growth,
-        "gradients": scale.gradients,
-        "stream": scale.streaming,
-        "service": scale.service,
-        "largest": scale.largest,
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)}; all by default")
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--publish", action="store_true")
-    mode.add_argument("--quick", action="store_true")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.sections) - set(sections):
-        parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(sections)}")
-    for name in arguments.sections or (["standard"] if arguments.quick else sections):
-        print(f"\n## {name}\n\nMeasuring, which can take a few minutes.\n", flush=True)
-        print(text := sections[name](), flush=True)
-        if arguments.publish:
-            publish(name, text)
-
+SECTIONS = {
+    "standard": standard,
+    "kernels": by_case(KERNEL_CASES, kernels),
+    "wrappers": by_case([STANDARD, STANDARD._replace(dtype="float64")], wrapper_over_function),
+    "training": training.training,
+    "grid": by_case(GRID, over_the_library),
+    "shapes": shapes.shapes,
+    "small": races.section(methods.small_problems),
+    "latency": methods.latency,
+    "methods": races.section(methods.methods),
+    "targets": races.section(targets.many_targets),
+    "groups": batches.groups,
+    "windows": races.section(batches.windows),
+    "rankings": races.section(batches.rankings),
+    "mixtures": races.section(methods.mixtures),
+    "growth": scale.growth,
+    "gradients": scale.gradients,
+    "stream": scale.streaming,
+    "service": scale.service,
+    "largest": scale.largest,
+}
 
 if __name__ == "__main__":
-    main()
+    sections.main(__doc__, SECTIONS)

@@ -1,20 +1,20 @@
 """Ridge regression with many targets, beside scikit-learn and himalaya."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from sklearn import linear_model
 
-from benchmarks.harness import difference, measure_in_turns, ms, small, speed_up, table
+from benchmarks.races import Race, agreement
 from mvjax import estimators
+from mvjax.bench.timing import Run
 
 ALPHAS = np.geomspace(1, 1e5, 10)
 
 
-def many_targets() -> str:
+def many_targets() -> Iterator[Race]:
     """Each wrapper's ``fit`` to NumPy rows, at 8,000 targets and at ten times as many."""
-    lines = []
     for t in 8_000, 80_000:
         rng = np.random.default_rng(0)
         X = rng.standard_normal((2000, 300), np.float32)
@@ -22,21 +22,17 @@ def many_targets() -> str:
         Y = X @ (rng.standard_normal((300, t), np.float32) * strength)
         Y += rng.standard_normal(Y.shape, np.float32)
         for job, fits in _jobs(X, Y).items():
-            ours, *others = measure_in_turns(list(fits.values()))
-            for peer, theirs in zip(list(fits)[1:], others, strict=True):
-                times = [ms(ours.warm), peer, speed_up(ours.warm, theirs.warm)]
-                lines.append([job, f"{t:,}", *times, _compare(ours.result, theirs.result)])
-    return table(["fit", "targets", "mvjax, ms", "peer", "speed-up", "slopes differ by"], lines)
+            yield Race(f"{job}, {t:,} targets", fits.pop("mvjax"), fits, _compare)
 
 
-def _jobs(X: np.ndarray, Y: np.ndarray) -> dict[str, dict[str, Callable[[], Any]]]:
-    """Ways to fit, with mvjax's first. Each returns the slopes as d × t."""
+def _jobs(X: np.ndarray, Y: np.ndarray) -> dict[str, dict[str, Run]]:
+    """Ways to fit. Each returns the slopes as d × t."""
     import himalaya.ridge  # only this section needs it
 
-    def by_rows(estimator: Any, Y: np.ndarray = Y) -> Callable[[], Any]:
+    def by_rows(estimator: Any, Y: np.ndarray = Y) -> Run:
         return lambda: estimator.fit(X, Y).coef_.T
 
-    def by_columns(estimator: Any) -> Callable[[], Any]:
+    def by_columns(estimator: Any) -> Run:
         return lambda: estimator.fit(X, Y).coef_
 
     awkward = Y + np.float32(1000)
@@ -68,5 +64,5 @@ def _compare(ours: np.ndarray, theirs: np.ndarray) -> str:
     alike = np.linalg.norm(ours - theirs, axis=0) <= 1e-3 * np.linalg.norm(theirs, axis=0)
     if alike.mean() < 0.9:
         raise RuntimeError(f"Only {alike.mean():.0%} of the targets have the peer's slopes.")
-    text = small(difference(ours[:, alike], theirs[:, alike]))
+    text = agreement(ours[:, alike], theirs[:, alike])
     return text if alike.all() else f"{text}; another alpha for {np.sum(~alike)}"

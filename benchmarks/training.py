@@ -8,16 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from benchmarks.harness import (
-    TURNS,
-    difference,
-    measure_in_turns,
-    ms,
-    small,
-    speed_up,
-    table,
-)
 from benchmarks.losses import STEPS, WAYS, Task
+from benchmarks.races import agreement
+from mvjax.bench.text import ms, speed_up, table
+from mvjax.bench.timing import TURNS, measure
 
 
 class Compilation(NamedTuple):
@@ -50,15 +44,11 @@ def race(name: str) -> list[str]:
     # Products as exact as mvjax's would slow the peer on a GPU, so only the check asks for them.
     with jax.default_matmul_precision("highest"):
         expected = _loss_and_gradient(jax.jit(step.function("by hand"))(task))
-    by_hand, *timings = measure_in_turns([functools.partial(c.program, task) for c in turns[-1]])
-    running, errors = [], []
-    for timing in timings:
-        running += [f"{speed_up(timing.warm, by_hand.warm)} ({ms(timing.warm)})"]
-        errors += map(difference, _loss_and_gradient(timing.result), expected)
-    if not (differs := np.max(errors)) < 1e-3:
-        raise RuntimeError(f"The {name} step differs from the one by hand by {differs}.")
-    compiling = " / ".join(f"{s:.1f}" for s in seconds)
-    return [f"{name}, {step}", *running, compiling, small(differs)]
+    by_hand, *timings = measure([functools.partial(c.program, task) for c in turns[-1]])
+    running = [f"{speed_up(by_hand.best / t.best)} ({ms(t.best)})" for t in timings]
+    results = [_loss_and_gradient(timing.result) for timing in timings]
+    differs = max((agreement(r[i], expected[i]) for r in results for i in (0, 1)), key=float)
+    return [f"{name}, {step}", *running, " / ".join(f"{s:.1f}" for s in seconds), differs]
 
 
 def training() -> str:

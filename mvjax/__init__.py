@@ -48,6 +48,6 @@ def __getattr__(name: str) -> Any:
     """Read the version, and import what needs scikit-learn or Matplotlib, only when it is used."""
     if name == "__version__":
         return importlib.metadata.version("mvjax")
-    if name not in ("estimators", "plot"):
+    if name not in ("bench", "estimators", "plot"):
         raise AttributeError(f"module 'mvjax' has no attribute {name!r}")
     return importlib.import_module(f"mvjax.{name}")

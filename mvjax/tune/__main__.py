@@ -10,9 +10,10 @@ import sys
 
 from mvjax._core.options import Choice
 from mvjax._passes import evidence
+from mvjax.bench import machine
 from mvjax.tune import search, trials
-from mvjax.tune.jobs import JOBS, in_miniature
 from mvjax.tune.worker import CallFailedError, OutOfTimeError, Worker
+from mvjax.tune.workloads import WORKLOADS
 
 SECONDS = 165
 SECONDS_A_TRIAL = 75
@@ -23,21 +24,22 @@ def parse_arguments() -> argparse.Namespace:
     """The command line."""
     parser = argparse.ArgumentParser("python -m mvjax.tune", description=__doc__)
     add = parser.add_argument
-    add("jobs", nargs="*", help=f"the jobs to tune; all by default: {', '.join(JOBS)}")
+    add("jobs", nargs="*", default=[*WORKLOADS], help=f"all by default: {', '.join(WORKLOADS)}")
     add("--seconds", type=float, default=SECONDS, help="when to stop (default: %(default)s)")
     add("--fresh", action="store_true", help="discard what earlier runs found")
     add("--rehearse", action="store_true", help="check tiny sizes on the CPU, and record nothing")
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.jobs if name not in JOBS]:
-        parser.error(f"there is no job {unknown[0]!r}; the jobs are {', '.join(JOBS)}")
+    if unknown := [name for name in arguments.jobs if name not in WORKLOADS]:
+        parser.error(f"there is no job {unknown[0]!r}; the jobs are {', '.join(WORKLOADS)}")
     return arguments
 
 
 def tune(worker: Worker, names: list[str], fresh: bool, rehearsal: bool) -> bool:
     """Make the trials, printing and saving each. Returns whether none was wrong or failed."""
-    jobs = {name: in_miniature(JOBS[name]) if rehearsal else JOBS[name] for name in names}
-    platform, chip = worker.call(trials.device)
-    if platform != "gpu" and not rehearsal:
+    jobs = {n: WORKLOADS[n].in_miniature() if rehearsal else WORKLOADS[n] for n in names}
+    found = worker.call(machine.describe)
+    chip = found.device
+    if found.platform != "gpu" and not rehearsal:
         sys.exit("JAX sees no GPU. Install mvjax[cuda13], or try the command with --rehearse.")
     path = evidence.user_path(chip)
     record = (None if fresh or rehearsal else evidence.load(path, chip)) or evidence.new_record(
@@ -76,7 +78,7 @@ def main() -> None:
     patience = arguments.seconds if arguments.rehearse else SECONDS_A_TRIAL
     try:
         with Worker(arguments.seconds, patience) as worker:
-            clean = tune(worker, arguments.jobs or [*JOBS], arguments.fresh, arguments.rehearse)
+            clean = tune(worker, arguments.jobs, arguments.fresh, arguments.rehearse)
     except (CallFailedError, OutOfTimeError) as error:
         sys.exit(f"JAX did not find its devices: {str(error) or 'out of time'}")
     except OSError as error:

@@ -3,9 +3,36 @@
 Each function gives the worst error of any entry, as a share of the size that its rounding has.
 """
 
+from typing import Any
+
 import numpy as np
 
+from mvjax.bench.jobs import Job
+from mvjax.bench.samples import Sample
 from mvjax.moments import Moments
+
+
+def error(job: Job, actual: Any, sample: Sample, repeats: int) -> float:
+    """The error of a job's result on ``repeats`` copies of a sample.
+
+    Scores are checked in the first, the middle and the last copy. Rows that are not finite must
+    all have NaN, or the label −1.
+    """
+    X, y, targets, weights, means, covariances = sample
+    if job.is_fit:
+        X = np.c_[X, targets] if job.kind == "least_squares" else X
+        weights = np.ones(len(X)) if weights is None else weights.astype(float)
+        kept = weights != 0
+        return moments_error(actual, X[kept].astype(float), y[kept], weights[kept], repeats)
+    actual, finite = actual.reshape(repeats, len(X), *actual.shape[1:]), np.isfinite(X).all(1)
+    unscorable = actual[:, ~finite]
+    if not (unscorable == -1 if job.output == "labels" else np.isnan(unscorable)).all():
+        return np.inf
+    covariances = covariances * (np.eye(X.shape[1]) if job.kind == "naive_bayes" else np.ones(1))
+    copies = sorted({0, repeats // 2, repeats - 1})
+    actual = np.concatenate([actual[copy, finite] for copy in copies])
+    X = np.tile(X[finite].astype(float), (len(copies), 1))
+    return scoring_error(job, actual, X, means.astype(float), covariances)
 
 
 def squared_distances(X: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> np.ndarray:
@@ -19,10 +46,10 @@ def squared_distances(X: np.ndarray, means: np.ndarray, covariances: np.ndarray)
 
 
 def scoring_error(
-    output: str, actual: np.ndarray, X: np.ndarray, means: np.ndarray, covariances: np.ndarray
+    job: Job, actual: np.ndarray, X: np.ndarray, means: np.ndarray, covariances: np.ndarray
 ) -> float:
-    """The error of one ``output`` of equally likely normals, for finite rows ``X``."""
-    if output == "linear scores":
+    """The error of a job's output under equally likely normals, for finite rows ``X``."""
+    if job == Job("linear", "scores"):
         slopes = np.linalg.solve(covariances[0], means.T).T
         expected = X @ slopes.T - (slopes * means).sum(1) / 2 - np.log(len(means))
         units = np.sqrt(covariances[0].diagonal())
@@ -33,7 +60,7 @@ def scoring_error(
     scores, sizes = constants - distances / 2, 1 + np.abs(constants) + distances / 2
     best, least_size = scores.max(1, keepdims=True), sizes.min(1, keepdims=True)
     log_proba = scores - best - np.log(np.exp(scores - best).sum(1, keepdims=True))
-    match output:
+    match job.output:
         case "scores":
             return _worst(actual.reshape(scores.shape) - scores, sizes)
         case "distances":
@@ -46,11 +73,6 @@ def scoring_error(
         return np.inf
     # A label may differ only where the two classes' scores are equal to within rounding.
     return _worst(best - np.take_along_axis(scores, actual[:, None], 1), least_size)
-
-
-def marks_unscorable(actual: np.ndarray) -> bool:
-    """Whether these results, for rows that are not finite, are all NaN or the label −1."""
-    return bool((np.isnan(actual) if actual.dtype.kind == "f" else actual == -1).all())
 
 
 def moments_error(

@@ -5,21 +5,21 @@ from collections.abc import Callable, Iterator
 
 from mvjax._core.options import Choice
 from mvjax._passes.evidence import TuningRecord, Winner, trial_label
-from mvjax.tune.jobs import PASSES, Job
 from mvjax.tune.trials import WRONG, Outcome
+from mvjax.tune.workloads import PASSES, Workload
 
 MARGIN = 0.97
 """A challenger may take at most this share of the winner's time, so that noise decides nothing."""
 
 
-def schedule(jobs: dict[str, Job], chip: str, every_config: bool) -> list[tuple[str, Choice]]:
+def schedule(jobs: dict[str, Workload], chip: str, every_config: bool) -> list[tuple[str, Choice]]:
     """Each job's name with each choice to try on it.
 
     A better form gains far more than a better config. So each form's default comes first, on every
     job; then each form's second config, and so on.
     """
     ranked = []
-    for name, job in jobs.items():
+    for name, (job, _) in jobs.items():
         choices = PASSES[job.pass_name].choices(chip)
         for index, choice in enumerate(choices):
             rank = sum(earlier.form == choice.form for earlier in choices[:index])

@@ -1,6 +1,7 @@
 """What the worker does: check one form and config against float64, and time it."""
 
 import functools
+import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,9 +9,9 @@ import jax
 
 from mvjax._core import options
 from mvjax._core.options import Choice
-from mvjax.tune.jobs import PASSES, Job
-from mvjax.tune.samples import Hardship, Shape
-from mvjax.tune.timing import time_calls
+from mvjax.bench.samples import Case, Hardship
+from mvjax.bench.timing import IN_FLIGHT, warm_calls
+from mvjax.tune.workloads import PASSES, Workload
 
 WRONG = "WRONG"
 """How the note of a form that disagrees with float64 begins."""
@@ -24,19 +25,7 @@ class Outcome(NamedTuple):
     seconds: float | None = None
 
 
-class Device(NamedTuple):
-    """The default device's platform, such as "gpu", and the name of its chip."""
-
-    platform: str
-    chip: str
-
-
-def device() -> Device:
-    """The device that trials will run on."""
-    return Device(jax.devices()[0].platform, jax.devices()[0].device_kind)
-
-
-def trial(job: Job, choice: Choice, seconds_to_beat: float | None, rehearsal: bool) -> Outcome:
+def trial(job: Workload, choice: Choice, seconds_to_beat: float | None, rehearsal: bool) -> Outcome:
     """Check and time ``choice`` on the job; and if it is fast enough, check it on hard inputs.
 
     Args:
@@ -47,15 +36,15 @@ def trial(job: Job, choice: Choice, seconds_to_beat: float | None, rehearsal: bo
     """
     with options.pinned(_interpreted(choice) if rehearsal else choice), jax.enable_x64(False):
         arguments = _timed_arguments(job)
-        run, problem = _compile(job, job.shape, choice, arguments)
+        run, problem = _compile(job, job.case, choice, arguments)
         if run is None:
             return Outcome("does not serve this job")
-        error = job.error(run(*arguments), job.shape, "none")
+        error = job.error(run(*arguments), job.case, "none")
         # A rehearsal's times mean nothing, so it takes none, and every form counts as faster.
         if rehearsal:
             seconds, speed = seconds_to_beat or 1.0, "not timed"
         else:
-            seconds = time_calls(lambda: run(*arguments)).queued
+            seconds = statistics.median(warm_calls(lambda: run(*arguments), 0.2, IN_FLIGHT))
             speed = f"{seconds * 1e3:.3g} ms"
         if error <= job.tolerance:
             if seconds_to_beat is not None and seconds > seconds_to_beat:
@@ -70,22 +59,22 @@ def trial(job: Job, choice: Choice, seconds_to_beat: float | None, rehearsal: bo
     return Outcome(f"{verdict}: {speed}, error {error:.0e}", problem, seconds)
 
 
-def _error_on_hard_inputs(job: Job, choice: Choice, problem: str) -> float | None:
+def _error_on_hard_inputs(job: Workload, choice: Choice, problem: str) -> float | None:
     """The worst error at odd sizes; None if those are not this form's, or not this problem's."""
-    shape, hardships = job.shape.odd(), list[Hardship](["offset", "far class"])
-    arguments = {hardship: job.arguments(shape, hardship) for hardship in hardships}
-    run, odd_problem = _compile(job, shape, choice, arguments["offset"])
+    case, hardships = job.odd_case(), list[Hardship](["offset", "far class"])
+    arguments = {hardship: job.arguments(case, hardship) for hardship in hardships}
+    run, odd_problem = _compile(job, case, choice, arguments["offset"])
     if run is None or odd_problem != problem:
         return None
-    return max(job.error(run(*arguments[each]), shape, each) for each in hardships)
+    return max(job.error(run(*arguments[each]), case, each) for each in hardships)
 
 
 def _compile(
-    job: Job, shape: Shape, choice: Choice, arguments: tuple[Any, ...]
+    job: Workload, case: Case, choice: Choice, arguments: tuple[Any, ...]
 ) -> tuple[Callable[..., Any] | None, str]:
     """The job's program, or None if another form took the chosen one's place; and its problem."""
     with options.marking_plans():
-        traced = jax.jit(job.function(shape)).trace(*arguments)
+        traced = jax.jit(job.function(case)).trace(*arguments)
     ours = [plan for plan in options.plans_in(traced.jaxpr) if plan.pass_name == choice.pass_name]
     (problem,) = {str(plan.problem) for plan in ours}
     served = all(plan.form == choice.form for plan in ours)
@@ -93,8 +82,8 @@ def _compile(
 
 
 @functools.lru_cache(maxsize=1)
-def _timed_arguments(job: Job) -> tuple[Any, ...]:
-    return job.arguments(job.shape, "none")
+def _timed_arguments(job: Workload) -> tuple[Any, ...]:
+    return job.arguments(job.case, "none")
 
 
 def _interpreted(choice: Choice) -> Choice:

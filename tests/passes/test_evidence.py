@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from mvjax._passes import evidence, mosaic
-from mvjax.tune.jobs import PASSES
+from mvjax.tune.workloads import PASSES
 
 CHIP = "Imaginary GPU"
 FITS, SCORES, SPLIT = "class_sums(a)", "distances(a)", "distances(b)"

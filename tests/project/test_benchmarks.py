@@ -4,44 +4,33 @@ import pytest
 from jax import lax
 from support import close
 
-from benchmarks.hlo import launches
+from benchmarks import sections
+from benchmarks.hlo import usual_kernels
 from benchmarks.losses import STEPS
 
 
-def branch(x):
-    return lax.cond(x[0] > 0, jnp.sort, jnp.cumsum, x)
+def kernels_of(function):
+    return usual_kernels(jax.jit(function).lower(jnp.ones(4096)).compile().as_text())
 
 
-def counted_loop(body):
-    return lambda x: lax.fori_loop(0, 7, lambda _, x: body(x), x)
+def test_a_kernel_counts_its_bytes_and_each_step_of_a_counted_loop():
+    assert [kernel[1:] for kernel in kernels_of(lambda x: jnp.sin(x) + 1)] == [(8 * 4096, 1)]
+    looped = kernels_of(lambda x: lax.fori_loop(0, 7, lambda _, x: jnp.sin(x) + 1, x))
+    assert (8 * 4096, 7) in [kernel[1:] for kernel in looped]
 
 
-def open_loop(body):
-    return lambda x: lax.while_loop(lambda x: x[0] < 9, body, x)
+@pytest.mark.parametrize(("arms", "sorts"), [((jnp.sort, jnp.sin), 0), ((jnp.sin, jnp.sort), 1)])
+def test_only_the_false_arm_of_a_branch_counts(arms, sorts):
+    kernels = kernels_of(lambda x: lax.cond(x[0] > 0, *arms, x))
+    assert sum("sort" in kernel.name for kernel in kernels) == sorts
 
 
-def launches_of(function):
-    return launches(jax.jit(function).lower(jnp.ones(4096)).compile().as_text())
-
-
-@pytest.mark.parametrize(
-    ("function", "expected"),
-    [
-        (counted_loop(jnp.sin), 0),
-        (lambda x: branch(jnp.sin(branch(x))), 2),
-        (open_loop(branch), 1),
-        (counted_loop(branch), 1),
-    ],
-)
-def test_only_the_outermost_branches_on_a_value_count(function, expected):
-    assert launches_of(function).branches == expected
-
-
-def test_kernels_in_a_counted_loop_count_at_each_step():
-    assert launches_of(lambda x: jnp.sin(x) + 1) == (0, 1, 0)
-    looped = launches_of(counted_loop(lambda x: jnp.sin(x) + 1)).looped_kernels
-    assert looped > 0
-    assert looped % 7 == 0
+def test_publishing_replaces_only_its_own_section(tmp_path, monkeypatch):
+    monkeypatch.setattr(sections, "DOCS", tmp_path)
+    page = "Before\n<!-- a -->\n{}\n<!-- /a -->\n<!-- b -->\nold\n<!-- /b -->\n"
+    (tmp_path / "page.md").write_text(page.format("old"))
+    sections.publish("a", "new")
+    assert (tmp_path / "page.md").read_text() == page.format("new")
 
 
 @pytest.mark.parametrize("kind", ["linear", "quadratic"])

@@ -7,8 +7,7 @@ import time
 import pytest
 from support import ROOT
 
-from benchmarks.gpu import run_all
-from benchmarks.gpu_variants import FITTING, SCORING, Variant, variants
+from benchmarks.gpu import JOBS, Variant, run_all, variants
 
 
 @pytest.mark.slow
@@ -18,10 +17,7 @@ def test_the_rehearsal_checks_every_job(tmp_path):
     lines = json.loads((tmp_path / "gpu.json").read_text())
     assert [line for line in lines if "failed" in line] == []
     for by in "mvjax, xla", "plain JAX":
-        assert {line["job"] for line in lines if line["by"] == by and line["accurate"]} >= {
-            *FITTING,
-            *SCORING,
-        }
+        assert {line["job"] for line in lines if line["by"] == by and line["accurate"]} >= {*JOBS}
     timed = [line for line in lines if "error" in line]
     assert all(line["queued"] > 0 and line["alone"] > 0 for line in timed)
     assert any("K = 100" in line["job"] and line["accurate"] for line in timed)

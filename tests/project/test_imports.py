@@ -20,7 +20,7 @@ MODELS = {
     "discrete",
     "mixture",
 }
-HOST = {"stream", "_save", "plot", "estimators", "tune"}
+HOST = {"stream", "_save", "plot", "estimators", "bench", "tune"}
 LAYERS = [
     {"_core"},
     {"_linalg", "_native"},
@@ -119,8 +119,9 @@ def test_parts_of_one_layer_do_not_import_each_other_in_a_cycle():
     assert in_cycles(uses) == {}
 
 
-def test_only_the_estimators_import_scikit_learn():
-    assert imports_where(lambda part, name: name[0] == "sklearn" and part != "estimators") == []
+def test_only_the_estimators_and_the_benchmark_import_scikit_learn():
+    allowed = "estimators", "bench"
+    assert imports_where(lambda part, name: name[0] == "sklearn" and part not in allowed) == []
 
 
 def test_nothing_imports_the_private_names_of_another_part():

@@ -23,10 +23,11 @@ from mvjax._passes.dispatch import Kernel
 from mvjax._rows import staging
 from mvjax._rows.batch import Batch
 from mvjax._rows.config import GPU
+from mvjax.bench import machine
 from mvjax.tune import __main__ as command
 from mvjax.tune import search, trials
-from mvjax.tune.jobs import JOBS, PASSES, in_miniature
 from mvjax.tune.worker import CallFailedError, OutOfTimeError
+from mvjax.tune.workloads import PASSES, WORKLOADS
 
 CHIP = "Imaginary GPU"
 PROBLEM = "affine(values, 2-64 columns, 17-64 features, float32)"
@@ -220,8 +221,8 @@ class ScriptedWorker:
         self.script, self.asked = list(script), []
 
     def call(self, function, *args):
-        if function is trials.device:
-            return trials.Device("gpu", CHIP)
+        if function is machine.describe:
+            return machine.describe()._replace(platform="gpu", device=CHIP)
         _, choice, to_beat, _ = args
         self.asked.append(choice.config)
         if isinstance(step := self.script.pop(0) if self.script else 9.0, Exception):
@@ -281,7 +282,7 @@ class TestSearch:
         assert list(tmp_path.iterdir()) == []
 
     def test_every_form_is_tried_before_any_second_config(self):
-        jobs = dict.fromkeys("ab", JOBS["linear-scores"])
+        jobs = dict.fromkeys("ab", WORKLOADS["linear-scores"])
         order = [(name, choice.form) for name, choice in search.schedule(jobs, CHIP, True)]
         assert order[:4] == [("a", "xla"), ("a", "mosaic"), ("b", "xla"), ("b", "mosaic")]
 
@@ -304,7 +305,7 @@ def test_a_trial_catches_a_faulty_form(monkeypatch, fault, verdict):
     )
     probe = dataclasses.replace(PROBE, kernels=(kernel,))
     monkeypatch.setattr("mvjax.discriminant._scores.affine", probe)
-    job, choice = in_miniature(JOBS["linear-scores"]), Choice("affine", "mosaic", fault)
+    job, choice = WORKLOADS["linear-scores"].in_miniature(), Choice("affine", "mosaic", fault)
     outcome = trials.trial(job, choice, seconds_to_beat=60, rehearsal=False)
     assert outcome.note.startswith(verdict)
     assert (outcome.seconds is not None) == (verdict == "right")
@@ -315,7 +316,7 @@ def test_a_trial_catches_a_faulty_default(monkeypatch):
         return PROBE.reference(operands, jax.lax.reduce_precision(X, 8, 10))
 
     monkeypatch.setattr("mvjax.discriminant._scores.affine", dataclasses.replace(PROBE, xla=rough))
-    job, choice = in_miniature(JOBS["linear-scores"]), Choice("affine", "xla", GPU)
+    job, choice = WORKLOADS["linear-scores"].in_miniature(), Choice("affine", "xla", GPU)
     outcome = trials.trial(job, choice, seconds_to_beat=None, rehearsal=False)
     assert (outcome.note[:5], outcome.seconds) == ("WRONG", None)
 
