@@ -84,10 +84,13 @@ lint: $(call installed,dev)
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(KERNEL_SOURCES)
 
+# Rewrites the manual's figures. ONLY=standard narrows it to those sections of benchmarks.speed.
 bench: $(call installed,bench)
-	$(BIN)/python -m benchmarks.speed --publish
+	$(BIN)/python -m benchmarks.speed --publish $(ONLY)
+ifndef ONLY
 	$(BIN)/python -m benchmarks.accuracy --publish
 	$(BIN)/python -m benchmarks.rank --publish
+endif
 
 # Compiles the default programs and every kernel for an H100, and needs no GPU. ONLY=class_sums
 # narrows it to one pass.

@@ -61,7 +61,7 @@ def page() -> Iterator[str]:
         "iris data. Axes are `n` rows, `d` features, `k` classes, `r` components and `t` targets."
     )
     members = [getattr(mv, name) for name in mv.__all__]
-    for module in mv, *filter(inspect.ismodule, members), mv.estimators, mv.plot:
+    for module in mv, *filter(inspect.ismodule, members), mv.estimators, mv.plot, mv.bench:
         yield from (f"## {module.__name__}", prose(module))
         for name in module.__all__:
             if callable(item := getattr(module, name)):
