@@ -27,7 +27,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 # Each is a library of its own, so that the linker cannot give one the inline code of another.
 # They are installed beside the package, where a clone that is imported in its place finds them too.
 function(add_kernels name)
-  add_library(${name} MODULE mvjax/_native/handlers.cc)
+  add_library(${name} MODULE mvjax/_src/native/handlers.cc)
   set_target_properties(${name} PROPERTIES PREFIX _mvjax_ SUFFIX ".so")
   target_include_directories(${name} SYSTEM PRIVATE "${jaxlib}/include")
   # No -ffast-math: NaN must reach the result.

@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 # kernel-check pins its JAX and needs 4 GB, so it has its own environment unless VENV is given.
 H100_VENV := $(if $(filter file,$(origin VENV)),.venv-h100,$(VENV))
 H100_PYTHON ?= python3.12
-KERNEL_SOURCES := $(wildcard mvjax/_native/*.h mvjax/_native/*.cc)
+KERNEL_SOURCES := $(wildcard mvjax/_src/native/*.h mvjax/_src/native/*.cc)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(KERNEL_SOURCES)
 installed = $(VENV)/installed-$(1)-$(EXTRAS)
 
@@ -26,8 +26,8 @@ test-slow: $(call installed,dev)
 
 # What touches NumPy, scikit-learn and narwhals, on the oldest of each that pyproject.toml allows.
 FLOORS = $(shell sed -nE 's/^ *"(numpy|scikit-learn|narwhals)>=([0-9.]+)",/\1==\2/p' pyproject.toml)
-FLOOR_TESTS = tests/save tests/estimators tests/test_stream.py tests/core/test_arrays.py \
-	tests/core/test_compiled.py tests/rows/test_staging.py tests/moments/test_range.py
+FLOOR_TESTS = tests/io/save tests/estimators tests/io/test_stream.py tests/io/test_arrays.py \
+	tests/core/test_compiled.py tests/io/test_staging.py tests/moments/test_float_range.py
 
 test-floors: .venv-floors/installed
 	.venv-floors/bin/python -m pytest -q -m "not slow" $(PYTEST) $(FLOOR_TESTS) \

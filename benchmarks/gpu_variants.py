@@ -14,8 +14,8 @@ import numpy as np
 import mvjax as mv
 from benchmarks import harness, jobs, plain
 from benchmarks.jobs import JOBS, Case
-from mvjax._core.options import Choice, marking_plans, pinned, plans_in
-from mvjax._passes.dispatch import target_chip
+from mvjax._src.core.options import Choice, marking_plans, pinned, plans_in
+from mvjax._src.ops.runtime.dispatch import target_chip
 from mvjax.tune.jobs import PASSES
 from mvjax.tune.timing import time_calls
 

@@ -26,16 +26,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-import mvjax._passes
+import mvjax._src.ops
 from benchmarks.h100 import CASE, compile_for, start_without_a_card
-from mvjax._linalg.structures import Full
-from mvjax._passes.affine import Affine
-from mvjax._passes.class_sums import SumsAbout
-from mvjax._passes.dispatch import Kernel, Pass
-from mvjax._passes.distances import Classes
-from mvjax._passes.linear import LinearClasses
-from mvjax._passes.outputs import Output
-from mvjax._rows.batch import Batch
+from mvjax._src.linalg.structures import Full
+from mvjax._src.ops.affine import Affine
+from mvjax._src.ops.class_sums import SumsAbout
+from mvjax._src.ops.distances import Classes
+from mvjax._src.ops.linear_decisions import LinearClasses
+from mvjax._src.ops.runtime.batch import Batch
+from mvjax._src.ops.runtime.dispatch import Kernel, Pass
+from mvjax._src.ops.runtime.outputs import Output
 
 WIDTHS = CASE.d, 128
 MAX_SECONDS = 10.0
@@ -87,7 +87,7 @@ def every_kernel() -> list[tuple[str, Kernel]]:
     """Each GPU kernel in the package, with the name of its pass."""
     passes = {
         value.name: value
-        for module in pkgutil.walk_packages(mvjax._passes.__path__, "mvjax._passes.")
+        for module in pkgutil.walk_packages(mvjax._src.ops.__path__, "mvjax._src.ops.")
         for value in vars(importlib.import_module(module.name)).values()
         if isinstance(value, Pass)
     }

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mvjax._native import library
+from mvjax._src.native import library
 
 DOCS = Path(__file__).parents[1] / "docs"
 TURNS = 3  # a shared machine has slow spells of several seconds, which one turn could fall in

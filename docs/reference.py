@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import mvjax as mv
-from mvjax._core.records import public_fields
+from mvjax._src.core.records import public_fields
 
 LISTS = {"Args:": "Arguments:", "Attributes:": "Attributes:", "Raises:": "Raises:"}
 

@@ -15,11 +15,11 @@ from mvjax import (
     shrinkage,
     stream,
 )
-from mvjax._core.options import explain, options
-from mvjax._core.status import Status, check
-from mvjax._passes.per_group import per_group
-from mvjax._save import load, save
-from mvjax.moments._internal import correlation, covariance
+from mvjax._src.core.options import explain, options
+from mvjax._src.core.status import Status, check
+from mvjax._src.io.save import load, save
+from mvjax._src.moments.rows import correlation, covariance
+from mvjax._src.ops.runtime.per_group import per_group
 
 __all__ = [
     "Status",

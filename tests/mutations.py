@@ -34,118 +34,118 @@ class Fault(NamedTuple):
 
 
 def xla_form(case):
-    return f"tests/passes/test_forms.py::test_xla_form[{case}]"
+    return f"tests/ops/test_implementations.py::test_xla_form[{case}]"
 
 
 FAULTS = [
     Fault(
         "the kernel's result is negated",
-        "_passes/mosaic/scoring_models.py",
+        "ops/runtime/hopper/scoring_models.py",
         "-jnp.square(scales) / 2",
         "jnp.square(scales) / 2",
-        "tests/passes/test_forms.py::test_kernel_in_the_interpreter[distances-full-mosaic-0]",
+        "tests/ops/test_implementations.py::test_kernel_in_the_interpreter[distances-full-mosaic-0]",
     ),
     Fault(
         "the lookup of all features at once is zeroed",
-        "_passes/tables.py",
+        "ops/count_categories/xla.py",
         "entries.at[columns]",
         "(0 * entries).at[columns]",
         xla_form("look_up-categorical-GPU"),
     ),
     Fault(
         "sums are not compensated between blocks",
-        "_rows/blocks.py",
+        "ops/runtime/blocks.py",
         "two_sum(a, b).error",
         "0 * a",
-        "tests/passes/test_forms.py::test_sums_are_compensated_between_blocks",
+        "tests/ops/test_implementations.py::test_sums_are_compensated_between_blocks",
     ),
     Fault(
         "the last, partial block is not mapped",
-        "_rows/blocks.py",
+        "ops/runtime/blocks.py",
         "(n + size - 1) // size",
         "n // size",
         xla_form("affine-tiny-CPU"),
     ),
     Fault(
         "a sum's gradient leaves out the last, partial block",
-        "_rows/blocks.py",
+        "ops/runtime/blocks.py",
         "tail, start = jax.checkpoint(function)(operands, _tail(rows, count * size))",
         "tail, start = function(*lax.stop_gradient((operands, _tail(rows, count * size))))",
         xla_form("fourth_powers-classes-CPU"),
     ),
     Fault(
         "NaN is kept in rows of zero weight",
-        "_rows/batch.py",
+        "ops/runtime/batch.py",
         "weighted | is_safe_to_square(x)",
         "weighted | True",
         xla_form("class_sums-masked-SMALL"),
     ),
     Fault(
         "ranking by sorting does not restart at each label",
-        "_rows/groups.py",
+        "ops/runtime/groups.py",
         "row - starts[ordered]",
         "row",
         xla_form("class_sums-frames-GPU"),
     ),
     Fault(
         "rows after the last whole panel are left out of a product",
-        "_rows/groups.py",
+        "ops/runtime/groups.py",
         "total if body == len(a) else",
         "total if True else",
         xla_form("class_sums-targets-CPU"),
     ),
     Fault(
         "sorted class products ignore the weights",
-        "_passes/class_sums/xla.py",
+        "ops/class_sums/xla.py",
         "None if w is None else tiles.gather(w)",
         "None",
         xla_form("class_sums-sorted-GPU"),
     ),
     Fault(
         "a posterior's derivative leaves out its normaliser",
-        "_passes/outputs.py",
+        "ops/runtime/outputs.py",
         "scores - (proba * scores).sum(1, keepdims=True)",
         "scores",
         xla_form("linear_decisions-near-CPU"),
     ),
     Fault(
         "distances are expanded however far away a class is",
-        "_passes/distances/xla.py",
+        "ops/distances/xla.py",
         "32 * d)",
         "jnp.inf)",
         xla_form("distances-far-CPU"),
     ),
     Fault(
         "rows sorted by their gaps are not put back",
-        "_passes/gaps/conditioning.py",
+        "ops/runtime/gaps.py",
         "lambda a: a[place]",
         "lambda a: a",
         xla_form("fill_gaps-many_gaps-CPU"),
     ),
     Fault(
         "the gaps' conditional covariance ignores the weights",
-        "_passes/gaps/imputation.py",
+        "ops/expected_sums/xla.py",
         "w[None, None] * given.covariance",
         "given.covariance",
         xla_form("expected_sums-gaps-GPU"),
     ),
     Fault(
         "the estimator's log-determinant has half its derivative",
-        "_estimation/estimator.py",
+        "solvers/estimator.py",
         "diagonal(change).sum(1)",
         "diagonal(change).sum(1) / 2",
         "tests/linalg/test_rank.py::test_derivatives_with_a_redundant_column",
     ),
     Fault(
         "the estimator reports nothing when it may not refine",
-        "_estimation/estimator.py",
+        "solvers/estimator.py",
         "[] if may_refine else",
         "[] if True else",
-        "tests/estimation/test_estimator.py::test_without_refining_a_fit_is_right_or_names_the_option[deficient-normal]",
+        "tests/solvers/test_estimator.py::test_without_refining_a_fit_is_right_or_names_the_option[deficient-normal]",
     ),
     Fault(
         "the estimator accepts any first pass that it can factor",
-        "_estimation/factoring.py",
+        "solvers/factoring.py",
         "(noise + margin, noise)",
         "(0 * margin, noise)",
         "tests/linalg/test_rank.py::test_normals_match_an_svd_in_any_column_order"
@@ -153,45 +153,45 @@ FAULTS = [
     ),
     Fault(
         "the rank rule takes a second pass for no better than the first",
-        "_linalg/rank.py",
+        "linalg/rank.py",
         "resolution(variance) ** passes * variance",
         "resolution(variance) * variance",
         "tests/linalg/test_rank.py::test_classifiers_match_an_svd_in_any_column_order[linear-float32-decaying]",
     ),
     Fault(
         "the rank rule sees no swamped column",
-        "_estimation/refinement.py",
+        "solvers/refinement.py",
         "involved & (second.hidden_steps > 0)",
         "involved & False",
         "tests/linalg/test_rank.py::test_a_row_too_huge_to_see_past_is_named[-1000000000.0]",
     ),
     Fault(
         "regression's guard on the dual solution is gone",
-        "regression/_dual.py",
+        "models/regression/dual.py",
         "~(unmet <= slack)",
         "False",
-        "tests/regression/test_fit.py::test_a_dual_solution_that_misses_the_normal_equations_has_a_status",
+        "tests/models/regression/test_fitting.py::test_a_dual_solution_that_misses_the_normal_equations_has_a_status",
     ),
     Fault(
         "regression's guard on null directions is gone",
-        "_estimation/least_squares.py",
+        "solvers/least_squares.py",
         "return (null & (explained",
         "return (False & (explained",
-        "tests/regression/test_fit.py::test_moments_of_a_small_direction_that_the_target_follows_have_a_status",
+        "tests/models/regression/test_fitting.py::test_moments_of_a_small_direction_that_the_target_follows_have_a_status",
     ),
     Fault(
         "the mixture's floor follows the farthest rows",
-        "_estimation/regularisation.py",
+        "solvers/regularisation.py",
         "jnp.square(extents))",
         "jnp.inf)",
-        "tests/mixture/test_em.py::test_a_far_component_does_not_widen_the_others[naive_bayes-999999999-0]",
+        "tests/models/mixture/test_em.py::test_a_far_component_does_not_widen_the_others[naive_bayes-999999999-0]",
     ),
     Fault(
         "the loader takes format 2's row scales for shares",
-        "_save/migration.py",
+        "io/save/migration.py",
         "jnp.square(old.row_scales)",
         "old.row_scales",
-        "tests/save/test_archive.py::test_low_rank_files_hold_the_densities_of_their_rows[normal-format-2-low-rank]",
+        "tests/io/save/test_archive.py::test_low_rank_files_hold_the_densities_of_their_rows[normal-format-2-low-rank]",
     ),
 ]
 
@@ -214,7 +214,7 @@ def run_tests(tree, tests):
 
 def verdict(fault, tree):
     """Plant ``fault``, run its test, and mend the file. Only a failed assertion is a catch."""
-    file = tree / "mvjax" / fault.file
+    file = tree / "mvjax" / "_src" / fault.file
     source = file.read_text("utf-8")
     if source.count(fault.right) != 1:
         return "outdated"

@@ -17,18 +17,18 @@ from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from mvjax import stream
-from mvjax._core import checks
-from mvjax._core.arrays import column_names, in_standard_types, native_frame
-from mvjax._core.checks import Policy
-from mvjax._core.compiled import on_host
-from mvjax._core.feature_names import named
-from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._core.records import Names, Record, as_names
-from mvjax._core.status import Status, check
-from mvjax._rows import staging
-from mvjax._rows.staging import HostBatch
+from mvjax._src.core import checks
+from mvjax._src.core.checks import Policy
+from mvjax._src.core.compiled import on_host
+from mvjax._src.core.feature_names import named
+from mvjax._src.core.records import Names, Record, as_names
+from mvjax._src.core.status import Status, check
+from mvjax._src.io import staging
+from mvjax._src.io.arrays import column_names, in_standard_types, native_frame
+from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._src.io.staging import HostBatch
+from mvjax._src.moments.rows import summarise, summarise_after
 from mvjax.moments import Moments
-from mvjax.moments._internal import summarise, summarise_after
 
 Method = TypeVar("Method", bound=Callable[..., object])
 

@@ -5,13 +5,13 @@ from typing import Literal
 import numpy as np
 
 from mvjax import discriminant
-from mvjax._core import checks
-from mvjax._core.checks import PerClass, Policy
-from mvjax._core.compiled import as_jit_argument
-from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._core.records import Record
-from mvjax._rows.staging import HostBatch
-from mvjax.discriminant._internal import shrunken_centroids
+from mvjax._src.core import checks
+from mvjax._src.core.checks import PerClass, Policy
+from mvjax._src.core.compiled import as_jit_argument
+from mvjax._src.core.records import Record
+from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._src.io.staging import HostBatch
+from mvjax._src.models.discriminant.centroids import shrunken_centroids
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import ScoreFunction, attribute, raise_unsupported
 from mvjax.estimators._gaussian import GaussianClassifier

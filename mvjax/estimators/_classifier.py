@@ -9,14 +9,14 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags, assert_all_finite, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from mvjax._core import checks
-from mvjax._core.arrays import labels_in_standard_types
-from mvjax._core.checks import PerClass, Policy
-from mvjax._core.compiled import as_jit_argument
-from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
-from mvjax._core.records import Record
-from mvjax._rows.shards import on_shards
-from mvjax._rows.staging import HostBatch, put_beside, stays_on_device
+from mvjax._src.core import checks
+from mvjax._src.core.checks import PerClass, Policy
+from mvjax._src.core.compiled import as_jit_argument
+from mvjax._src.core.records import Record
+from mvjax._src.io.arrays import labels_in_standard_types
+from mvjax._src.io.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
+from mvjax._src.io.staging import HostBatch, put_beside, stays_on_device
+from mvjax._src.ops.runtime.shards import on_shards
 from mvjax.estimators._base import Estimator, ScoreFunction, atomic, attribute, warn
 
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mvjax._core.compiled import compiled
-from mvjax._core.dtypes import working_dtype
-from mvjax._core.host_types import NumbersLike, NumpyOrJax
-from mvjax._linalg.arithmetic import matmul
+from mvjax._src.core.compiled import compiled
+from mvjax._src.core.dtypes import working_dtype
+from mvjax._src.io.host_types import NumbersLike, NumpyOrJax
+from mvjax._src.linalg.arithmetic import matmul
+from mvjax._src.models.discriminant.kinds import form_of
 from mvjax.discriminant import Discriminant
-from mvjax.discriminant._internal import form_of
 from mvjax.moments import Moments, total
 
 Norm = Literal["frobenius", "spectral"]

@@ -6,7 +6,9 @@ import jax
 import numpy as np
 
 from mvjax import gaussian, moments
-from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._src.models.gaussian.fitting import fit_on_host
+from mvjax._src.models.gaussian.scores import precision, projected_mahalanobis_sq
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     Estimator,
@@ -17,11 +19,6 @@ from mvjax.estimators._base import (
     warn,
     warn_if_unresolved,
     warn_of_small_weights,
-)
-from mvjax.gaussian._internal import (
-    fit_on_host,
-    precision,
-    projected_mahalanobis_sq,
 )
 
 

@@ -12,10 +12,10 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_non_negative
 
 from mvjax import discrete, stream
-from mvjax._core.checks import Policy
-from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._core.records import Record
-from mvjax._rows.staging import HostBatch
+from mvjax._src.core.checks import Policy
+from mvjax._src.core.records import Record
+from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._src.io.staging import HostBatch
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import FailureTest, ScoreFunction, attribute, warn
 from mvjax.estimators._classifier import Classifier

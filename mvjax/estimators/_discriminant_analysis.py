@@ -11,15 +11,17 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from mvjax import discriminant, fisher
-from mvjax._core import checks
-from mvjax._core.checks import Policy
-from mvjax._core.compiled import as_jit_argument
-from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._core.records import Record
-from mvjax._core.status import Status
-from mvjax._estimation.regularisation import Regularisation
-from mvjax._rows.staging import HostBatch
-from mvjax.discriminant._internal import Kind, centred_plane, centred_scores
+from mvjax._src.core import checks
+from mvjax._src.core.checks import Policy
+from mvjax._src.core.compiled import as_jit_argument
+from mvjax._src.core.records import Record
+from mvjax._src.core.status import Status
+from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._src.io.staging import HostBatch
+from mvjax._src.models.discriminant.kinds import Kind
+from mvjax._src.models.discriminant.scores import centred_plane, centred_scores
+from mvjax._src.models.fisher import of_classifier
+from mvjax._src.solvers.regularisation import Regularisation
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     attribute,
@@ -29,7 +31,6 @@ from mvjax.estimators._base import (
 )
 from mvjax.estimators._classifier import fitted_priors
 from mvjax.estimators._gaussian import GaussianClassifier
-from mvjax.fisher._internal import of_classifier
 from mvjax.moments import Moments
 
 Solver = Literal["svd", "lsqr", "eigen"]

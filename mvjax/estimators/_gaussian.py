@@ -9,23 +9,19 @@ from jax.typing import ArrayLike
 from sklearn.model_selection import check_cv
 
 from mvjax import discriminant, moments
-from mvjax._core import checks
-from mvjax._core.checks import PerClass, Points, Policy
-from mvjax._core.compiled import staged
-from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
-from mvjax._estimation.regularisation import Regularisation
-from mvjax._linalg.low_rank import LowRank
-from mvjax._rows.batch import Batch
-from mvjax._rows.staging import HostBatch
-from mvjax.discriminant._internal import (
-    Kind,
-    Target,
-    WideScatter,
-    fit_on_host,
-    form_of,
-    full_moments,
-    wide_scatter,
-)
+from mvjax._src.core import checks
+from mvjax._src.core.checks import PerClass, Points, Policy
+from mvjax._src.core.compiled import staged
+from mvjax._src.io.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
+from mvjax._src.io.staging import HostBatch
+from mvjax._src.linalg.low_rank import LowRank
+from mvjax._src.models.discriminant.host_fit import fit_on_host
+from mvjax._src.models.discriminant.kinds import Kind, form_of
+from mvjax._src.moments.selection import renumber
+from mvjax._src.ops.runtime.batch import Batch
+from mvjax._src.solvers.regularisation import Regularisation
+from mvjax._src.solvers.targets import Target
+from mvjax._src.solvers.wide import WideScatter, full_moments, wide_scatter
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     Folds,
@@ -38,7 +34,6 @@ from mvjax.estimators._base import (
     warn_of_small_weights,
 )
 from mvjax.estimators._classifier import Classifier, fitted_priors, read_labels
-from mvjax.moments._internal import renumber
 
 
 class GaussianClassifier(Classifier):

@@ -10,8 +10,9 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 
 from mvjax import impute
-from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._rows.staging import HostBatch
+from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._src.io.staging import HostBatch
+from mvjax._src.models.impute import default_tol
 from mvjax.estimators._base import Estimator, atomic, attribute, warn
 
 
@@ -58,7 +59,7 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         unresolved = self._fit_rows(rows, self.tol)
         if unresolved and not self._double_:
             self._double_ = True
-            tol = impute.default_tol(np.float32) if self.tol is None else self.tol
+            tol = default_tol(np.float32) if self.tol is None else self.tol
             unresolved = self._fit_rows(rows._replace(X=np.asarray(rows.X, np.float64)), tol)
         if unresolved:
             warn(

@@ -12,13 +12,15 @@ from sklearn.utils import assert_all_finite, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from mvjax import mixture
-from mvjax._core import checks
-from mvjax._core.feature_names import keeps_names
-from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._core.records import Record
-from mvjax._estimation.regularisation import Regularisation
-from mvjax._rows.staging import HostBatch, padded_length
-from mvjax.discriminant._internal import Kind, form_of
+from mvjax._src.core import checks
+from mvjax._src.core.feature_names import keeps_names
+from mvjax._src.core.records import Record
+from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._src.io.staging import HostBatch, padded_length
+from mvjax._src.models.discriminant.kinds import Kind, form_of
+from mvjax._src.models.mixture.em import Job, Run, likeliest_run
+from mvjax._src.models.mixture.model import count_parameters, of_moments
+from mvjax._src.solvers.regularisation import Regularisation
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     MENDED_BY_MORE_ROWS,
@@ -31,7 +33,6 @@ from mvjax.estimators._base import (
     warn,
 )
 from mvjax.mixture import Mixture
-from mvjax.mixture._internal import Job, Run, count_parameters, likeliest_run, of_moments
 
 CovarianceType = Literal["full", "tied", "diag", "spherical"]
 Start = Literal["kmeans", "k-means++", "random", "random_from_data"]

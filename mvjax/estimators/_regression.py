@@ -16,12 +16,18 @@ from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, proces
 from sklearn.utils.validation import check_is_fitted
 
 from mvjax import moments, regression
-from mvjax._core import checks
-from mvjax._core.arrays import as_numbers, in_standard_types
-from mvjax._core.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._passes.class_sums import lean_targets
-from mvjax._rows.batch import Batch
-from mvjax._rows.staging import HostBatch, pad_rows, put_beside, stays_on_device
+from mvjax._src.core import checks
+from mvjax._src.io.arrays import as_numbers, in_standard_types
+from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
+from mvjax._src.io.staging import HostBatch, pad_rows, put_beside, stays_on_device
+from mvjax._src.models.regression.dual import singular_values, singular_values_of_moments
+from mvjax._src.models.regression.errors import fold_errors
+from mvjax._src.models.regression.fitting import fit_on_host, solves_dual
+from mvjax._src.models.regression.inference import Weighting
+from mvjax._src.models.regression.path import path_errors
+from mvjax._src.models.regression.units import target_units
+from mvjax._src.ops.class_sums import lean_targets
+from mvjax._src.ops.runtime.batch import Batch
 from mvjax.estimators._base import (
     Estimator,
     Folds,
@@ -31,16 +37,6 @@ from mvjax.estimators._base import (
     raise_unsupported,
     warn,
     warn_if_unresolved,
-)
-from mvjax.regression._internal import (
-    Weighting,
-    fit_on_host,
-    fold_errors,
-    path_errors,
-    singular_values,
-    singular_values_of_moments,
-    solves_dual,
-    target_units,
 )
 
 RidgeSolver = Literal["auto", "svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga", "lbfgs"]

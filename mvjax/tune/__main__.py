@@ -8,8 +8,8 @@ import argparse
 import os
 import sys
 
-from mvjax._core.options import Choice
-from mvjax._passes import evidence
+from mvjax._src.core.options import Choice
+from mvjax._src.ops.runtime import tuning_records
 from mvjax.tune import search, trials
 from mvjax.tune.jobs import JOBS, in_miniature
 from mvjax.tune.worker import CallFailedError, OutOfTimeError, Worker
@@ -39,10 +39,10 @@ def tune(worker: Worker, names: list[str], fresh: bool, rehearsal: bool) -> bool
     platform, chip = worker.call(trials.device)
     if platform != "gpu" and not rehearsal:
         sys.exit("JAX sees no GPU. Install mvjax[cuda13], or try the command with --rehearse.")
-    path = evidence.user_path(chip)
-    record = (None if fresh or rehearsal else evidence.load(path, chip)) or evidence.new_record(
-        chip
-    )
+    path = tuning_records.user_path(chip)
+    record = (
+        None if fresh or rehearsal else tuning_records.load(path, chip)
+    ) or tuning_records.new_record(chip)
 
     def run(name: str, choice: Choice, seconds_to_beat: float | None) -> trials.Outcome:
         try:
@@ -56,7 +56,7 @@ def tune(worker: Worker, names: list[str], fresh: bool, rehearsal: bool) -> bool
         for line in search.search(record, planned, run):
             print(line, flush=True)
             if not rehearsal:
-                evidence.save(record)
+                tuning_records.save(record)
         print("No trial is left.")
     except OutOfTimeError:
         print("Out of time." + " Run the command again to go on from here." * (not rehearsal))

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from mvjax import discriminant, gaussian, moments, regression
-from mvjax._passes.affine import affine
-from mvjax._passes.class_sums import class_sums
-from mvjax._passes.dispatch import Pass
-from mvjax._passes.distances import distances
-from mvjax._passes.linear import linear_decisions
+from mvjax._src.ops.affine import affine
+from mvjax._src.ops.class_sums import class_sums
+from mvjax._src.ops.distances import distances
+from mvjax._src.ops.linear_decisions import linear_decisions
+from mvjax._src.ops.runtime.dispatch import Pass
 from mvjax.tune import float64, samples
 from mvjax.tune.samples import Hardship, Shape
 

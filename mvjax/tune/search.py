@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 
-from mvjax._core.options import Choice
-from mvjax._passes.evidence import TuningRecord, Winner, trial_label
+from mvjax._src.core.options import Choice
+from mvjax._src.ops.runtime.tuning_records import TuningRecord, Winner, trial_label
 from mvjax.tune.jobs import PASSES, Job
 from mvjax.tune.trials import WRONG, Outcome
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from mvjax._core import options
-from mvjax._core.options import Choice
+from mvjax._src.core import options
+from mvjax._src.core.options import Choice
 from mvjax.tune.jobs import PASSES, Job
 from mvjax.tune.samples import Hardship, Shape
 from mvjax.tune.timing import time_calls

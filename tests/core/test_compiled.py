@@ -12,7 +12,7 @@ from support import IRIS, ROOT, SPECIES, close
 
 import mvjax as mv
 from mvjax import stream
-from mvjax._core.compiled import staged
+from mvjax._src.core.compiled import staged
 
 
 def aligned(*shape):

@@ -14,7 +14,7 @@ from support import IRIS, SPECIES, close
 
 import mvjax as mv
 from mvjax import estimators as E
-from mvjax._core.compiled import compiled
+from mvjax._src.core.compiled import compiled
 
 NAMES = tuple("abcd")
 FRAME = pd.DataFrame(IRIS, columns=NAMES)

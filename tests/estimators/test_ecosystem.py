@@ -124,7 +124,7 @@ def test_errors_have_both_libraries_types():
 def test_wrappers_take_only_the_options_from_the_shared_mathematics():
     for path in Path(E.__file__).parent.glob("*.py"):
         for line in path.read_text(encoding="utf-8").splitlines():
-            assert "mvjax._estimation" not in line or line.endswith("import Regularisation"), path
+            assert "mvjax._src.solvers" not in line or line.endswith("import Regularisation"), path
 
 
 def test_priors_may_be_a_series():

@@ -25,10 +25,10 @@ from support import (
 import mvjax as mv
 from mvjax import Status, discriminant, fisher, gaussian, regression
 from mvjax import estimators as E
-from mvjax._estimation.estimator import estimate
-from mvjax._estimation.regularisation import Regularisation
-from mvjax._rows.batch import Batch
-from mvjax.discriminant._internal import task_of
+from mvjax._src.models.discriminant.kinds import task_of
+from mvjax._src.ops.runtime.batch import Batch
+from mvjax._src.solvers.estimator import estimate
+from mvjax._src.solvers.regularisation import Regularisation
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 each_precision = pytest.mark.parametrize("dtype", [np.float32, np.float64])

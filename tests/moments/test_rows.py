@@ -11,8 +11,8 @@ from support import (
 
 import mvjax as mv
 from mvjax import moments
-from mvjax._core.options import Choice, pinned
-from mvjax._rows.config import GPU
+from mvjax._src.core.options import Choice, pinned
+from mvjax._src.ops.runtime.config import GPU
 
 
 @pytest.mark.quick

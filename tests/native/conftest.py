@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from mvjax._native.library import instruction_sets
+from mvjax._src.native.library import instruction_sets
 
 
 @pytest.fixture(params=instruction_sets())

@@ -6,8 +6,8 @@ import pytest
 from support import blobs, class_parameters, close, log_posterior
 
 import mvjax as mv
-from mvjax._native.library import instruction_sets
-from mvjax._rows import staging
+from mvjax._src.io import staging
+from mvjax._src.native.library import instruction_sets
 from mvjax.estimators import QuadraticDiscriminantAnalysis
 
 ROWS, Y = blobs(n=19 * 64 + 7)  # two long chunks, three short ones, and a few rows more

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 import pytest
 
-from mvjax._native import calls
-from mvjax._native.library import instruction_sets
+from mvjax._src.native import calls
+from mvjax._src.native.library import instruction_sets
 
 needs_kernels = pytest.mark.skipif(not instruction_sets(), reason="the kernels were not built")
 FULL = {"dtype": np.float32, "diagonal": False, "pooled": False}
@@ -66,7 +66,7 @@ def test_entries_and_rows_past_2_to_the_31(d):
 
 SCRIPT = """
 import resource, jax, numpy as np
-from mvjax._native import calls, library
+from mvjax._src.native import calls, library
 
 def label(k):
     model = calls.Model(np.zeros((k, 1), "f"), np.ones((1, 1), "f"), np.arange(k, dtype="f"))

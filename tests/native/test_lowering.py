@@ -7,8 +7,8 @@ from support import blobs, class_parameters, close, log_posterior
 
 import mvjax as mv
 from mvjax import discriminant
-from mvjax._native.library import instruction_sets
-from mvjax._passes import native
+from mvjax._src.native.library import instruction_sets
+from mvjax._src.ops.runtime import cpu_kernels
 
 X, Y = blobs()
 EXPECTED = log_posterior(X, *class_parameters(X, Y))
@@ -88,7 +88,7 @@ def test_explain_says_which_form_runs_and_why(monkeypatch):
     assert plan(X).startswith("distances: the native form")
     assert instruction_sets()[0] in plan(X)
     assert "the xla form, since the native kernel needs rows of float32" in plan(X.astype("f2"))
-    monkeypatch.setattr(native, "instruction_sets", tuple)
+    monkeypatch.setattr(cpu_kernels, "instruction_sets", tuple)
     unseen = X[:7]  # a shape that is traced afresh
     assert "the xla form, since the native kernels were not built" in plan(unseen)
     with mv.options(kernels="native"), pytest.raises(ValueError, match=r"with a C\+\+ compiler"):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mvjax._native import calls
+from mvjax._src.native import calls
 
 FLOATS = [np.float32, np.float64]
 

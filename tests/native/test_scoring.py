@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from scipy import special
 
-from mvjax._linalg.structures import Diagonal, Full
-from mvjax._native import calls
-from mvjax._passes.affine import Affine
-from mvjax._passes.affine import native as affine
-from mvjax._passes.distances import Classes
-from mvjax._passes.distances import native as distances
-from mvjax._passes.outputs import Top
+from mvjax._src.linalg.structures import Diagonal, Full
+from mvjax._src.native import calls
+from mvjax._src.ops.affine import Affine
+from mvjax._src.ops.affine import cpu as affine
+from mvjax._src.ops.distances import Classes
+from mvjax._src.ops.distances import cpu as distances
+from mvjax._src.ops.runtime.outputs import Top
 
 OUTPUTS = ["scores", "distances", "labels", "nearest", "log_proba", "proba", "log_total", "top"]
 FLOATS = [np.float32, np.float64]

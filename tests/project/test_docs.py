@@ -5,7 +5,7 @@ import matplotlib
 import pytest
 from support import ROOT
 
-from mvjax._core import records
+from mvjax._src.core import records
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {page: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}

@@ -1,4 +1,4 @@
-"""The layers of the package, checked by reading its source."""
+"""The layout and the layers of the package, checked by reading its source."""
 
 import ast
 import tomllib
@@ -10,100 +10,85 @@ import mvjax as mv
 
 pytestmark = pytest.mark.quick
 
-MODELS = {
-    "gaussian",
-    "discriminant",
-    "fisher",
-    "regression",
-    "shrinkage",
-    "impute",
-    "discrete",
-    "mixture",
-}
-HOST = {"stream", "_save", "plot", "estimators", "tune"}
+PACKAGE = ROOT / "mvjax"
+
+# Lowest first. A module belongs to the longest of these that its name starts with.
 LAYERS = [
-    {"_core"},
-    {"_linalg", "_native"},
-    {"_rows"},
-    {"_passes"},
-    {"moments"},
-    {"_estimation"},
-    MODELS,
-    HOST,
-    {"__init__"},
+    ["_src.io.arrays", "_src.io.host_types"],
+    ["_src.core"],
+    ["_src.linalg", "_src.native"],
+    ["_src.ops.runtime", "_src.io.staging"],
+    ["_src.ops"],
+    ["_src.moments", "moments"],
+    ["_src.solvers"],
+    ["_src.models", *(path.stem for path in (PACKAGE / "_src" / "models").glob("[a-z]*"))],
+    ["_src.io", "_src", "stream", "plot", "estimators", "bench", "tune"],
 ]
-LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+LEVEL = {f"mvjax.{part}": level for level, parts in enumerate(LAYERS) for part in parts}
+LEVEL["mvjax"] = len(LAYERS)
 
-SOURCES = {path.relative_to(ROOT): path.read_text("utf-8") for path in ROOT.glob("mvjax/**/*.py")}
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in sorted(PACKAGE.rglob("*.py"))
+}
+TREES = {module: ast.parse(path.read_text("utf-8")) for module, path in SOURCES.items()}
 
 
-def part_of(path):
-    """The subpackage, or top-level module, that a file belongs to."""
-    return path.parts[1].removesuffix(".py")
+def longest_prefix(name, among):
+    return max((each for each in among if f"{name}.".startswith(f"{each}.")), key=len, default=None)
 
 
-def imported_by(path):
-    """The full dotted name of everything that a file imports, split at its dots."""
-    for node in ast.walk(ast.parse(SOURCES[path])):
+def level_of(name):
+    return LEVEL[longest_prefix(name, LEVEL)]
+
+
+def imported_by(module):
+    """The full dotted name of everything that a module imports."""
+    for node in ast.walk(TREES[module]):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            package = path.parts[: -node.level] if node.level else ()
-            module = node.module.split(".") if node.module else []
-            yield from ([*package, *module, alias.name] for alias in node.names)
+            assert not node.level, f"{module} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-IMPORTS = [(path, name) for path in sorted(SOURCES) for name in imported_by(path)]
-
-
-def imports_where(condition):
-    """The imports for which ``condition(importing part, imported name)`` holds."""
-    return [f"{path}: {'.'.join(name)}" for path, name in IMPORTS if condition(part_of(path), name)]
-
-
-def imported_part(name):
-    """The part of mvjax that a name comes from, or None if it is another library's."""
-    if name[0] != "mvjax":
-        return None
-    return name[1] if name[1:] and name[1] in LEVEL else "__init__"
+IMPORTS = [(module, name) for module in SOURCES for name in imported_by(module)]
+OWN_IMPORTS = [(module, name) for module, name in IMPORTS if name.split(".")[0] == "mvjax"]
 
 
 def is_private(word):
     return word.startswith("_") and not word.endswith("__")
 
 
-def test_every_part_has_a_layer():
-    assert set(map(part_of, SOURCES)) == LEVEL.keys()
+def test_every_module_has_a_layer():
+    assert [module for module in SOURCES if level_of(module) == len(LAYERS)] == ["mvjax"]
 
 
 def test_no_layer_imports_a_higher_one():
-    def points_up(part, name):
-        return name[0] == "mvjax" and LEVEL[imported_part(name)] > LEVEL[part]
-
-    assert imports_where(points_up) == []
+    assert [(a, b) for a, b in OWN_IMPORTS if level_of(b) > level_of(a)] == []
 
 
-def in_cycles(uses):
-    """What is left of a graph once all that leads into no cycle is taken away."""
-    while settled := {node for node, used in uses.items() if not used}:
-        uses = {node: used - settled for node, used in uses.items() if node not in settled}
-    return uses
+def test_no_files_import_each_other():
+    uses = {module: set() for module in SOURCES}
+    for module, name in OWN_IMPORTS:
+        if ".runtime.hopper" not in module:
+            uses[module] |= {longest_prefix(name, SOURCES)} - {module}
+    while settled := {module for module, used in uses.items() if not used}:
+        uses = {module: used - settled for module, used in uses.items() if module not in settled}
+    assert uses == {}
 
 
-def test_no_files_import_each_other_but_kernels_and_their_passes():
-    modules = {path.with_suffix("").parts: path for path in SOURCES}
-    modules = {name[:-1] if "__init__" in name else name: path for name, path in modules.items()}
-    uses = {path: set() for path in SOURCES}
-    for path, name in IMPORTS:
-        module = modules.get(tuple(name), modules.get(tuple(name[:-1])))
-        if module and "mosaic" not in path.parts:
-            uses[path].add(module)
-    assert in_cycles(uses) == {}
+@pytest.mark.parametrize("name", [path.stem for path in sorted(PACKAGE.glob("[a-z]*.py"))])
+def test_a_public_module_only_lists_names(name):
+    module = getattr(mv, name)
+    assert {name for name in vars(module) if name[0] != "_"} == set(module.__all__)
+    assert {type(node) for node in TREES[module.__name__].body[1:-1]} == {ast.ImportFrom}
 
 
-def test_public_packages_show_only_their_public_names():
-    for package in mv.discriminant, mv.fisher, mv.gaussian, mv.mixture, mv.moments, mv.regression:
-        assert {name for name in vars(package) if name[0] != "_"} == set(package.__all__)
+def test_no_file_within_src_has_a_private_name():
+    assert [module for module in SOURCES if any(map(is_private, module.split(".")[2:]))] == [
+        module for module in SOURCES if module.startswith("mvjax.estimators.")
+    ]
 
 
 def test_the_version_is_the_projects():
@@ -112,34 +97,24 @@ def test_the_version_is_the_projects():
     )
 
 
-def test_parts_of_one_layer_do_not_import_each_other_in_a_cycle():
-    uses = {part: set() for part in LEVEL}
-    for path, name in IMPORTS:
-        uses[part_of(path)] |= {imported_part(name)} - {None, part_of(path)}
-    assert in_cycles(uses) == {}
+def test_only_the_wrappers_and_the_benchmark_import_scikit_learn():
+    users = {module.split(".")[1] for module, name in IMPORTS if name.split(".")[0] == "sklearn"}
+    assert users <= {"estimators", "bench"}
 
 
-def test_only_the_estimators_import_scikit_learn():
-    assert imports_where(lambda part, name: name[0] == "sklearn" and part != "estimators") == []
-
-
-def test_nothing_imports_the_private_names_of_another_part():
-    def trespasses(part, name):
-        words = name[3:] if name[2:3] == ["_internal"] else name[2:]
-        return imported_part(name) not in (None, part) and any(map(is_private, words))
-
-    assert imports_where(trespasses) == []
+def test_nothing_imports_the_private_names_of_another_file():
+    assert [
+        (a, b) for a, b in OWN_IMPORTS if b not in SOURCES and is_private(b.split(".")[-1])
+    ] == []
 
 
 def test_nothing_imports_the_private_names_of_another_library():
-    assert imports_where(lambda _, name: name[0] != "mvjax" and any(map(is_private, name))) == []
+    foreign = set(IMPORTS) - set(OWN_IMPORTS)
+    assert [(a, b) for a, b in foreign if any(map(is_private, b.split(".")))] == []
 
 
 def test_nothing_above_the_passes_knows_a_platform_or_a_block_size():
-    def is_above(part):
-        return LEVEL[part] > LEVEL["_passes"]
-
-    tuning = (["mvjax", "_rows", "blocks"], ["mvjax", "_rows", "config"])
-    assert imports_where(lambda part, name: is_above(part) and name[:3] in tuning) == []
-    branching = [path for path, source in SOURCES.items() if "platform_dependent" in source]
-    assert [path for path in branching if is_above(part_of(path))] == []
+    above = {module for module in SOURCES if level_of(module) > LEVEL["mvjax._src.ops"]}
+    tuning = "mvjax._src.ops.runtime.blocks", "mvjax._src.ops.runtime.config"
+    assert [(a, b) for a, b in OWN_IMPORTS if a in above and longest_prefix(b, tuning)] == []
+    assert [a for a in above if "platform_dependent" in SOURCES[a].read_text("utf-8")] == []

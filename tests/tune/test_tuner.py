@@ -14,15 +14,15 @@ import numpy as np
 import pytest
 
 import mvjax as mv
-from mvjax._core.compiled import compiled
-from mvjax._core.options import Choice, pinned
-from mvjax._passes import evidence
-from mvjax._passes.affine import Affine
-from mvjax._passes.class_sums import Frame, SumsAbout
-from mvjax._passes.dispatch import Kernel
-from mvjax._rows import staging
-from mvjax._rows.batch import Batch
-from mvjax._rows.config import GPU
+from mvjax._src.core.compiled import compiled
+from mvjax._src.core.options import Choice, pinned
+from mvjax._src.io import staging
+from mvjax._src.ops.affine import Affine
+from mvjax._src.ops.class_sums import Frame, SumsAbout
+from mvjax._src.ops.runtime import tuning_records
+from mvjax._src.ops.runtime.batch import Batch
+from mvjax._src.ops.runtime.config import GPU
+from mvjax._src.ops.runtime.dispatch import Kernel
 from mvjax.tune import __main__ as command
 from mvjax.tune import search, trials
 from mvjax.tune.jobs import JOBS, PASSES, in_miniature
@@ -56,7 +56,7 @@ PROBE = dataclasses.replace(PASSES["affine"], kernels=(KERNEL,))
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("MVJAX_CACHE_DIR", str(tmp_path / "user"))
-    monkeypatch.setattr(evidence, "SHIPPED", tmp_path / "shipped")
+    monkeypatch.setattr(tuning_records, "SHIPPED", tmp_path / "shipped")
 
 
 @contextlib.contextmanager
@@ -80,10 +80,10 @@ def plan(chip=CHIP, **problem):
 
 
 def record_a_winner(config=KERNEL.configs[1]):
-    record = evidence.new_record(CHIP)
-    record.winners[PROBLEM] = evidence.Winner("job", "mosaic", repr(config), 1.0, 4.0)
-    evidence.save(record)
-    return evidence.user_path(CHIP)
+    record = tuning_records.new_record(CHIP)
+    record.winners[PROBLEM] = tuning_records.Winner("job", "mosaic", repr(config), 1.0, 4.0)
+    tuning_records.save(record)
+    return tuning_records.user_path(CHIP)
 
 
 class TestTrust:
@@ -109,11 +109,11 @@ class TestTrust:
 
     def test_a_record_covers_a_chunk_of_wide_host_rows(self):
         n = staging.chunk_rows(np.empty((10**6, 128), np.float32))
-        assert n < evidence.MIN_ROWS
+        assert n < tuning_records.MIN_ROWS
         assert "rows or more" not in plan(n=n, d=128).reason
 
     def test_a_shipped_record_serves_until_the_user_has_one(self):
-        record_a_winner().parent.rename(evidence.SHIPPED)
+        record_a_winner().parent.rename(tuning_records.SHIPPED)
         assert plan().config == Tiles(128)
         record_a_winner(Tiles(64))
         assert plan().config == Tiles(64)
@@ -152,9 +152,9 @@ class TestTrust:
             {"winners": []},
             {"tried": 3},
             {"winners": {PROBLEM: {"form": "mosaic"}}},
-            {"winners": {PROBLEM: evidence.Winner("", "mosaic", "Tiles(7)", 1, 2)._asdict()}},
-            {"winners": {PROBLEM: evidence.Winner("", "mosaic", "", 0, 2)._asdict()}},
-            {"winners": {PROBLEM: evidence.Winner("", [], "", 1, 2)._asdict()}},
+            {"winners": {PROBLEM: tuning_records.Winner("", "mosaic", "Tiles(7)", 1, 2)._asdict()}},
+            {"winners": {PROBLEM: tuning_records.Winner("", "mosaic", "", 0, 2)._asdict()}},
+            {"winners": {PROBLEM: tuning_records.Winner("", [], "", 1, 2)._asdict()}},
         ],
     )
     def test_a_damaged_or_foreign_record_is_ignored_with_a_warning(self, change):
@@ -166,7 +166,7 @@ class TestTrust:
             assert plan()[1:3] == ("xla", GPU)
 
     def test_a_cpu_reads_no_record(self, monkeypatch):
-        monkeypatch.setattr(evidence, "winners", pytest.fail)
+        monkeypatch.setattr(tuning_records, "winners", pytest.fail)
         assert plan("cpu").reason == "the pass has no native kernel"
 
     @pytest.mark.parametrize("platform", ["cuda", "rocm", "cpu"])
@@ -259,7 +259,7 @@ class TestSearch:
     def test_nothing_wins_without_the_defaults_time(self):
         worker = ScriptedWorker(CallFailedError("timed out"), 1.0)
         self.tune(worker)
-        assert (worker.asked, evidence.winners(CHIP)) == ([GPU], {})
+        assert (worker.asked, tuning_records.winners(CHIP)) == ([GPU], {})
 
     def test_a_second_run_goes_on_from_the_first(self):
         first, second = ScriptedWorker(4.0, 2.0, OutOfTimeError()), ScriptedWorker()
@@ -271,7 +271,7 @@ class TestSearch:
 
     def test_a_changed_kernel_is_tried_again(self, monkeypatch):
         self.tune(ScriptedWorker(4.0, 1.0))
-        monkeypatch.setitem(evidence.SOURCES, "affine mosaic", ("_passes/split.py",))
+        monkeypatch.setitem(tuning_records.SOURCES, "affine mosaic", ("ops/runtime/split.py",))
         with pytest.warns(UserWarning, match="have changed"):
             self.tune(ScriptedWorker(4.0, 2.0))
         assert "2.0 times as fast" in plan().reason
@@ -303,7 +303,7 @@ def test_a_trial_catches_a_faulty_form(monkeypatch, fault, verdict):
         run=lambda operands, X, config: PROBE.reference(operands, config(X)),
     )
     probe = dataclasses.replace(PROBE, kernels=(kernel,))
-    monkeypatch.setattr("mvjax.discriminant._scores.affine", probe)
+    monkeypatch.setattr("mvjax._src.models.discriminant.scores.affine", probe)
     job, choice = in_miniature(JOBS["linear-scores"]), Choice("affine", "mosaic", fault)
     outcome = trials.trial(job, choice, seconds_to_beat=60, rehearsal=False)
     assert outcome.note.startswith(verdict)
@@ -314,7 +314,9 @@ def test_a_trial_catches_a_faulty_default(monkeypatch):
     def rough(operands, X, config):
         return PROBE.reference(operands, jax.lax.reduce_precision(X, 8, 10))
 
-    monkeypatch.setattr("mvjax.discriminant._scores.affine", dataclasses.replace(PROBE, xla=rough))
+    monkeypatch.setattr(
+        "mvjax._src.models.discriminant.scores.affine", dataclasses.replace(PROBE, xla=rough)
+    )
     job, choice = in_miniature(JOBS["linear-scores"]), Choice("affine", "xla", GPU)
     outcome = trials.trial(job, choice, seconds_to_beat=None, rehearsal=False)
     assert (outcome.note[:5], outcome.seconds) == ("WRONG", None)

@@ -1,4 +1,0 @@
-"""The CPU kernels: C++ that is built at install, and called through `jax.ffi`.
-
-They compute values only. `_passes` decides where they serve, and gives them their derivatives.
-"""

@@ -1,1 +1,0 @@
-"""The passes over rows with missing entries, which NaN marks."""

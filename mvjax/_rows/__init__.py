@@ -1,1 +1,0 @@
-"""Ways to visit rows, whatever is computed from them: in blocks, on shards, and from the host."""

@@ -1,0 +1,1 @@
+"""The code of mvjax. Its public names are listed in the modules beside this folder."""

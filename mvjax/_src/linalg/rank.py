@@ -1,0 +1,231 @@
+"""The one rule for which directions have variance.
+
+A covariance is known only up to its *noise*: what rounding may have added to each column's
+variance. A direction is *null* when it has no more variance than the noise in that direction.
+Noise scales with each column, and directions are eigenvectors, so neither the columns' units nor
+their order enters.
+
+One pass over the rows leaves a noise of some 50 eps of the variances. A second pass, over rows
+roughly whitened by the first, squares that share, which is near the rounding of the rows
+themselves. So after two passes a null direction is redundant; after one, it may only be small.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from mvjax._src.core.dtypes import epsilon
+from mvjax._src.core.status import anywhere
+from mvjax._src.linalg import lapack, tiny
+from mvjax._src.linalg.arithmetic import (
+    diagonal,
+    diagonal_along,
+    from_diagonal,
+    matmul,
+    safe_divide,
+)
+from mvjax._src.linalg.cholesky import general_or_entrywise
+
+Matrix = Float[Array, "d d"]
+
+
+def resolution(variance: Array) -> float:
+    """The share of these variances that summing and factoring their scatter can blur."""
+    return (32 + 4 * math.sqrt(variance.shape[-1])) * epsilon(variance)
+
+
+def underflow_noise(variance: Array) -> float:
+    """The noise in any variance, from the products that were too small to be held."""
+    return 8 * float(jnp.finfo(variance.dtype).tiny)
+
+
+def full_precision_variance(variance: Array) -> float:
+    """The least variance in which underflow costs no digit."""
+    return float(jnp.finfo(variance.dtype).tiny) / epsilon(variance)
+
+
+def last_digit_noise(variance: Float[Array, "*batch d"]) -> Float[Array, "*batch d"]:
+    """The noise in variances that were given, not estimated."""
+    return lax.stop_gradient(2 * epsilon(variance) * jnp.abs(variance) + underflow_noise(variance))
+
+
+@functools.partial(jax.jit, static_argnames="passes", inline=True)
+def rounding_noise(variance: Array, size: Array, passes: int = 1) -> Array:
+    """The noise in variances after so many passes, over values whose means have this ``size``."""
+    summing = resolution(variance) ** passes * variance
+    storing = jnp.square(epsilon(size) * size)
+    return lax.stop_gradient(summing + storing + underflow_noise(variance))
+
+
+def tolerable_share(array: Array) -> float:
+    """The most noise, as a share of a direction's variance, to accept when rows can be reread."""
+    return epsilon(array) ** (1 / 3)
+
+
+def noise_share(whitener: Array, noise: Array) -> Array:
+    """How much of each whitened coordinate's unit variance is noise."""
+    return jnp.square(whitener * jnp.sqrt(noise)[..., None, :]).sum(-1)
+
+
+def is_definite(whitener: Array, noise: Array) -> Bool[Array, ""]:
+    """Whether a covariance, given its triangular whitener, stands above its noise."""
+    return general_or_entrywise(
+        lambda *args: ~anywhere(~(noise_share(*args) < 1)), tiny.is_definite, whitener, noise
+    )
+
+
+def is_indefinite(scatters: Array, noise: Float[Array, "#k d"]) -> Bool[Array, "#k"]:
+    """Whether each matrix, or diagonal, has a variance below zero by more than its ``noise``."""
+    if scatters.ndim == 2:
+        return (scatters < -noise).any(1)
+    padded = scatters + from_diagonal(jnp.where(noise > 0, noise, 1))
+    failed = ~jnp.isfinite(lapack.inverse_cholesky(padded)[:, -1, -1])
+    return failed | (diagonal(scatters) < -noise).any(1)
+
+
+class Columns(NamedTuple):
+    """What sets each column's noise: its variance, and the size of its mean."""
+
+    variance: Float[Array, "*k d"]
+    size: Float[Array, "*k d"]
+
+    @property
+    def varies(self) -> Bool[Array, "*k d"]:
+        """Whether each column has more variance than the rounding of its values."""
+        return self.variance > rounding_noise(self.variance, self.size)
+
+    def noise(self, passes: int) -> Float[Array, "*k d"]:
+        """The noise after so many passes. A constant column's is 1, to keep matrices definite."""
+        return jnp.where(self.varies, rounding_noise(self.variance, self.size, passes), 1)
+
+    def own_units(self) -> Float[Array, " d"]:
+        """A scale for each column in which projections do not depend on units."""
+        return lax.stop_gradient(jnp.sqrt(jnp.where(self.varies, self.variance, 1)))
+
+    def common_units(self, weights: Float[Array, " d"] | None = None) -> Float[Array, " d"]:
+        """One scale for all varying columns, in which projections are orthogonal; or weighted.
+
+        No scale strays so far from its column's own that it would not survive such a projection.
+        """
+        varies = self.varies
+        deviation = lax.stop_gradient(jnp.sqrt(jnp.where(varies, self.variance, 0)))
+        wanted, least = deviation.max(), 8 * epsilon(deviation) ** 0.5
+        if weights is not None:
+            roots = jnp.sqrt(weights)
+            wanted = jnp.maximum(roots * safe_divide(deviation, roots).max(), least * deviation)
+        return jnp.where(varies, jnp.minimum(wanted, deviation / least), 1)
+
+
+def rough_whitener(covariance: Array, columns: Columns) -> tuple[Array, Columns]:
+    """The whitener of covariance + noise, and the columns whose noise that is.
+
+    Long sums of repeated values can drift by more than the usual noise, and so leave a singular
+    covariance slightly indefinite. Then 32 times as much is assumed. Past that, the result is NaN.
+    """
+    varies = columns.varies
+    covariance = jnp.where(varies[..., :, None] & varies[..., None, :], covariance, 0)
+    noisier = columns._replace(variance=jnp.where(varies, 32 * columns.variance, 0))
+    padding = from_diagonal(jnp.stack([columns.noise(passes=1), noisier.noise(passes=1)]))
+    usual, otherwise = lapack.inverse_cholesky(covariance[None] + padding)
+    served = jnp.isfinite(usual[..., -1, -1:])  # a failure anywhere spoils the last entry
+    variance = jnp.where(served, columns.variance, noisier.variance)
+    return jnp.where(served[..., None], usual, otherwise), columns._replace(variance=variance)
+
+
+class Directions(NamedTuple):
+    """Uncorrelated combinations of the columns, the null ones first.
+
+    Attributes:
+        rows: The combinations, each scaled so that its variance and its noise sum to 1.
+        noise: The noise of each.
+    """
+
+    rows: Matrix
+    noise: Float[Array, " d"]
+
+    @property
+    def is_null(self) -> Bool[Array, " d"]:
+        """Whether each direction has less variance than noise."""
+        return self.noise > 0.5
+
+
+def principal_directions(
+    along_rough: Matrix, rough: Matrix, noise: Float[Array, " d"], varies: Bool[Array, " d"]
+) -> Directions:
+    """Diagonalise a covariance and its noise together, given the covariance along ``rough``."""
+    padded = along_rough + diagonal_along(rough, noise)
+    whitener = matmul(lapack.inverse_cholesky(padded), rough)
+    # A tie would mix constant columns with null directions, whose scale is far from theirs.
+    apart = from_diagonal((~varies).astype(noise.dtype))
+    shares, axes = lapack.eigh(diagonal_along(whitener, noise) + apart)
+    return Directions(matmul(axes.T[::-1], whitener), jnp.minimum(shares[::-1], 1))
+
+
+def orthonormalise(
+    rows: Matrix, kept: Bool[Array, " d"], units: Float[Array, "m d"]
+) -> Float[Array, "m d d"]:
+    """The leading ``kept`` rows, made orthonormal in each of some ``units``."""
+    q, _ = lapack.qr((jnp.where(kept[:, None], rows, 0)[None] * units[:, None]).mT)
+    return jnp.where(kept[None, :, None], q.mT / units[:, None], 0)
+
+
+def log_null_volume(
+    null: Matrix, directions: Directions, own: Float[Array, " d"], passes: int
+) -> Float[Array, ""]:
+    """The log of the volume of ``null``, which is orthonormal in ``own`` units, in those given.
+
+    A null direction has rounding error in the columns that take no part in it. In the units given,
+    a small column's error could outweigh the others' true parts, so it is set to zero. The smallest
+    columns are first confined to the fewest directions, by an echelon form.
+    """
+    is_null = directions.is_null
+    kept = jnp.where(is_null[:, None], 0, directions.rows) * own[None]
+    tilt = jnp.minimum(resolution(own) * jnp.square(kept).sum(0) ** (1 / passes), 1e-3)
+    number, zeros = lax.iota(jnp.int32, len(own)), jnp.zeros_like(own)
+
+    def reflect(rows: Matrix, done: Array) -> tuple[Matrix, None]:
+        """One step of Householder's QR, whose pivot is the largest column in the units given."""
+        later = (number >= done).astype(own.dtype)
+        norms = jnp.sqrt(matmul(later, jnp.square(rows)))
+        involved = norms > tilt
+        rows -= rows * jnp.outer(later, (~involved).astype(own.dtype))
+        pivot = number == lax.argmax(lax.select(involved, norms / own, zeros), 0, jnp.int32)
+        v = later * matmul(rows, pivot.astype(own.dtype))
+        length = jnp.maximum(jnp.sqrt(matmul(v, v)), epsilon(own))
+        v += lax.select(number == done, lax.select(v < 0, zeros - length, zeros + length), zeros)
+        return rows - jnp.outer(2 * v / matmul(v, v), matmul(v, rows)), None
+
+    rows, _ = lax.scan(reflect, null * own[None], number[:32])
+    _, triangle = lapack.qr((rows / own[None]).T)
+    return jnp.log(lax.select(is_null, jnp.abs(diagonal(triangle)), zeros + 1)).sum()
+
+
+def without_null_parts(rows: Matrix, null: Matrix, units: Float[Array, " d"]) -> Matrix:
+    """``rows`` less their projections on ``null``, whose rows are orthonormal in ``units``."""
+    return rows - matmul(matmul(rows * units[None], (null * units[None]).T), null)
+
+
+def least_visible_step(columns: Columns) -> Float[Array, " d"]:
+    """The smallest difference between a column's values that two passes surely do not lose."""
+    return 32 * resolution(columns.variance) * jnp.sqrt(columns.variance)
+
+
+def involved_columns(null: Matrix, columns: Columns, least: float = 0.01) -> Bool[Array, " d"]:
+    """The varying columns that have over this share in the null directions."""
+    return columns.varies & (jnp.square(null * columns.own_units()[None]).sum(0) > least)
+
+
+def precisions_on_axes(
+    whitener: Matrix, axes: Matrix, noise: Float[Array, " d"]
+) -> tuple[Float[Array, " d"], Bool[Array, ""]]:
+    """Σ⁻¹'s diagonal in an orthonormal basis, and whether the rest of it is only noise."""
+    turned = matmul(whitener, axes)
+    precision = matmul(turned.T, turned)
+    values = diagonal(precision)
+    slack = noise_share(whitener, noise).max() * jnp.outer(jnp.sqrt(values), jnp.sqrt(values))
+    return values, (jnp.abs(precision - from_diagonal(values)) <= slack).all()

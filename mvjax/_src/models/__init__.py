@@ -1,0 +1,1 @@
+"""The models: for each, its record, its fits, and what one does with it."""

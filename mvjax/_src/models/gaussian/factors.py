@@ -1,0 +1,87 @@
+"""Normals from the parameters that training moves: a Cholesky factor, or a precision."""
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Real
+
+from mvjax._src.core import checks, status
+from mvjax._src.core.compiled import compiled
+from mvjax._src.core.status import Checks, Status
+from mvjax._src.linalg import rank
+from mvjax._src.linalg.arithmetic import diagonal, matmul
+from mvjax._src.linalg.cholesky import inverse_cholesky, invert, is_symmetric
+from mvjax._src.linalg.structures import Full
+from mvjax._src.models.gaussian.record import Gaussian, with_nan_if_faulty
+
+
+@compiled()
+def from_cholesky(mean: Real[ArrayLike, " d"], lower: Real[ArrayLike, "d d"]) -> Gaussian:
+    """The normal with covariance LLᵀ. That is never factored, so L may be ill-conditioned.
+
+    Args:
+        mean: A vector of d entries.
+        lower: L. Only its lower triangle is read. Its diagonal may have any sign, but no zero.
+
+    Returns:
+        The normal, differentiable in both arguments.
+
+    >>> mv.gaussian.from_cholesky(jnp.zeros(2), [[2.0, 0.0], [1.0, 1.0]]).covariance.tolist()
+    [[4.0, 2.0], [2.0, 2.0]]
+    """
+    mean, lower = _checked(mean, lower, "factor")
+    lower = jnp.tril(lower)
+    lower = jnp.where(diagonal(lower)[None] < 0, -lower, lower)
+    return _of_lower(mean, lower, status.flag_column(diagonal(lower) == 0, Status.BAD_FACTOR))
+
+
+@compiled()
+def from_precision(mean: Real[ArrayLike, " d"], precision: Real[ArrayLike, "d d"]) -> Gaussian:
+    """The normal with a given mean and inverse covariance.
+
+    Args:
+        mean: A vector of d entries.
+        precision: Σ⁻¹: a symmetric, positive definite d × d matrix.
+
+    Returns:
+        The normal, differentiable in both arguments.
+
+    >>> mv.gaussian.from_precision(jnp.zeros(2), 4 * jnp.eye(2)).covariance.tolist()
+    [[0.25, 0.0], [0.0, 0.25]]
+    """
+    mean, precision = _checked(mean, precision, "precision")
+    # With the features reversed, the precision's whitener is the transpose of Σ's Cholesky factor.
+    backward = jnp.flip(precision)
+    whitener = inverse_cholesky(backward)
+    definite = rank.is_definite(whitener, rank.last_digit_noise(diagonal(backward)))
+    fault = status.flag(~(definite & is_symmetric(precision)), Status.BAD_PRECISION)
+    return _of_lower(mean, jnp.flip(whitener).T, fault)
+
+
+def _checked(mean: ArrayLike, matrix: ArrayLike, name: str) -> tuple[Array, Array]:
+    mean, matrix = checks.floats(**{"mean": mean, name: matrix})
+    if mean.ndim != 1 or matrix.shape != mean.shape * 2:
+        raise ValueError(
+            f"Expected a mean of shape (d,) and a {name} of shape (d, d); got {mean.shape} "
+            f"and {matrix.shape}. Use jax.vmap for a batch of them."
+        )
+    return mean, matrix
+
+
+def _of_lower(mean: Array, lower: Array, causes: Checks) -> Gaussian:
+    """The normal whose covariance has the Cholesky factor ``lower``."""
+    covariance = matmul(lower, lower.T)
+    whitener = jnp.tril(invert(lower.T).T)  # an upper triangle needs no elimination
+    fault = status.first(
+        status.flag(~jnp.isfinite(mean), Status.NOT_FINITE),
+        causes,
+        status.flag(~(jnp.isfinite(covariance) & jnp.isfinite(whitener)), Status.BAD_FACTOR),
+    )
+    structure = with_nan_if_faulty(Full.from_whiteners(covariance[None], whitener[None]), fault)
+    return Gaussian(
+        mean=mean,
+        structure=structure,
+        null_space=jnp.zeros_like(lower),
+        noise=None,
+        is_plain=jnp.int32(1),
+        fault=fault,
+    )

@@ -1,0 +1,243 @@
+"""The ways to make a normal: from rows, from moments and from parameters."""
+
+import functools
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Real
+
+from mvjax._src.core import checks, status
+from mvjax._src.core import options as settings
+from mvjax._src.core.checks import Rows, Weights
+from mvjax._src.core.compiled import refine_if, staged
+from mvjax._src.core.status import Checks, Fault, Status
+from mvjax._src.io.staging import HostBatch
+from mvjax._src.linalg import lapack, rank
+from mvjax._src.linalg.arithmetic import diagonal, from_diagonal
+from mvjax._src.linalg.cholesky import inverse_cholesky, is_symmetric
+from mvjax._src.linalg.structures import Full
+from mvjax._src.models.gaussian.record import Gaussian, with_nan_if_faulty
+from mvjax._src.models.gaussian.support import noise_of
+from mvjax._src.moments.doubled import is_doubled
+from mvjax._src.moments.record import Moments, check_form, with_class_axis
+from mvjax._src.moments.statistics import as_moments
+from mvjax._src.ops.runtime.batch import Batch
+from mvjax._src.solvers import estimator
+from mvjax._src.solvers.problem import Estimate, Task, with_usable_weights
+from mvjax._src.solvers.refinement import resolved_directions
+from mvjax._src.solvers.regularisation import Blend, Regularisation
+from mvjax._src.solvers.summarised import Summarised
+from mvjax._src.solvers.targets import Target
+
+_NORMAL = Task(orthogonal=True)
+
+
+@staged("allow_singular")
+def fit(
+    X: Rows,
+    *,
+    weights: Weights = None,
+    ddof: ArrayLike = 0,
+    shrinkage: ArrayLike | Literal["auto", "oas"] = 0.0,
+    target: Target = "spherical",
+    ridge: ArrayLike = 0.0,
+    allow_singular: bool = False,
+) -> Gaussian:
+    """The normal with the mean and covariance of some rows.
+
+    With at most half as many rows as features, and a ridge or shrinkage, it takes O(n²d) time and
+    O(nd) memory, and forms nothing d × d until it is read. A matrix ``target`` rules that out.
+
+    Args:
+        X: n × d rows.
+        weights: How many copies of each row there are; by default one.
+        ddof: 0 for maximum likelihood; 1 for the divisor n − 1.
+        shrinkage: Σ ← (1 − shrinkage)·Σ + shrinkage·T. ``"auto"`` takes Ledoit and Wolf's
+            intensity, and ``"oas"`` the oracle approximating one.
+        target: T: ``"spherical"`` for (tr Σ / d)·I; ``"diagonal"`` for Σ's diagonal, which is free
+            of units; or a d × d covariance.
+        ridge: Then Σ ← Σ + ridge·I.
+        allow_singular: Accept constant and redundant columns. See :class:`Gaussian`.
+
+    Returns:
+        The normal. If it cannot be fitted, its ``status`` says why and it scores NaN.
+
+    >>> mv.gaussian.fit(X).covariance.shape
+    (4, 4)
+    """
+    rows = Batch.checked(X, weights=weights)
+    options = Regularisation.given(ddof=ddof, shrinkage=shrinkage, target=target, ridge=ridge)
+    options.check_shared()
+    task = Task(orthogonal=True, may_be_singular=bool(allow_singular))
+    options, rows = with_usable_weights(options, rows)
+    return _of_estimate(estimator.estimate(task, options, rows), allow_singular)
+
+
+@staged("allow_singular")
+def from_moments(
+    moments: Moments,
+    *,
+    ddof: ArrayLike = 0,
+    shrinkage: ArrayLike | Literal["oas"] = 0.0,
+    target: Target = "spherical",
+    ridge: ArrayLike = 0.0,
+    allow_singular: bool = False,
+) -> Gaussian:
+    """The normal for moments, such as those of a stream.
+
+    Args:
+        moments: The result of :func:`mvjax.moments.compute`.
+        ddof, shrinkage, target, ridge, allow_singular: As in :func:`fit`, but for ``"auto"``, which
+            needs the rows. A direction that moments cannot tell from a redundant one is a fault.
+
+    Returns:
+        The normal.
+
+    >>> mv.gaussian.from_moments(mv.moments.compute(X)).mean.shape
+    (4,)
+    """
+    options = Regularisation.given(ddof=ddof, shrinkage=shrinkage, target=target, ridge=ridge)
+    options.check_shared()
+    check_form(moments, classes=False, full=True)
+    found = estimator.estimate(_NORMAL, options, None, with_class_axis(moments))
+    return _of_estimate(found, allow_singular)
+
+
+@staged("allow_singular")
+def from_covariance(
+    mean: Real[ArrayLike, " d"], cov: Real[ArrayLike, "d d"], *, allow_singular: bool = False
+) -> Gaussian:
+    """The normal with a given mean and covariance. Use ``vmap`` for many at once.
+
+    Args:
+        mean: A vector of d entries.
+        cov: A symmetric, positive definite d × d matrix.
+        allow_singular: Accept a semidefinite matrix. See :class:`Gaussian`.
+
+    Returns:
+        The normal, differentiable in both arguments.
+
+    >>> mv.gaussian.from_covariance(jnp.zeros(2), 4 * jnp.eye(2)).whitener.tolist()
+    [[0.5, 0.0], [0.0, 0.5]]
+    """
+    if not allow_singular:
+        return _from_definite(mean, cov)
+    mean, moments, blend = _as_given(mean, cov)
+    return _of_estimate(estimator.estimate(_NORMAL, blend, None, moments), True).replace(mean=mean)
+
+
+class HostFit(NamedTuple):
+    """A normal, and what its caller must keep or warn about.
+
+    Attributes:
+        shrinkage: The intensity that was estimated, if any.
+        directions: If the rows could not be read again, in how many directions the moments
+            resolve the variance, and in how many the model has any.
+    """
+
+    model: Gaussian
+    shrinkage: ArrayLike | str | None
+    directions: tuple[Array, Array] | None
+
+
+def fit_on_host(
+    rows: HostBatch | None,
+    moments: Moments,
+    shrinkage: Literal["auto", "oas"] | None,
+    *,
+    centred: bool,
+) -> HostFit:
+    """The normal, singular or not, for ``moments``. Unless it is ``centred``, its mean is zero.
+
+    ``rows`` are behind the moments, if they can be read again.
+    """
+    task, scatters = Task(orthogonal=True, centred=centred), with_class_axis(moments)
+    options = estimator.resolve_shrinkage(task, Regularisation(shrinkage=shrinkage), rows, scatters)
+    stands_in = rows is None and not (centred or is_doubled(moments))
+    source = Summarised(moments) if stands_in else rows
+    model = _of_estimate(estimator.estimate(task, options, source, scatters), True)
+    directions = resolved_directions(scatters, model.whitener, model.rank) if rows is None else None
+    return HostFit(model, options.shrinkage, directions)
+
+
+@functools.partial(jax.jit, static_argnames="allow_singular")
+def _of_estimate(found: Estimate, allow_singular: bool) -> Gaussian:
+    layout, (structure, fault, null_space, *_) = found.problem.layout, found.factors
+    if not allow_singular:
+        constant = ~layout.columns(structure.variances).varies
+        deficient = structure.rank[0] < len(layout.centre)
+        singular = (
+            status.flag_column(constant, Status.SINGULAR),
+            status.flag(deficient, Status.SINGULAR),
+        )
+        fault = status.first(fault, *singular)
+    return Gaussian(
+        mean=layout.centre,
+        structure=with_nan_if_faulty(structure, fault),
+        null_space=null_space,
+        noise=noise_of(found) if allow_singular else None,
+        is_plain=found.problem.blend.is_plain()[0].astype(jnp.int32),
+        fault=fault,
+    )
+
+
+def of_definite(
+    mean: Array, covariance: Array, causes: Checks, is_plain: ArrayLike = 1
+) -> Gaussian:
+    """The normal with a covariance that is known to its last digit, and must be definite."""
+    variance = diagonal(covariance)
+    noise, whitener = rank.last_digit_noise(variance), inverse_cholesky(covariance)
+    indefinite = ~rank.is_definite(whitener, noise)
+    singular = status.first(causes, status.flag(indefinite, Status.SINGULAR))
+    structure = with_nan_if_faulty(Full.from_whiteners(covariance[None], whitener[None]), singular)
+    # Scores do not read the fault, so this costs nothing unless the status is wanted.
+    if settings.current().refine:
+        fault = refine_if(singular[0] == Status.SINGULAR.value, _diagnose, singular, covariance)
+    else:
+        fault = _diagnose(singular, covariance)
+    return Gaussian(
+        mean=mean,
+        structure=structure,
+        null_space=None,
+        noise=None,
+        is_plain=jnp.asarray(is_plain, jnp.int32),
+        fault=fault,
+    )
+
+
+def _diagnose(fault: Fault, covariance: Array) -> Fault:
+    """Say of a singular covariance whether it is indefinite, or which column has no variance."""
+    variance, is_singular = diagonal(covariance), fault[0] == Status.SINGULAR.value
+    padded = covariance + from_diagonal(rank.rounding_noise(jnp.abs(variance), 0 * variance))
+    indefinite = ~jnp.isfinite(lapack.inverse_cholesky(padded)) & jnp.isfinite(covariance).all()
+    constant = variance <= rank.last_digit_noise(variance)
+    return status.first(
+        status.flag(is_singular & indefinite, Status.INDEFINITE),
+        status.flag_column(is_singular & constant, Status.SINGULAR),
+        fault,
+    )
+
+
+@jax.jit
+def _from_definite(mean: ArrayLike, cov: ArrayLike) -> Gaussian:
+    return of_definite(*_checked(mean, cov))
+
+
+@jax.jit
+def _as_given(mean: ArrayLike, cov: ArrayLike) -> tuple[Array, Moments, Blend]:
+    """A given covariance as moments about zero, since the mean adds no noise to it."""
+    mean, cov, causes = _checked(mean, cov)
+    moments = as_moments(jnp.zeros_like(mean)[None], cov[None], causes, pooled=True)
+    return mean, moments, Blend.as_given(cov)
+
+
+def _checked(mean: ArrayLike, cov: ArrayLike) -> tuple[Array, Array, Checks]:
+    mean, cov = checks.floats(mean=mean, cov=cov)
+    if mean.ndim != 1 or cov.shape != mean.shape * 2:
+        raise ValueError(
+            f"Expected a mean of shape (d,) and a covariance of shape (d, d); got {mean.shape} "
+            f"and {cov.shape}. Use jax.vmap for a batch of them."
+        )
+    return mean, cov, status.of_parameters(mean, is_symmetric(cov))

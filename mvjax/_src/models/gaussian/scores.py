@@ -1,0 +1,242 @@
+"""Densities, distances and draws."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mvjax._src.core import checks, status
+from mvjax._src.core.checks import Points, Policy
+from mvjax._src.core.compiled import compiled, staged
+from mvjax._src.linalg.arithmetic import from_diagonal, matmul
+from mvjax._src.linalg.cholesky import invert
+from mvjax._src.linalg.lapack import finite_or_zero
+from mvjax._src.linalg.low_rank import LowRank
+from mvjax._src.models.gaussian.class_scores import score_classes
+from mvjax._src.models.gaussian.record import Gaussian
+from mvjax._src.models.gaussian.support import Support, far_if_off, may_be_singular
+from mvjax._src.models.tails import beyond_ratio
+from mvjax._src.ops.affine import Affine, affine
+from mvjax._src.ops.distances import Classes
+from mvjax._src.ops.runtime.outputs import Output
+
+
+@staged("missing")
+def logpdf(g: Gaussian, X: Points, *, missing: Policy = "error") -> Float[Array, "*n"]:
+    """The log-density −½ (d log 2π + log|Σ| + (x−μ)ᵀΣ⁻¹(x−μ)).
+
+    Args:
+        g: The normal.
+        X: Points of d features, with any leading axes.
+        missing: With ``"marginalize"``, a row with NaNs is scored on its other features.
+
+    Returns:
+        A value for each point: −∞ off a singular normal's subspace, and NaN if it is not finite.
+
+    >>> g = mv.gaussian.fit(X)
+    >>> round(float(mv.gaussian.logpdf(g, X).sum()), 1)
+    -379.9
+    """
+    return _score(g, X, "scores", missing, may_be_singular(g.structure, g.noise))
+
+
+@staged("missing")
+def mahalanobis_sq(g: Gaussian, X: Points, *, missing: Policy = "error") -> Float[Array, "*n"]:
+    """The squared Mahalanobis distance (x−μ)ᵀΣ⁻¹(x−μ), which is never negative.
+
+    Args:
+        g: The normal.
+        X: Points of d features, with any leading axes.
+        missing: With ``"marginalize"``, a row with NaNs is scored on its other features.
+
+    Returns:
+        A value for each point: ∞ off a singular normal's subspace, and NaN if it is not finite.
+
+    >>> g = mv.gaussian.fit(X)
+    >>> round(float(mv.gaussian.mahalanobis_sq(g, X).mean()), 3)
+    4.0
+    """
+    return _score(g, X, "distances", missing, may_be_singular(g.structure, g.noise))
+
+
+@staged()
+def projected_mahalanobis_sq(g: Gaussian, X: Points) -> Float[Array, "*n"]:
+    """:func:`mahalanobis_sq` by the pseudo-inverse alone, as scikit-learn has it."""
+    return _score(g, X, "distances", "error", False)
+
+
+@staged()
+def tail_probability(
+    g: Gaussian, X: Points, *, n_fitted: ArrayLike | None = None, ddof: ArrayLike = 0
+) -> Float[Array, "*n"]:
+    """The chance that a new normal row lies farther out than each point, by Mahalanobis distance.
+
+    An alarm that sounds when this is under α is false for a share α of rows, if they are normal.
+
+    Args:
+        g: The normal. A singular one counts only the directions that have variance, and gives 0
+            to a point off their span.
+        X: Points of d features, with any leading axes.
+        n_fitted: How many rows ``g`` was fitted to. The chance is then exact, by the F
+            distribution, for rows that were not among those. Without it, ``g`` is taken as the
+            truth, and χ² raises too many alarms unless the rows far outnumber d.
+        ddof: The ``ddof`` of that fit.
+
+    Returns:
+        A probability for each point; NaN for one that is not finite. All are NaN where the F rule
+        does not hold: if ``n_fitted`` is no more than the rank of ``g``, or is given for a normal
+        that is shrunk, pooled, diagonal or conditional, or has a ridge or smoothing.
+
+    >>> g, point = mv.gaussian.fit(X[:10]), X[14]
+    >>> f"{mv.gaussian.tail_probability(g, point, n_fitted=10):.2f}"
+    '0.03'
+    """
+    return _tail_probability(g, X, n_fitted, ddof, may_be_singular(g.structure, g.noise))
+
+
+@functools.partial(jax.jit, static_argnames="singular")
+def _tail_probability(
+    g: Gaussian, X: Points, n_fitted: ArrayLike | None, ddof: ArrayLike, singular: bool
+) -> Array:
+    squared = _score(g, X, "distances", "error", singular)
+    if not singular:
+        return _beyond(squared, g, n_fitted, ddof)
+    is_off = squared == jnp.inf
+    tail = _beyond(jnp.where(is_off, 1, squared), g, n_fitted, ddof)
+    return jnp.where(is_off, 0 * tail, tail)  # a NaN stays
+
+
+def _beyond(squared: Array, g: Gaussian, n_fitted: ArrayLike | None, ddof: ArrayLike) -> Array:
+    least, rank = float(jnp.finfo(squared.dtype).tiny) ** 0.5, g.rank.astype(squared.dtype)
+    squared = jnp.where(squared < least, least, squared)  # logarithms need more than zero
+    if n_fitted is None:
+        return jax.scipy.special.gammaincc(rank / 2, squared / 2)
+    n, ddof = checks.scalars(squared, n_fitted=n_fitted, ddof=ddof)
+    ratio = squared / (n - ddof) * (n / (n + 1))
+    freedom = jnp.where((n > rank) & (g.is_plain != 0), n - rank, jnp.nan)
+    tail = beyond_ratio(ratio, rank, freedom, len(g.mean))
+    return jnp.where(tail > 1, 1, tail)
+
+
+@compiled()
+def whiten(g: Gaussian, X: Points) -> Float[Array, "*n d"]:
+    """W(x − μ), which has zero mean and identity covariance under ``g``.
+
+    Args:
+        g: The normal.
+        X: Points of d features, with any leading axes.
+
+    Returns:
+        An array of the shape of ``X``.
+
+    >>> round(float(mv.gaussian.whiten(mv.gaussian.fit(X), X).var()), 3)
+    1.0
+    """
+    X = checks.points(X, g, g.mean.shape[-1])
+    matrix = status.nan_if_faulty(g.fault, g.whitener.T)
+    return affine.at_points(Affine(centre=g.mean, matrix=matrix), X)
+
+
+@compiled("n")
+def sample(key: PRNGKeyArray, g: Gaussian, n: int) -> Float[Array, "n d"]:
+    """Random draws μ + Lz, with LLᵀ = Σ; differentiable in μ and Σ.
+
+    Args:
+        key: A JAX random key.
+        g: The normal.
+        n: How many rows to draw.
+
+    Returns:
+        n × d rows.
+
+    >>> mv.gaussian.sample(jax.random.key(0), mv.gaussian.fit(X), 10).shape
+    (10, 4)
+    """
+    checks.not_a_stack(g)
+    checks.whole_number("n", n, 0)
+    checks.size_limit("The sample", (n, len(g.mean)), g.mean.dtype, "Draw a batch at a time")
+    if isinstance(g.structure, LowRank):
+        return status.nan_if_faulty(g.fault, g.mean[None] + g.structure.first().draw(key, n))
+    z = jax.random.normal(key, (n, len(g.mean)), g.mean.dtype)
+    return _unwhiten(g, z)
+
+
+@compiled("n_points")
+def ellipse(g: Gaussian, level: ArrayLike = 0.95, *, n_points: int = 128) -> Float[Array, "n 2"]:
+    """The outline of the smallest region that holds a share of a two-feature normal's mass.
+
+    Args:
+        g: A normal of two features.
+        level: The share, between 0 and 1.
+        n_points: How many points to give. The last repeats the first.
+
+    Returns:
+        n_points × 2 coordinates.
+
+    >>> mv.gaussian.ellipse(mv.gaussian.marginal(mv.gaussian.fit(X), [0, 1])).shape
+    (128, 2)
+    """
+    if g.mean.shape != (2,):
+        raise ValueError(
+            f"An ellipse needs two features; got a mean of shape {g.mean.shape}. "
+            "Choose them with marginal or project."
+        )
+    checks.whole_number("n_points", n_points, 0)
+    checks.size_limit("The outline", (n_points, 2), g.mean.dtype, "Use fewer points")
+    (level,) = checks.scalars(g.mean, level=level)
+    angle = jnp.linspace(0, 2 * math.pi, n_points, dtype=g.mean.dtype)
+    circle = jnp.sqrt(-2 * jnp.log1p(-level)) * jnp.stack([jnp.cos(angle), jnp.sin(angle)], 1)
+    return _unwhiten(g, circle)
+
+
+@compiled()
+def precision(g: Gaussian) -> Float[Array, "d d"]:
+    """Σ⁻¹, or its pseudo-inverse."""
+    inverse = g.structure.first().precision()
+    if g.null_space is not None or isinstance(g.structure, LowRank):
+        return inverse
+    drops_columns = g.rank < len(inverse)  # as singular normals of the first release do
+    return lax.cond(
+        drops_columns,
+        lambda: jnp.linalg.pinv(finite_or_zero(g.covariance), hermitian=True),
+        lambda: inverse,
+    )
+
+
+def root_of(g: Gaussian) -> Float[Array, "d d"]:
+    """R with RᵀR = Σ, which undoes the whitener. It has a row of zeros for each null direction."""
+    null_space = g.null_space
+    if isinstance(g.structure, LowRank):
+        null_space = from_diagonal((g.structure.scales[0] == 0).astype(g.mean.dtype))
+    if null_space is None:
+        return matmul(g.whitener, g.covariance)
+    # The stored covariance may lack digits that a refined whitener has.
+    # Elimination picks its pivots by size, so the columns' units are taken out first.
+    variances = jax.lax.stop_gradient(g.structure.variances)
+    units = jnp.sqrt(jnp.where(variances > 0, variances, 1))
+    root = invert(((g.whitener + null_space) * units).T) * units
+    return jnp.where((g.whitener != 0).any(1, keepdims=True), root, 0)
+
+
+def _unwhiten(g: Gaussian, z: Array) -> Array:
+    """The points that :func:`whiten` takes to ``z``. They are zero along every null direction."""
+    root = status.nan_if_faulty(g.fault, root_of(g))
+    return affine(Affine(centre=jnp.zeros_like(g.mean), matrix=root, offsets=g.mean), z)
+
+
+@functools.partial(jax.jit, static_argnames=("output", "missing", "singular"))
+def _score(g: Gaussian, X: Points, output: Output, missing: Policy, singular: bool) -> Array:
+    X = checks.points(X, g, g.mean.shape[-1])
+    # Zero or, if the normal has a fault, NaN in both value and derivative.
+    offsets = jax.lax.stop_gradient(0 * g.structure.log_det) * g.structure.log_det
+    one_class = Classes(means=g.mean[None], covariances=g.structure, offsets=offsets, output=output)
+    is_density = output == "scores"
+    values = score_classes(one_class, X, missing, g.null_space, normalised=is_density)[..., 0]
+    if not singular or g.noise is None:
+        return values
+    support = Support(g.mean[None], g.structure, g.null_space, g.noise)
+    return far_if_off(values, -jnp.inf if is_density else jnp.inf, support, X, missing)

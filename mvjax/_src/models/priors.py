@@ -1,0 +1,36 @@
+"""Class priors."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from mvjax._src.core import checks, status
+from mvjax._src.core.checks import PerClass
+from mvjax._src.core.status import Checks, Status
+from mvjax._src.core.transforms import valued_as
+from mvjax._src.linalg.arithmetic import safe_divide
+
+
+def nan_slope_where(is_zero: Bool[Array, " k"], priors: Float[Array, " k"]) -> Float[Array, " k"]:
+    """``priors``, with a derivative of NaN in those that are zero.
+
+    Scores hold a prior's logarithm. At −∞ that has lost the density of the class, which is what
+    the derivative of a posterior depends on.
+    """
+    return valued_as(priors, priors * jnp.where(is_zero, jnp.nan, jnp.ones_like(priors)))
+
+
+def priors_of(
+    weight: Float[Array, " k"], given: PerClass | None
+) -> tuple[Float[Array, " k"], Checks]:
+    """Priors that sum to 1 over the classes that have rows; by default, shares of the weight."""
+    empty = status.flag(~(weight.sum() > 0), Status.TOO_FEW_ROWS)
+    if given is None:
+        return safe_divide(weight, weight.sum()), empty
+    priors = checks.per_class("priors", given, len(weight), weight.dtype)
+    present = jnp.where(weight > 0, nan_slope_where((priors == 0) & (weight > 0), priors), 0)
+    usable = (
+        (priors >= 0).all()
+        & (priors.sum() < 1 / jnp.finfo(priors.dtype).tiny)
+        & (present.sum() > 0)
+    )
+    return safe_divide(present, present.sum()), [empty, status.flag(~usable, Status.BAD_PRIORS)]

@@ -1,0 +1,1 @@
+"""Summaries of rows, their algebra and their stacks."""

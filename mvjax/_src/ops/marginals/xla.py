@@ -1,0 +1,175 @@
+"""Score each row on the features that it has."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from mvjax._src.core import checks
+from mvjax._src.core.dtypes import epsilon, promote
+from mvjax._src.core.records import Struct, static
+from mvjax._src.core.transforms import varying_like
+from mvjax._src.linalg import rank
+from mvjax._src.linalg.arithmetic import from_diagonal, matmul
+from mvjax._src.linalg.structures import Covariances, Diagonal, Full
+from mvjax._src.ops.distances import Classes
+from mvjax._src.ops.runtime.batch import Batch
+from mvjax._src.ops.runtime.blocks import map_blocks
+from mvjax._src.ops.runtime.config import XlaConfig
+from mvjax._src.ops.runtime.dispatch import Pass
+from mvjax._src.ops.runtime.gaps import Gaps, visit_by_gap_count
+from mvjax._src.ops.runtime.outputs import from_scores, is_decision
+
+
+class Marginals(Struct):
+    """Classes to score as the distances pass does, over each row's observed features alone.
+
+    Attributes:
+        normalised: Whether to add −½ log|2πΣ| of those features, which differs from row to row.
+        null_space: The directions in which singular covariances have no variance, as rows. A gap
+            is filled so as to keep the row near zero along them: from its twin, for example.
+    """
+
+    classes: Classes
+    null_space: Float[Array, "d d"] | None = None
+    normalised: bool = static()
+
+
+def reference(marginals: Marginals, X: Float[Array, "n d"]) -> Array:
+    """The output of every row's scores, for covariances of full rank."""
+    classes, covariances = marginals.classes, marginals.classes.covariances
+    is_full = isinstance(covariances, Full)
+    matrices = covariances.matrices if is_full else from_diagonal(covariances.variances)  # type: ignore[attr-defined]
+
+    def score(x: Array, mean: Array, covariance: Array) -> Array:
+        seen = ~jnp.isnan(x)
+        u, unit = jnp.where(seen, x - mean, 0), jnp.eye(len(x), dtype=x.dtype) / (2 * jnp.pi)
+        covariance = jnp.where(seen[:, None] & seen[None], covariance, unit)
+        log_det = jnp.linalg.slogdet(2 * jnp.pi * covariance)[1] if marginals.normalised else 0
+        return -(matmul(u, jnp.linalg.solve(covariance, u)) + log_det) / 2
+
+    matrices = jnp.broadcast_to(matrices, (len(classes.means), *matrices.shape[1:]))
+    scores = jax.vmap(jax.vmap(score, (None, 0, 0)), (0, None, None))(X, classes.means, matrices)
+    return from_scores(classes.offsets[None] + scores, classes.output)
+
+
+def run_xla(marginals: Marginals, X: Array, config: XlaConfig) -> Array:
+    """Score ``X`` a block at a time."""
+    entries, covariances = marginals.classes.means.size, marginals.classes.covariances
+    if isinstance(covariances, Diagonal):
+        score = functools.partial(_score_independent, config=config)
+        return map_blocks(score, marginals, X, config.block_rows(entries))
+    d, dtype = X.shape[1], covariances.log_det.dtype
+    checks.size_limit("The whiteners", (len(covariances), d, d), dtype, "Use fewer features")
+    eye = jnp.eye(d, dtype=dtype)
+    roots = covariances.map_classes(lambda one, _: one.whiten(eye), None, len(covariances))
+    is_null, log_variance = jnp.zeros(roots.shape[2], bool), jnp.zeros((), dtype)
+    if (null := marginals.null_space) is not None:
+        is_density = marginals.normalised and not is_decision(marginals.classes.output)
+        null, variances = lax.stop_gradient((null, covariances.variances.max(0)))
+        varies = (roots[0] != 0).any(1)
+        lent, log_variance = _lend_variance(null, jnp.where(varies, variances, 0), is_density)
+        roots, is_null = roots + lent.T[None], (null != 0).any(1)
+    return visit_by_gap_count(
+        functools.partial(_score_correlated, config=config),
+        _Roots(marginals, roots, is_null, log_variance),
+        Batch(X),
+        config,
+        width=entries // len(covariances),
+        sums=False,
+    )
+
+
+class _Roots(NamedTuple):
+    """Each feature's whitened unit vector, once the null directions are lent a little variance.
+
+    Attributes:
+        is_null: Which of the whitened coordinates stand for null directions.
+        log_variance: The log of the variance that those were lent.
+    """
+
+    marginals: Marginals
+    roots: Float[Array, "#k d e"]
+    is_null: Bool[Array, " e"]
+    log_variance: Float[Array, ""]
+
+
+def _lend_variance(null: Array, variances: Array, is_density: bool) -> tuple[Array, Array]:
+    """Rows that whiten the null directions at a small variance, and the log of that variance.
+
+    Densities are per unit of volume, so for them the rows are orthonormal in the given units.
+    """
+    variance = jnp.asarray(epsilon(null) ** (2 / 3), null.dtype)  # as much bias as rounding
+    varies, used = variances[None] > 0, (null != 0).any(1)
+    if not is_density:
+        return jnp.where(varies, null, 0) / jnp.sqrt(variance), jnp.log(variance)
+    # A column that takes no part has only rounding error there, which its unit could magnify.
+    parts = jnp.linalg.norm(null, axis=0) * jnp.sqrt(variances)
+    involved = (parts > epsilon(null) ** 0.5 * parts.max())[None]
+    size = jnp.square(jnp.where(involved, null, 0)).sum()
+    size = jnp.where(size > 0, size, 1)
+    balanced = jnp.where(involved, null / jnp.sqrt(size), jnp.where(varies, 0, null))
+    order = jnp.argsort(~used, stable=True)
+    (rows,) = rank.orthonormalise(balanced[order], used[order], jnp.ones_like(null[:1]))
+    rows = jnp.where(involved, rows[jnp.argsort(order)], 0)
+    return rows * jnp.sqrt(size / variance), jnp.log(variance / size)
+
+
+def _score_independent(marginals: Marginals, x: Array, config: XlaConfig) -> Array:
+    classes, x = promote(marginals.classes, x)
+    assert isinstance(classes.covariances, Diagonal)
+    seen = ~jnp.isnan(x)
+    u = jnp.where(seen[:, None], x[:, None] - classes.means[None], 0)
+    scores = classes.offsets[None] - jnp.square(u * classes.covariances.scales[None]).sum(2) / 2
+    if marginals.normalised:
+        scores += matmul(seen.astype(x.dtype), classes.covariances.log_normaliser_by_column().T)
+    return from_scores(scores, classes.output, config)
+
+
+def _score_correlated(operands: _Roots, batch: Batch, gaps: Gaps, config: XlaConfig) -> Array:
+    """A row's marginal distance is what is left of it, whitened, after the best filling.
+
+    The gaps' whitened unit vectors are made orthonormal in turn, and projected out. Unlike
+    inverting a block of the precision, that keeps its digits when two of them are near twins.
+    """
+    (marginals, roots, is_null, log_variance), x = promote(operands, batch.X)
+    classes = marginals.classes
+
+    def project_out(state: tuple[Array, Array], slot: Array) -> tuple[tuple[Array, Array], Array]:
+        vector = state[0][slot]
+        squared = jnp.square(vector).sum(1)  # zero for an unused slot, or a column that is left out
+        unit = vector * lax.rsqrt(jnp.where(squared > 0, squared, 1))[:, None]
+        vectors, z = (a - (a * unit[None]).sum(2, keepdims=True) * unit[None] for a in state)
+        log_volume = jnp.log(jnp.where(squared > 0, squared / (2 * math.pi), 1))
+        return (vectors, z), jnp.stack(
+            [log_volume, jnp.where(is_null[None], unit * unit, 0).sum(1)]
+        )
+
+    def under(covariance: Covariances, own: tuple[Array, Array]) -> Float[Array, "classes n"]:
+        """The scores of the classes that have this covariance."""
+        means, root = own
+        z = matmul(jnp.where(gaps.mask[None], 0, x[None] - means[:, None]), root)
+        vectors = jnp.pad(root, ((0, 1), (0, 0)))[gaps.column]
+        slots = jnp.arange(len(vectors), dtype=jnp.int32)
+        (_, z), terms = lax.scan(
+            project_out, varying_like((vectors, z), z + vectors[0][None]), slots
+        )
+        scores = -jnp.where(is_null[None, None], 0, z * z).sum(2) / 2
+        if marginals.normalised:
+            # A null direction that a gap takes up is no part of the density: undo its term.
+            log_det, taken_up = terms.sum(0)
+            log_det += jnp.round(taken_up) * (math.log(2 * math.pi) + log_variance)
+            scores += (covariance.log_normaliser - log_det / 2)[None]
+        return scores
+
+    means = classes.means.reshape(len(roots), -1, x.shape[1])
+    scores = classes.covariances.map_classes(under, (means, roots))
+    scores = scores.reshape(len(classes.means), -1).T
+    return from_scores(classes.offsets[None] + scores, classes.output, config)
+
+
+marginals = Pass("marginals", reference, run_xla)

@@ -1,0 +1,1 @@
+"""What all passes share: blocks, shards, grouping, outputs, dispatch and tuning records."""

@@ -1,0 +1,1 @@
+"""From rows or moments to factored covariances, with their derivatives."""

@@ -1,0 +1,80 @@
+"""Factoring covariances that are not near singular: the usual case.
+
+All models share one rule. A direction with no variance within the classes is left out, provided
+that the class means agree in it. If they do not, the classes are separated with no variance at all,
+and no normal model describes them. Here that is settled for constant columns. Any other doubt goes
+to `refinement`.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from mvjax._src.core import status
+from mvjax._src.core.status import Checks, Status
+from mvjax._src.linalg import rank
+from mvjax._src.linalg.arithmetic import diagonal, from_diagonal, safe_divide, safe_sqrt
+from mvjax._src.linalg.cholesky import whitener_of
+from mvjax._src.linalg.structures import Diagonal, Full
+from mvjax._src.solvers.layout import Layout
+
+
+class Doubts(NamedTuple):
+    """How far one factorisation can be trusted, in each whitened coordinate.
+
+    Attributes:
+        improvable: Whether a second pass over the rows would add digits that are worth having.
+        unresolved: Whether there is too little variance for the factor to be used at all.
+    """
+
+    improvable: Bool[Array, "#k d"]
+    unresolved: Bool[Array, "#k d"]
+
+
+def factor_diagonal(variances: Float[Array, "#k d"], layout: Layout) -> tuple[Diagonal, Checks]:
+    """Independent features, with those that are constant in every class left out."""
+    varies, checks = varying_columns(variances, layout)
+    scales = jnp.where(varies[None], safe_divide(1.0, safe_sqrt(variances)), 0)
+    return Diagonal(values=variances, scales=scales), checks
+
+
+def factor_full(
+    matrices: Float[Array, "#k d d"], layout: Layout
+) -> tuple[Full, Float[Array, "d d"], Doubts, Checks]:
+    """One Cholesky factorisation of each covariance; their null space; and what is in doubt."""
+    variances = diagonal(matrices)
+    varies, checks = varying_columns(variances, layout)
+    whiteners = whitener_of(matrices, varies)
+    doubts = doubts_of(whiteners, layout.class_columns(variances))
+    null_space = from_diagonal((~varies).astype(variances.dtype))
+    return Full.from_whiteners(matrices, whiteners), null_space, doubts, checks
+
+
+def doubts_of(whiteners: Float[Array, "#k d d"], columns: rank.Columns) -> Doubts:
+    """How far the whiteners that one Cholesky factorisation gave can be trusted."""
+    variances, noise = columns.variance, 2 * rank.rounding_noise(*columns)
+    margin = rank.resolution(variances) / rank.tolerable_share(variances) * variances
+    margin += rank.full_precision_variance(variances)  # a second pass scales the rows up first
+    return Doubts(*(~(rank.noise_share(whiteners, n) < 1) for n in (noise + margin, noise)))
+
+
+def varying_columns(
+    variances: Float[Array, "#k d"], layout: Layout
+) -> tuple[Bool[Array, " d"], Checks]:
+    """Which columns vary within classes. A constant one must not tell the classes apart."""
+    variances, layout = lax.stop_gradient((variances, layout))
+    columns = layout.columns(variances)
+    checks: list[Checks] = []
+    if len(layout.means) > 1:
+        in_the_means = rank.rounding_noise(
+            columns.variance[None], jnp.abs(layout.means) + jnp.abs(layout.centre)[None]
+        )
+        standardised = layout.offsets * lax.rsqrt(in_the_means)
+        separates = ~((layout.shares[:, None] * jnp.square(standardised)).sum(0) <= 1)
+        checks.append(status.flag_column(~columns.varies & separates, Status.ZERO_VARIANCE))
+    if len(variances) > 1:
+        flat = columns.varies[None] & ~layout.class_columns(variances).varies
+        checks.append(status.flag_column(flat, Status.SINGULAR_CLASS, by_class=True))
+    return columns.varies, checks

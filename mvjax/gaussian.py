@@ -1,0 +1,40 @@
+"""The multivariate normal distribution.
+
+>>> g = mv.gaussian.fit(X)
+>>> mv.gaussian.logpdf(g, X).shape
+(150,)
+"""
+
+from mvjax._src.models.gaussian.derived import condition, marginal, project
+from mvjax._src.models.gaussian.distances import frechet, kl
+from mvjax._src.models.gaussian.factors import from_cholesky, from_precision
+from mvjax._src.models.gaussian.fitting import fit, from_covariance, from_moments
+from mvjax._src.models.gaussian.record import Gaussian
+from mvjax._src.models.gaussian.scores import (
+    ellipse,
+    logpdf,
+    mahalanobis_sq,
+    sample,
+    tail_probability,
+    whiten,
+)
+
+__all__ = [
+    "Gaussian",
+    "condition",
+    "ellipse",
+    "fit",
+    "frechet",
+    "from_cholesky",
+    "from_covariance",
+    "from_moments",
+    "from_precision",
+    "kl",
+    "logpdf",
+    "mahalanobis_sq",
+    "marginal",
+    "project",
+    "sample",
+    "tail_probability",
+    "whiten",
+]

@@ -1,0 +1,33 @@
+"""Weight, mean and centred scatter: all that a normal model needs to know about its rows.
+
+Moments merge exactly, so batches, devices and hosts can each summarise their own rows:
+
+>>> whole = mv.moments.merge(mv.moments.compute(X[:40]), mv.moments.compute(X[40:]))
+>>> bool(jnp.allclose(whole.covariance(), mv.covariance(X), atol=1e-5))
+True
+"""
+
+from mvjax._src.moments.algebra import scale, total
+from mvjax._src.moments.record import Moments, merge
+from mvjax._src.moments.rows import by_class, compute
+from mvjax._src.moments.selection import of_class, resize, select
+from mvjax._src.moments.stacks import by_group, rolling, running
+from mvjax._src.moments.statistics import from_statistics
+from mvjax._src.moments.subtraction import subtract
+
+__all__ = [
+    "Moments",
+    "by_class",
+    "by_group",
+    "compute",
+    "from_statistics",
+    "merge",
+    "of_class",
+    "resize",
+    "rolling",
+    "running",
+    "scale",
+    "select",
+    "subtract",
+    "total",
+]
