@@ -18,8 +18,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from mvjax import stream
 from mvjax._src.core import checks
+from mvjax._src.core.buffers import on_host
 from mvjax._src.core.checks import Policy
-from mvjax._src.core.compiled import on_host
 from mvjax._src.core.feature_names import named
 from mvjax._src.core.records import Names, Record, as_names
 from mvjax._src.core.status import Status, check

@@ -6,8 +6,8 @@ import numpy as np
 
 from mvjax import discriminant
 from mvjax._src.core import checks
+from mvjax._src.core.arguments import as_jit_argument
 from mvjax._src.core.checks import PerClass, Policy
-from mvjax._src.core.compiled import as_jit_argument
 from mvjax._src.core.records import Record
 from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.io.staging import HostBatch

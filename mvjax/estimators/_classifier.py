@@ -10,8 +10,8 @@ from sklearn.utils import Tags, assert_all_finite, check_consistent_length, colu
 from sklearn.utils.multiclass import check_classification_targets
 
 from mvjax._src.core import checks
+from mvjax._src.core.arguments import as_jit_argument
 from mvjax._src.core.checks import PerClass, Policy
-from mvjax._src.core.compiled import as_jit_argument
 from mvjax._src.core.records import Record
 from mvjax._src.io.arrays import labels_in_standard_types
 from mvjax._src.io.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike

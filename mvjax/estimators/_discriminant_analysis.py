@@ -12,8 +12,8 @@ from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from mvjax import discriminant, fisher
 from mvjax._src.core import checks
+from mvjax._src.core.arguments import as_jit_argument
 from mvjax._src.core.checks import Policy
-from mvjax._src.core.compiled import as_jit_argument
 from mvjax._src.core.records import Record
 from mvjax._src.core.status import Status
 from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike

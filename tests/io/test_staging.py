@@ -8,7 +8,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from support import IRIS, SPECIES, WEIGHTS, close
 
 from mvjax import estimators as E
-from mvjax._src.core.compiled import Scratch, staged
+from mvjax._src.core.buffers import Scratch
+from mvjax._src.core.compiled import staged
 from mvjax._src.io import staging
 
 

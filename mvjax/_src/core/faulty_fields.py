@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from mvjax._src.core.status import Fault, nan_if_faulty
+from mvjax._src.core.faults import nan_if_faulty
+from mvjax._src.core.status import Fault
 
 
 @jax.custom_jvp

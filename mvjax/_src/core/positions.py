@@ -5,9 +5,10 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from mvjax._src.core import status
+from mvjax._src.core import faults
+from mvjax._src.core.faults import Check
 from mvjax._src.core.records import is_concrete
-from mvjax._src.core.status import Check, Status
+from mvjax._src.core.status import Status
 
 
 def check_positions(name: str, positions: ArrayLike, size: int, *, ndim: int) -> None:
@@ -25,4 +26,4 @@ def from_start(positions: ArrayLike, size: int) -> tuple[Array, Check]:
     """``positions``, with negative ones counted from the end; at fault if one is out of range."""
     positions = jnp.asarray(positions).astype(jnp.int32)
     outside = (positions < -size) | (positions >= size)
-    return positions % size, status.flag(outside, Status.BAD_POSITION)
+    return positions % size, faults.flag(outside, Status.BAD_POSITION)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mvjax._src.core import status
+from mvjax._src.core import faults, status
 from mvjax._src.core.records import Record, is_concrete
 from mvjax._src.io.host_types import NumpyOrJax
 
@@ -32,7 +32,7 @@ def with_rounding_fault(result: Result, X: object, labels: object = None) -> Res
     if (column := _destroyed_column(X, np.asarray(labels) if is_labelled else None)) is None:
         return result
     rounded = np.array([status.Status.LARGE_INTEGERS, -1, column], np.int32)
-    fault = status.first(jnp.broadcast_to(rounded, result.fault.shape), result.fault)
+    fault = faults.first(jnp.broadcast_to(rounded, result.fault.shape), result.fault)
 
     def spoiled(array: jax.Array) -> jax.Array:
         return array * jnp.nan if jnp.issubdtype(array.dtype, jnp.floating) else array

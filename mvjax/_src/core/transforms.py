@@ -1,4 +1,4 @@
-"""Rules for `grad` and `vmap` that let code be fast without giving either up."""
+"""Custom rules for `grad` and `vmap`."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -132,25 +132,6 @@ def vmap_where(
     """``function`` over the leading axis of those arrays for which ``batched`` holds True."""
     axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
     return jax.vmap(function, axes, axis_size=size)
-
-
-@jax.custom_batching.custom_vmap
-def _batch_maximum(level: Array) -> Array:
-    return level
-
-
-@_batch_maximum.def_vmap
-def _(size: int, batched: Sequence[bool], level: Array) -> tuple[Array, bool]:
-    return (_batch_maximum(level.max(0, initial=False)) if batched[0] else level), False
-
-
-def worst_case(level: Array) -> Array:
-    """A boolean or integer ``level``, which ``vmap`` replaces by its maximum over the batch.
-
-    A branch on a batched condition runs every arm. Where a higher level is a more careful way to
-    the same answer, branching on this instead runs only the one that the batch needs.
-    """
-    return _batch_maximum(lax.stop_gradient(level))
 
 
 def varying_like(result: Result, inputs: PyTree) -> Result:

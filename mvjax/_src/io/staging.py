@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from mvjax._src.core.arguments import as_jit_argument
+from mvjax._src.core.buffers import Scratch
 from mvjax._src.core.checks import Rows, Weights
-from mvjax._src.core.compiled import Scratch, as_jit_argument
 from mvjax._src.core.options import target_chip
 from mvjax._src.io.arrays import fits_int32
 from mvjax._src.io.host_types import NumpyOrJax

@@ -20,7 +20,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mvjax._src.core.dtypes import epsilon
-from mvjax._src.core.status import anywhere
+from mvjax._src.core.faults import anywhere
 from mvjax._src.linalg import lapack, tiny
 from mvjax._src.linalg.arithmetic import (
     diagonal,

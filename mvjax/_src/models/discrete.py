@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Real
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults, validators
 from mvjax._src.core.checks import Labels, PerClass, Points, Policy, Rows, Weights
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import cast_floats, working_dtype
@@ -165,10 +165,10 @@ def count(
 
     layout = TableLayout(n_classes=n_classes, n_categories=sizes, binary=binary, missing=missing)
     weight, table, strays = count_categories(layout, rows)
-    fault = status.first(
+    fault = faults.first(
         rows.value_checks(n_classes),
         of_large_weights(weight),
-        status.flag_column(strays > 0, Status.BAD_CATEGORY),
+        faults.flag_column(strays > 0, Status.BAD_CATEGORY),
     )
     lost = jnp.zeros_like(weight), jnp.zeros_like(table)
     return Counts(
@@ -214,7 +214,7 @@ def merge(a: Counts, b: Counts) -> Counts:
         table=table.value,
         _lost=(weight.error, table.error),
         n_categories=sizes,
-        fault=status.first(a.fault, b.fault, of_large_weights(weight.value)),
+        fault=faults.first(a.fault, b.fault, of_large_weights(weight.value)),
     )
 
 
@@ -252,11 +252,11 @@ def from_counts(
         priors=priors,
         n_categories=counts.n_categories,
         binary=counts.binary,
-        fault=status.first(
+        fault=faults.first(
             counts.fault,
-            status.of_options(penalties=[alpha, totals]),
+            validators.of_options(penalties=[alpha, totals]),
             bad_priors,
-            status.flag_column(never_seen, Status.TOO_FEW_ROWS, by_class=True),
+            faults.flag_column(never_seen, Status.TOO_FEW_ROWS, by_class=True),
         ),
     )
 
@@ -362,7 +362,7 @@ def _score(model: Discrete, X: Points, output: Output, missing: Policy, unknown:
     lookup = Lookup(
         layout=layout,
         table=model.log_probabilities,
-        offsets=status.nan_if_faulty(model.fault, safe_log(model.priors)),
+        offsets=faults.nan_if_faulty(model.fault, safe_log(model.priors)),
         output=output,
         unknown=unknown,
     )

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Real
 
 from mvjax import moments as _moments
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults
 from mvjax._src.core.checks import Labels, PerClass, Points, Rows, Weights
 from mvjax._src.core.compiled import compiled, staged
 from mvjax._src.core.faulty_fields import nan_field_if_faulty
@@ -212,7 +212,7 @@ def scatter_matrices(
     moments = _moments.by_class(X, y, n_classes, weights=weights, pooled=True)
     offsets = locate(moments.weight, moments.mean).offsets
     between = matmul(offsets.T, moments.weight[:, None] * offsets)
-    return status.nan_if_faulty(moments.fault, between), status.nan_if_faulty(
+    return faults.nan_if_faulty(moments.fault, between), faults.nan_if_faulty(
         moments.fault, moments.scatter[0]
     )
 

@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults, validators
 from mvjax._src.core.checks import Points, Rows, Weights
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import epsilon, working_dtype
@@ -86,10 +86,10 @@ def fit(
     checks.choice("method", method, get_args(_Method))
     rows = Batch.checked(X, weights=weights)
     weight, mean, variance = _observed_moments(rows)
-    fault = status.first(
-        status.of_weights(rows.weights),
-        status.of_sums(mean, variance),
-        status.flag(weight <= 0, Status.TOO_FEW_ROWS),
+    fault = faults.first(
+        validators.of_weights(rows.weights),
+        validators.of_sums(mean, variance),
+        faults.flag(weight <= 0, Status.TOO_FEW_ROWS),
     )
     if method == "mean":
         return _without_em(mean, None, fault)
@@ -97,13 +97,13 @@ def fit(
     checks.size_limit("The covariance", (len(mean),) * 2, mean.dtype, "Use method='mean'")
     (tol,) = checks.scalars(mean, tol=default_tol(mean.dtype) if tol is None else tol)
     estimate, n_iter, converged = _run_em(rows, weight, mean, variance, max_iter, tol)
-    lost = status.flag(~jnp.isfinite(estimate.mean), Status.SINGULAR)
+    lost = faults.flag(~jnp.isfinite(estimate.mean), Status.SINGULAR)
     return Imputer(
         mean=estimate.mean,
         covariance=estimate.covariance,
         n_iter=n_iter,
         converged=converged,
-        fault=status.first(fault, lost),
+        fault=faults.first(fault, lost),
     )
 
 
@@ -123,7 +123,7 @@ def from_moments(moments: Moments, *, method: _Method = "regression") -> Imputer
     """
     checks.choice("method", method, get_args(_Method))
     check_form(moments, classes=False, full=method == "regression")
-    fault = status.first(moments.fault, status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS))
+    fault = faults.first(moments.fault, faults.flag(moments.weight <= 0, Status.TOO_FEW_ROWS))
     covariance = moments.covariance() if method == "regression" else None
     return _without_em(moments.mean, covariance, fault)
 
@@ -144,7 +144,7 @@ def transform(model: Imputer, X: Points) -> Float[Array, "*n d"]:
     1.5
     """
     X = checks.points(X, model, model.mean.shape[-1])
-    mean = status.nan_if_faulty(model.fault, model.mean)
+    mean = faults.nan_if_faulty(model.fault, model.mean)
     if model.covariance is None:
         dtype = working_dtype(X, mean)
         return jnp.where(

@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults
 from mvjax._src.core.checks import PerClass
-from mvjax._src.core.status import Checks, Status
+from mvjax._src.core.faults import Checks
+from mvjax._src.core.status import Status
 from mvjax._src.core.transforms import valued_as
 from mvjax._src.linalg.arithmetic import safe_divide
 
@@ -23,7 +24,7 @@ def priors_of(
     weight: Float[Array, " k"], given: PerClass | None
 ) -> tuple[Float[Array, " k"], Checks]:
     """Priors that sum to 1 over the classes that have rows; by default, shares of the weight."""
-    empty = status.flag(~(weight.sum() > 0), Status.TOO_FEW_ROWS)
+    empty = faults.flag(~(weight.sum() > 0), Status.TOO_FEW_ROWS)
     if given is None:
         return safe_divide(weight, weight.sum()), empty
     priors = checks.per_class("priors", given, len(weight), weight.dtype)
@@ -33,4 +34,4 @@ def priors_of(
         & (priors.sum() < 1 / jnp.finfo(priors.dtype).tiny)
         & (present.sum() > 0)
     )
-    return safe_divide(present, present.sum()), [empty, status.flag(~usable, Status.BAD_PRIORS)]
+    return safe_divide(present, present.sum()), [empty, faults.flag(~usable, Status.BAD_PRIORS)]

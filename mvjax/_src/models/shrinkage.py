@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Real
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults, validators
 from mvjax._src.core.checks import Rows, Weights
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.records import Record
@@ -51,8 +51,10 @@ def shrink(
     if covariance.ndim < 2 or covariance.shape[-1] != covariance.shape[-2]:
         raise ValueError(f"covariance must be square; got shape {covariance.shape}.")
     shrinkage = jnp.broadcast_to(jnp.asarray(shrinkage, covariance.dtype), covariance.shape[:-2])
-    fault = status.first(status.of_options(blends=[shrinkage]), target_checks(target, covariance))
-    return status.nan_if_faulty(fault, shrink_toward(target, covariance, shrinkage))
+    fault = faults.first(
+        validators.of_options(blends=[shrinkage]), target_checks(target, covariance)
+    )
+    return faults.nan_if_faulty(fault, shrink_toward(target, covariance, shrinkage))
 
 
 @compiled()
@@ -117,10 +119,10 @@ def oas_from_moments(moments: Moments, *, target: Target = SPHERICAL) -> Shrunk:
 
 def _shrunk_by(moments: Moments, shrinkage: Array, target: Target) -> Shrunk:
     """The moments' covariance, shrunk by ``shrinkage``."""
-    fault = status.first(
+    fault = faults.first(
         moments.fault,
-        status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS),
+        faults.flag(moments.weight <= 0, Status.TOO_FEW_ROWS),
         target_checks(target, moments.mean),
     )
-    covariance = status.nan_if_faulty(fault, shrink_toward(target, moments.covariance(), shrinkage))
+    covariance = faults.nan_if_faulty(fault, shrink_toward(target, moments.covariance(), shrinkage))
     return Shrunk(mean=moments.mean, covariance=covariance, shrinkage=shrinkage, fault=fault)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults, status, validators
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.transforms import differentiate_as
 from mvjax._src.linalg.arithmetic import Compensated, safe_divide, two_sum
@@ -57,8 +57,8 @@ def scale(moments: Moments, factor: ArrayLike) -> Moments:
         scatter=times(factors, old.scatter),
     )
     finite = jnp.isfinite(totals.weight.value).all() & jnp.isfinite(totals.scatter.value).all()
-    overflow = status.flag(~finite, status.Status.OVERFLOW)
-    fault = status.first(moments.fault, status.of_weights(factors), overflow)
+    overflow = faults.flag(~finite, status.Status.OVERFLOW)
+    fault = faults.first(moments.fault, validators.of_weights(factors), overflow)
     return from_totals(totals, fault, **form_of(moments))
 
 

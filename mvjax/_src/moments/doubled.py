@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from mvjax._src.core import status
+from mvjax._src.core import faults, status, validators
 from mvjax._src.core.dtypes import cast_floats
 from mvjax._src.core.transforms import differentiate_as, is_traced
 from mvjax._src.linalg import rank
@@ -89,11 +89,11 @@ def _checked_as_doubled(wide: Moments) -> Moments:
     count, weight, squares = moments.count, moments.weight, squares_in(moments.scatter)
     spread = float_range.Spread.of(count, weight, totals_of(moments).mean, squares)
     deviations = jnp.sqrt(squares_in(wide.scatter) / wide.weight.sum()).astype(weight.dtype)
-    fault = status.first(
+    fault = faults.first(
         moments.fault,
         float_range.of_large_weights(weight),
-        status.of_sums(moments.mean, squares),
-        status.flag(float_range.are_small(weight.sum(), count.max()), status.Status.SMALL_WEIGHTS),
+        validators.of_sums(moments.mean, squares),
+        faults.flag(float_range.are_small(weight.sum(), count.max()), status.Status.SMALL_WEIGHTS),
         float_range.of_columns(spread, jnp.atleast_2d(deviations)),
     )
     return moments.replace(fault=fault)

@@ -9,10 +9,11 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-from mvjax._src.core import checks, options, status
+from mvjax._src.core import checks, faults, options
+from mvjax._src.core.branching import worst_case
 from mvjax._src.core.dtypes import epsilon
-from mvjax._src.core.status import Checks, Fault, Status
-from mvjax._src.core.transforms import worst_case
+from mvjax._src.core.faults import Checks
+from mvjax._src.core.status import Fault, Status
 from mvjax._src.linalg.arithmetic import Compensated
 from mvjax._src.ops.runtime.batch import Batch
 
@@ -22,7 +23,7 @@ _SPACINGS = 32  # a deviation of this many floats' spacings keeps the variance r
 def of_large_weights(weight: Array) -> Checks:
     """Check that each sum of weights leaves room to multiply by it."""
     info = jnp.finfo(weight.dtype)
-    return status.flag(weight > float(info.max * info.eps), Status.LARGE_WEIGHTS)
+    return faults.flag(weight > float(info.max * info.eps), Status.LARGE_WEIGHTS)
 
 
 def are_small(weight: Array, count: Array) -> Bool[Array, "..."]:
@@ -115,8 +116,8 @@ def underflow(spread: Spread, steps: Float[Array, "#k d"] | None = None) -> Bool
 def of_columns(spread: Spread, steps: Array | None = None, *, fades: bool = False) -> Checks:
     """Check that the floats hold each column's variation."""
     return [
-        status.flag_column(are_rounded(spread, fades=fades), Status.LARGE_INTEGERS),
-        status.flag_column(underflow(spread, steps), Status.UNDERFLOW),
+        faults.flag_column(are_rounded(spread, fades=fades), Status.LARGE_INTEGERS),
+        faults.flag_column(underflow(spread, steps), Status.UNDERFLOW),
     ]
 
 
@@ -134,27 +135,27 @@ def of_merged(a: Fault, b: Fault, spread: Spread, steps: Float[Array, "k d"]) ->
 
     A fault of range is none once the other rows outweigh it.
     """
-    faults, columns = jnp.stack([a, b]), jnp.arange(spread.squares.shape[1], dtype=a.dtype)
+    found_faults, columns = jnp.stack([a, b]), jnp.arange(spread.squares.shape[1], dtype=a.dtype)
 
     def is_still(code: Status, holds: Array) -> Array:
-        named = (faults[:, :1] == int(code)) & (faults[:, 2:] == columns[None])
+        named = (found_faults[:, :1] == int(code)) & (found_faults[:, 2:] == columns[None])
         return holds & named.any(0, keepdims=True)
 
     is_coarse = spread.is_within(_SPACINGS * spread.spacing)
     rounded = are_rounded(spread, fades=True) | is_still(Status.LARGE_INTEGERS, is_coarse)
     small = are_small(spread.weight, spread.count)
     faint = underflow(spread, steps) | is_still(Status.UNDERFLOW, spread.is_faint)
-    others = faults
+    others = found_faults
     for code in Status.LARGE_INTEGERS, Status.SMALL_WEIGHTS, Status.UNDERFLOW:
-        others = status.unless(others, code, True)
-    return status.first(
+        others = faults.unless(others, code, True)
+    return faults.first(
         others[0],
         others[1],
-        status.flag(
-            small.any() & (faults[:, 0] == Status.SMALL_WEIGHTS.value), Status.SMALL_WEIGHTS
+        faults.flag(
+            small.any() & (found_faults[:, 0] == Status.SMALL_WEIGHTS.value), Status.SMALL_WEIGHTS
         ),
-        status.flag_column(rounded, Status.LARGE_INTEGERS),
-        status.flag_column(faint, Status.UNDERFLOW),
+        faults.flag_column(rounded, Status.LARGE_INTEGERS),
+        faults.flag_column(faint, Status.UNDERFLOW),
     )
 
 
@@ -194,5 +195,5 @@ def of_integers(batch: Batch, weight: Array, mean: Array, squares: Array) -> Che
         else:
             lost = varying(at_risk)
         in_place = jnp.pad(lost, ((0, 0), (start, d - columns.stop)))
-        found.append(status.flag_column(in_place, Status.LARGE_INTEGERS))
+        found.append(faults.flag_column(in_place, Status.LARGE_INTEGERS))
     return found

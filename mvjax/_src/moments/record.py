@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import cast_floats, working_dtype
 from mvjax._src.core.records import Record, static
@@ -62,7 +62,7 @@ class Moments(Record):
         freedom = freedom.sum(-1, keepdims=True) if self.pooled else freedom
         freedom = freedom.reshape(freedom.shape + (1,) * (self.scatter.ndim - freedom.ndim))
         covariance = jnp.where(freedom > 0, safe_divide(self.scatter, freedom), jnp.nan)
-        return status.nan_if_faulty(self.fault, covariance)
+        return faults.nan_if_faulty(self.fault, covariance)
 
     def correlation(self) -> Float[Array, "*k d d"]:
         """Pearson's correlations; NaN for a constant column."""
@@ -74,7 +74,7 @@ class Moments(Record):
         values = jnp.clip(self.scatter * across * down, -1, 1)
         values = jnp.where(from_diagonal(scale) != 0, 1, values)
         values = jnp.where((across == 0) | (down == 0), jnp.nan, values)
-        return status.nan_if_faulty(self.fault, values)
+        return faults.nan_if_faulty(self.fault, values)
 
     def variance(self, ddof: ArrayLike = 0) -> Float[Array, "*k d"]:
         """The diagonal of :meth:`covariance`."""

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults, status, validators
+from mvjax._src.core.arguments import as_jit_argument
+from mvjax._src.core.buffers import borrows_arrays
 from mvjax._src.core.checks import Labels, Points, Rows, Weights
-from mvjax._src.core.compiled import as_jit_argument, borrows_arrays, compiled
+from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import working_dtype
-from mvjax._src.core.status import Checks
+from mvjax._src.core.faults import Checks
 from mvjax._src.core.transforms import differentiate_as
 from mvjax._src.io.staging import HostBatch, reduce_rows
 from mvjax._src.linalg.arithmetic import Compensated
@@ -217,7 +219,7 @@ def _of_shard(batch: Batch, k: int, form: Form) -> Moments:
         small = float_range.are_small(
             *((weight.sum(), count.max()) if batch.is_soft else (weight, count))
         )
-        lost.append(status.flag(small, status.Status.SMALL_WEIGHTS))
+        lost.append(faults.flag(small, status.Status.SMALL_WEIGHTS))
     steps = float_range.steps_to_first_row(batch, mean.value)
     lost.append(float_range.of_columns(float_range.Spread(count, weight, mean, squares), steps))
     return _checked(found, causes, form, lost)
@@ -236,5 +238,5 @@ def _checked(found: ClassMoments, causes: Checks, form: Form, lost: Checks = ())
     count, weight, mean, scatter = found
     exactly, squares = Compensated.exactly, scatter if form["diagonal"] else squares_in(scatter)
     totals = Totals(exactly(count), exactly(weight), mean, exactly(scatter))
-    fault = status.first(causes, status.of_sums(mean.value, squares), lost)
+    fault = faults.first(causes, validators.of_sums(mean.value, squares), lost)
     return from_totals(totals, fault, **form)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults
 from mvjax._src.core.compiled import compiled, staged
 from mvjax._src.core.feature_names import picked
 from mvjax._src.core.positions import check_positions, from_start
@@ -80,7 +80,7 @@ def of_class(moments: Moments, k: int | Int[ArrayLike, ""]) -> Moments:
 def _of_class(moments: Moments, k: ArrayLike) -> Moments:
     label, outside = from_start(k, len(moments.weight))
     one = _map_classes(lambda array: array[label], moments)
-    return one.replace(fault=status.first(moments.fault, outside))
+    return one.replace(fault=faults.first(moments.fault, outside))
 
 
 @staged(names=picked("columns"))
@@ -117,10 +117,10 @@ def _select(moments: Moments, columns: ArrayLike) -> Moments:
     mean, scatter = jax.tree.map(lambda a: a[..., chosen], (totals.mean, totals.scatter))
     if not moments.diagonal:
         scatter = jax.tree.map(lambda a: a[..., chosen, :], scatter)
-    culprit = status.first_index(chosen == moments.fault[2]).astype(jnp.int32)
+    culprit = faults.first_index(chosen == moments.fault[2]).astype(jnp.int32)
     return from_totals(
         totals._replace(mean=mean, scatter=scatter),
-        status.first(moments.fault.at[2].set(culprit), outside),
+        faults.first(moments.fault.at[2].set(culprit), outside),
         diagonal=moments.diagonal,
         pooled=moments.pooled,
     ).replace(_is_doubled=moments._is_doubled)

@@ -14,7 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Real
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults, validators
 from mvjax._src.core.checks import Rows, Weights
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import epsilon, working_dtype
@@ -77,7 +77,7 @@ def by_group(
 
     def of_shard(_: None, batch: Batch) -> Moments:
         counted = batch.has_weight().astype(jnp.int32)
-        stray = status.first(batch._replace(weights=counted).value_checks(n_groups))
+        stray = faults.first(batch._replace(weights=counted).value_checks(n_groups))
         if batch.weights is not None:
             batch = batch._replace(
                 weights=_nan_unless_valid(batch.weights_or_ones(working_dtype(X)))
@@ -181,9 +181,9 @@ def running(
     stack = _checked(found, count, X.dtype)
     underflows = has_weight & (squares < float(jnp.finfo(w.dtype).tiny) / epsilon(w))
     underflows |= float_range.are_small(excess, jnp.ones_like(excess))
-    faded = jax.vmap(lambda own: status.first(status.flag(own, Status.SMALL_WEIGHTS)))(underflows)
+    faded = jax.vmap(lambda own: faults.first(faults.flag(own, Status.SMALL_WEIGHTS)))(underflows)
     totals = totals_of(stack)._replace(weight=effective)
-    return from_totals(totals, status.first(stack.fault, faded), **form_of(stack))
+    return from_totals(totals, faults.first(stack.fault, faded), **form_of(stack))
 
 
 def _sums_of_products(w: Float[Array, " n"], decay: Array) -> tuple[Array, Array]:
@@ -336,16 +336,16 @@ def _checked(
     """The stack, with each member's fault. ``given`` is the type that the rows came in."""
 
     def fault_of(weight: Array, count: Array, mean: Compensated, squares: Array) -> Fault:
-        return status.first(
+        return faults.first(
             causes,
-            status.flag(jnp.isnan(weight), Status.BAD_WEIGHT),
+            faults.flag(jnp.isnan(weight), Status.BAD_WEIGHT),
             float_range.of_large_weights(weight),
-            status.of_sums(mean.value, squares),
-            status.flag_column(
+            validators.of_sums(mean.value, squares),
+            faults.flag_column(
                 float_range.may_lose_integers(given, weight, mean.value, squares),
                 Status.LARGE_INTEGERS,
             ),
-            status.flag(float_range.are_small(weight, count), Status.SMALL_WEIGHTS),
+            faults.flag(float_range.are_small(weight, count), Status.SMALL_WEIGHTS),
             float_range.of_columns(
                 float_range.Spread.of(count, weight, mean, squares), fades=fades
             ),

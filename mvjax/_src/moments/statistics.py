@@ -6,9 +6,10 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Real
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults, validators
 from mvjax._src.core.compiled import compiled
-from mvjax._src.core.status import Checks, Status
+from mvjax._src.core.faults import Checks
+from mvjax._src.core.status import Status
 from mvjax._src.linalg import arithmetic, rank
 from mvjax._src.linalg.arithmetic import Compensated
 from mvjax._src.linalg.cholesky import is_symmetric
@@ -64,12 +65,12 @@ def from_statistics(
         covariance = covariance / 2 + covariance.mT / 2
     stack = covariance.reshape(-1, *mean.shape[-1:] * (1 if diagonal else 2))
     noise = 32 * rank.rounding_noise(jnp.abs(variances), 0 * variances).reshape(stack.shape[:2])
-    fault = status.first(
-        status.of_weights(weight),
-        status.of_parameters(mean, symmetric),
-        status.flag_column(variances < 0, Status.INDEFINITE),
-        status.flag_class(rank.is_indefinite(stack, noise), Status.INDEFINITE),
-        status.flag(~(freedom >= 0), Status.TOO_FEW_ROWS),
+    fault = faults.first(
+        validators.of_weights(weight),
+        validators.of_parameters(mean, symmetric),
+        faults.flag_column(variances < 0, Status.INDEFINITE),
+        faults.flag_class(rank.is_indefinite(stack, noise), Status.INDEFINITE),
+        faults.flag(~(freedom >= 0), Status.TOO_FEW_ROWS),
     )
     totals = Totals(
         *map(Compensated.exactly, (jnp.ceil(weight), weight, mean, divisor * covariance))
@@ -83,6 +84,6 @@ def as_moments(
     """Known parameters as classes of unit weight, whose scatters are the covariances themselves."""
     ones, diagonal = jnp.ones_like(means[:, 0]), covariances.ndim == 2
     variances = covariances if diagonal else arithmetic.diagonal(covariances)
-    fault = status.first(causes, status.flag_column(variances < 0, Status.INDEFINITE))
+    fault = faults.first(causes, faults.flag_column(variances < 0, Status.INDEFINITE))
     totals = Totals(*map(Compensated.exactly, (ones, ones, means, covariances)))
     return from_totals(totals, fault, diagonal=diagonal, pooled=pooled)

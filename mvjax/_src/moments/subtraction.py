@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mvjax._src.core import status
+from mvjax._src.core import faults
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import cast_floats, epsilon, working_dtype
 from mvjax._src.core.status import Status
@@ -84,7 +84,7 @@ def _subtract(a: Moments, b: Moments) -> Moments:
         mean=_zero_where(emptied, whole.mean.plus(Compensated.exactly(shift))),
         scatter=whole.scatter.minus(part.scatter).minus(between),
     )
-    rest = from_totals(totals, status.first(a.fault, b.fault), **form)
+    rest = from_totals(totals, faults.first(a.fault, b.fault), **form)
 
     noise = _MARGIN * _scatter_noise(*lax.stop_gradient((a, shift)))
     squares = diagonal_of(rest).scatter
@@ -96,16 +96,16 @@ def _subtract(a: Moments, b: Moments) -> Moments:
     # One row has no variance to judge the error by, so its own values must stand above it.
     mean_noise = _MARGIN * safe_divide(a.weight, weight.value)[:, None] * _mean_noise(a)
     lost_row = (count.value == 1)[:, None] & (jnp.abs(rest.mean) < mean_noise)
-    fault = status.first(
+    fault = faults.first(
         rest.fault,
-        status.flag_class(weight.value < -weight_noise, Status.NOT_A_SUBSET),
-        status.flag_class(emptied & moved.any(1), Status.NOT_A_SUBSET),
-        status.flag_class(~emptied & (weight.value <= weight_noise), Status.CANCELLED),
-        status.flag_class(_per_scatter(emptied, a.pooled) & ~has_no_scatter, Status.NOT_A_SUBSET),
-        status.flag_class(rank.is_indefinite(*_square_part(rest, noise)), Status.NOT_A_SUBSET),
-        status.flag_column(lost, Status.CANCELLED, by_class=True),
-        status.flag_class(lost_row.any(1) & has_no_scatter, Status.CANCELLED),
-        status.flag_class(
+        faults.flag_class(weight.value < -weight_noise, Status.NOT_A_SUBSET),
+        faults.flag_class(emptied & moved.any(1), Status.NOT_A_SUBSET),
+        faults.flag_class(~emptied & (weight.value <= weight_noise), Status.CANCELLED),
+        faults.flag_class(_per_scatter(emptied, a.pooled) & ~has_no_scatter, Status.NOT_A_SUBSET),
+        faults.flag_class(rank.is_indefinite(*_square_part(rest, noise)), Status.NOT_A_SUBSET),
+        faults.flag_column(lost, Status.CANCELLED, by_class=True),
+        faults.flag_class(lost_row.any(1) & has_no_scatter, Status.CANCELLED),
+        faults.flag_class(
             _hides_a_direction(rest, noise / _MARGIN) & ~has_no_scatter, Status.CANCELLED
         ),
     )

@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from mvjax._src.core import faults
 from mvjax._src.core import options as settings
-from mvjax._src.core import status
-from mvjax._src.core.compiled import refine_if
+from mvjax._src.core.branching import refine_if
 from mvjax._src.core.dtypes import epsilon
+from mvjax._src.core.faults import Checks
 from mvjax._src.core.records import is_concrete
-from mvjax._src.core.status import Checks, Fault, Status
+from mvjax._src.core.status import Fault, Status
 from mvjax._src.core.transforms import differentiate_as, is_traced, valued_as
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.linalg.arithmetic import diagonal, matmul
@@ -145,7 +146,7 @@ def _first_attempt(
     inherited = _unless_padded(moments.fault, problem, task)
     if task.diagonal:
         variances, checks = _diagonal(task, problem)
-        factors = Factors(variances, status.first(inherited, causes, checks))
+        factors = Factors(variances, faults.first(inherited, causes, checks))
         return Estimate(problem, factors, jnp.array(False)), None
 
     products, solution = Products.of_moments(moments, task.n_targets), None
@@ -155,17 +156,17 @@ def _first_attempt(
         solution = least_squares.solve(problem, products, structure.whiteners[0])
         doubts = least_squares.with_doubts(doubts, structure, solution)
     may_refine = settings.current().refine or task.refinements > 0
-    unresolved = [] if may_refine else [status.flag_class(doubts.unresolved, Status.UNRESOLVED)]
-    fault = status.first(inherited, causes, checks, unresolved)
+    unresolved = [] if may_refine else [faults.flag_class(doubts.unresolved, Status.UNRESOLVED)]
+    fault = faults.first(inherited, causes, checks, unresolved)
     # Care also shows whether a singular class is the effect of a singular pooled covariance.
     mendable = (fault[0] == 0) | (fault[0] == Status.SINGULAR_CLASS.value)
-    doubtful = status.anywhere(doubts.improvable) & (
+    doubtful = faults.anywhere(doubts.improvable) & (
         mendable | (fault[0] == Status.UNRESOLVED.value)
     )
     found = Estimate(problem, Factors(structure, fault, null_space, products, solution), doubtful)
     if not may_refine:
         return found, None
-    return found, doubtful if can_reread else status.anywhere(doubts.unresolved) & mendable
+    return found, doubtful if can_reread else faults.anywhere(doubts.unresolved) & mendable
 
 
 def _unless_padded(fault: Fault, problem: Problem, task: Task) -> Fault:
@@ -175,7 +176,7 @@ def _unless_padded(fault: Fault, problem: Problem, task: Task) -> Fault:
     padded = problem.blend.added.min() > least
     if task.n_targets:
         padded &= problem.moments.scatter[0, -task.n_targets :].min() > least
-    return status.unless(fault, Status.UNDERFLOW, padded)
+    return faults.unless(fault, Status.UNDERFLOW, padded)
 
 
 @jax.jit

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 from jax import lax
 
-from mvjax._src.core import status
+from mvjax._src.core import validators
 from mvjax._src.core.dtypes import cast_floats, working_dtype
 from mvjax._src.io.staging import HostBatch, reduce_rows
 from mvjax._src.linalg.arithmetic import Compensated
@@ -68,7 +68,7 @@ def _expect_batch(batch: Batch, classes: Classes, diagonal: bool, pooled: bool) 
     centres = lax.stop_gradient(classes.means)  # the moments do not depend on them
     about = SumsAbout(centres=centres, diagonal=diagonal, pooled=pooled)
     sums, log_likelihood = mixture_sums(Components(classes, about), batch)
-    moments = from_sums(centres, sums, status.of_weights(batch.weights), **form)
+    moments = from_sums(centres, sums, validators.of_weights(batch.weights), **form)
     return Expected(moments, Compensated.exactly(log_likelihood))
 
 

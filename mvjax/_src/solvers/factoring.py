@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mvjax._src.core import status
-from mvjax._src.core.status import Checks, Status
+from mvjax._src.core import faults
+from mvjax._src.core.faults import Checks
+from mvjax._src.core.status import Status
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import diagonal, from_diagonal, safe_divide, safe_sqrt
 from mvjax._src.linalg.cholesky import whitener_of
@@ -73,8 +74,8 @@ def varying_columns(
         )
         standardised = layout.offsets * lax.rsqrt(in_the_means)
         separates = ~((layout.shares[:, None] * jnp.square(standardised)).sum(0) <= 1)
-        checks.append(status.flag_column(~columns.varies & separates, Status.ZERO_VARIANCE))
+        checks.append(faults.flag_column(~columns.varies & separates, Status.ZERO_VARIANCE))
     if len(variances) > 1:
         flat = columns.varies[None] & ~layout.class_columns(variances).varies
-        checks.append(status.flag_column(flat, Status.SINGULAR_CLASS, by_class=True))
+        checks.append(faults.flag_column(flat, Status.SINGULAR_CLASS, by_class=True))
     return columns.varies, checks

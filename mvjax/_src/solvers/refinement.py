@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mvjax._src.core import status
-from mvjax._src.core.status import Checks, Status
+from mvjax._src.core import faults
+from mvjax._src.core.faults import Checks
+from mvjax._src.core.status import Status
 from mvjax._src.linalg import lapack, rank
 from mvjax._src.linalg.arithmetic import (
     diagonal,
@@ -176,9 +177,9 @@ def _resolve(
 
     involved = rank.involved_columns(subspace.null, columns)
     faint = columns.variance < rank.full_precision_variance(columns.variance)
-    checks: list[Checks] = [status.flag_column(involved & faint, Status.UNDERFLOW)]
+    checks: list[Checks] = [faults.flag_column(involved & faint, Status.UNDERFLOW)]
     if second is not None and second.hidden_steps is not None:
-        checks.append(status.flag_column(involved & (second.hidden_steps > 0), Status.SWAMPED))
+        checks.append(faults.flag_column(involved & (second.hidden_steps > 0), Status.SWAMPED))
     if task.n_targets:
         solution = least_squares.solve(
             problem, products, matmul(last, products.coordinates(bases))[0]
@@ -193,18 +194,18 @@ def _resolve(
             solution, lost = least_squares.within_one_pass(
                 solution, structure, directions, summarised
             )
-        fault = status.first(first.fault, checks, status.flag_class(lost, Status.ILL_CONDITIONED))
+        fault = faults.first(first.fault, checks, faults.flag_class(lost, Status.ILL_CONDITIONED))
         return Factors(structure, fault, subspace.null, products, solution)
     if second is None:
-        checks.append(status.flag_class(~jnp.isfinite(diagonal(bases)), Status.INDEFINITE))
+        checks.append(faults.flag_class(~jnp.isfinite(diagonal(bases)), Status.INDEFINITE))
     if len(layout.means) > 1:
-        checks.append(status.flag(_separates(directions, layout, columns), Status.ZERO_VARIANCE))
+        checks.append(faults.flag(_separates(directions, layout, columns), Status.ZERO_VARIANCE))
     if task.given and several:
         noise = rank.last_digit_noise(rough.variances) / 4
     # A shared covariance was resolved on the subspace when that was chosen.
     singular = ~(rank.noise_share(whiteners, noise) < (1 if several else 4))
     checks.append(
-        status.flag_class(singular, Status.SINGULAR_CLASS if several else Status.SINGULAR)
+        faults.flag_class(singular, Status.SINGULAR_CLASS if several else Status.SINGULAR)
     )
     if not task.given:
         if second is None:
@@ -214,11 +215,11 @@ def _resolve(
             # To a shared covariance, all that matters is that the means differ there.
             shared = len(layout.means) > 1 and not several
             checks.append(
-                status.flag(hides, Status.ZERO_VARIANCE if shared else Status.ILL_CONDITIONED)
+                faults.flag(hides, Status.ZERO_VARIANCE if shared else Status.ILL_CONDITIONED)
             )
         unpadded = redundancy.drops_padding(problem, involved, passes)
-        checks.append(status.flag_column(unpadded, Status.ILL_CONDITIONED))
-    found = status.first(checks)
+        checks.append(faults.flag_column(unpadded, Status.ILL_CONDITIONED))
+    found = faults.first(checks)
     # A class may be singular only because the pooled covariance is, which is then the cause.
     is_effect = first.fault[0] == Status.SINGULAR_CLASS.value
     is_cause = (first.fault[0] == 0) | (is_effect & (found[0] == Status.ZERO_VARIANCE.value))

@@ -11,11 +11,12 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults, validators
+from mvjax._src.core.arguments import as_jit_argument
 from mvjax._src.core.checks import PerClass
-from mvjax._src.core.compiled import as_jit_argument
+from mvjax._src.core.faults import Checks
 from mvjax._src.core.records import Struct, is_concrete
-from mvjax._src.core.status import Checks, Status
+from mvjax._src.core.status import Status
 from mvjax._src.core.transforms import is_traced
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import along, diagonal, diagonal_along, from_diagonal, safe_divide
@@ -180,12 +181,12 @@ def blend_of(moments: Moments, options: Regularisation) -> tuple[Blend, Checks]:
     ridge = checks.per_class("ridge", 0.0 if options.ridge is None else options.ridge, k, dtype)
     freedom = degrees_of_freedom(moments, options.ddof)
     in_all = freedom.sum(keepdims=True)
-    too_few = [status.flag(~(in_all > 0), Status.TOO_FEW_ROWS)]
+    too_few = [faults.flag(~(in_all > 0), Status.TOO_FEW_ROWS)]
     blend = Blend(safe_divide(1.0, in_all), None, ridge[:, None])
     if not moments.pooled:
         share = jnp.where(moments.weight > 0, pooling, 1)  # a class with no rows takes the pool's
         blend = blend._replace(own=safe_divide(1 - share, freedom), pooled=share * blend.own)
-        too_few.append(status.flag_class(freedom < 0, Status.TOO_FEW_ROWS))
+        too_few.append(faults.flag_class(freedom < 0, Status.TOO_FEW_ROWS))
 
     if options.scale is not None:
         blend = blend.scaled(*checks.scalars(moments.mean, scale=options.scale))
@@ -209,7 +210,7 @@ def blend_of(moments: Moments, options: Regularisation) -> tuple[Blend, Checks]:
         else:
             floor = _floor_of_components(moments, penalties[-1], options.extents.astype(dtype))
         blend = blend._replace(added=blend.added + floor)
-    bad_options = status.of_options(blends=blends, penalties=penalties)
+    bad_options = validators.of_options(blends=blends, penalties=penalties)
     return blend, [bad_options, target_checks(options.target, squares), *too_few]
 
 

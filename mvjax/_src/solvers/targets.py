@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Real
 
-from mvjax._src.core import checks, status
-from mvjax._src.core.compiled import as_jit_argument
-from mvjax._src.core.status import Checks, Status
+from mvjax._src.core import checks, faults
+from mvjax._src.core.arguments import as_jit_argument
+from mvjax._src.core.faults import Checks
+from mvjax._src.core.status import Status
 from mvjax._src.linalg.arithmetic import diagonal, from_diagonal, safe_divide
 from mvjax._src.linalg.cholesky import is_symmetric
 
@@ -73,8 +74,8 @@ def target_checks(target: Target, like: Float[Array, "*k d"]) -> Checks:
     if (matrix := target_matrix(target, like)) is None:
         return []
     return [
-        status.flag(~is_symmetric(matrix), Status.BAD_COVARIANCE),
-        status.flag_column(diagonal(matrix) < 0, Status.INDEFINITE),
+        faults.flag(~is_symmetric(matrix), Status.BAD_COVARIANCE),
+        faults.flag_column(diagonal(matrix) < 0, Status.INDEFINITE),
     ]
 
 

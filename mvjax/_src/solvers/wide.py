@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mvjax._src.core import checks, options, status
-from mvjax._src.core.compiled import refine_if
+from mvjax._src.core import checks, faults, options
+from mvjax._src.core.branching import refine_if
 from mvjax._src.core.dtypes import working_dtype
 from mvjax._src.core.records import Struct, to_device
 from mvjax._src.core.status import Fault, Status
@@ -181,7 +181,7 @@ def _change_basis(wide: WideScatter, options: Regularisation) -> tuple[Problem, 
     padded = floors > rank.rounding_noise(*layout.class_columns(variances), passes=2)
     singular = Status.ZERO_VARIANCE if len(layout.means) > 1 else Status.SINGULAR
     unpadded = (varies[None] & ~padded).any(1)
-    too_low = status.flag_class(unpadded, Status.SINGULAR_CLASS if count > 1 else singular)
+    too_low = faults.flag_class(unpadded, Status.SINGULAR_CLASS if count > 1 else singular)
 
     positive = jnp.where(floors > 0, floors, 1)
     if floors.shape[1] == 1:
@@ -198,7 +198,7 @@ def _change_basis(wide: WideScatter, options: Regularisation) -> tuple[Problem, 
     # Of more classes than rows, only those that have rows matter.
     means = layout.means[wide.labels] if len(layout.means) > n else layout.means
     unfactored = in_span(wide.centred, shares, jnp.broadcast_to(levels, count), scales, means)
-    fault = status.first(moments.fault, causes, separated, too_low)
+    fault = faults.first(moments.fault, causes, separated, too_low)
     return Problem(moments, layout, blend), unfactored, fault
 
 
@@ -223,7 +223,7 @@ def _by_cholesky(coordinates: Array, shares: Array, levels: Array) -> tuple[Arra
     matrices = gram(roots.mT) + from_diagonal(jnp.repeat(levels[:, None], r, 1))
     variances, whiteners = diagonal(matrices), whitener_of(matrices, jnp.ones(r, bool))
     doubts = doubts_of(whiteners, rank.Columns(variances, jnp.zeros_like(variances)))
-    doubtful = status.anywhere(doubts.improvable & jnp.isfinite(variances))
+    doubtful = faults.anywhere(doubts.improvable & jnp.isfinite(variances))
     return roots, _Inner(whiteners, doubts.unresolved.any(1)), doubtful
 
 
@@ -244,6 +244,6 @@ def _by_qr(_: _Inner, roots: Float[Array, "#k n r"], levels: Array) -> _Inner:
 @functools.partial(jax.jit, static_argnames="refine")
 def _as_factors(unfactored: LowRank, inner: _Inner, fault: Fault, refine: bool) -> Factors:
     singular = Status.SINGULAR_CLASS if len(inner.lost) > 1 else Status.SINGULAR
-    lost = status.flag_class(inner.lost, singular if refine else Status.UNRESOLVED)
+    lost = faults.flag_class(inner.lost, singular if refine else Status.UNRESOLVED)
     structure = unfactored.replace(inner=inner.whiteners).with_log_dets()
-    return Factors(structure, status.first(fault, lost))
+    return Factors(structure, faults.first(fault, lost))

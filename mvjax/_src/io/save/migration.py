@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mvjax._src.core import options, status
+from mvjax._src.core import faults, options
 from mvjax._src.core.records import Record, Struct
 from mvjax._src.core.status import Fault
 from mvjax._src.linalg import low_rank
@@ -71,4 +71,4 @@ def _factor(
     levels = (old.floors * jnp.square(scales)).max(1)
     unfactored = wide.in_span(old.rows, jnp.square(old.row_scales), levels, scales, means)
     (structure, fault, *_), _ = wide.whitened(unfactored, fault)
-    return structure.replace(log_dets=status.nan_if_faulty(fault, structure.log_det)), fault
+    return structure.replace(log_dets=faults.nan_if_faulty(fault, structure.log_det)), fault

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults
 from mvjax._src.core.checks import PerClass
 from mvjax._src.linalg.arithmetic import safe_divide, safe_sqrt
 from mvjax._src.models.discriminant.fitting import from_moments, from_parameters
@@ -54,5 +54,5 @@ def shrunken_centroids(
     variances = jnp.square(jnp.where(deviations > 0, deviations, 1)) / 2
     standardised = from_parameters(euclidean.means, variances, priors**2)
     return Centroids(
-        euclidean.replace(fault=status.first(bad_priors)), standardised, priors, t, deviations
+        euclidean.replace(fault=faults.first(bad_priors)), standardised, priors, t, deviations
     )

@@ -3,7 +3,7 @@
 from jax.typing import ArrayLike
 from jaxtyping import Int
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults
 from mvjax._src.core.compiled import compiled, staged
 from mvjax._src.core.positions import check_positions, from_start
 from mvjax._src.linalg.arithmetic import from_diagonal
@@ -45,7 +45,7 @@ def _component(model: Discriminant, k: ArrayLike) -> Gaussian:
         structure = Full.from_whiteners(
             from_diagonal(structure.values), from_diagonal(structure.scales)
         )
-    fault = status.first(model.fault, outside)
+    fault = faults.first(model.fault, outside)
     return Gaussian(
         mean=model.means[label],
         structure=with_nan_if_faulty(structure, fault),

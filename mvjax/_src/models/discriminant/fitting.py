@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Real
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults, validators
 from mvjax._src.core.checks import Labels, PerClass, Rows, Weights
 from mvjax._src.core.compiled import staged
 from mvjax._src.linalg.cholesky import is_symmetric
@@ -178,7 +178,9 @@ def _as_given(means: ArrayLike, covariances: ArrayLike, kind: Kind) -> tuple[Mom
     (k, d), form = means.shape, form_of(kind)
     given = jnp.broadcast_to(given, (1 if form.pooled else k, d) + (() if form.diagonal else (d,)))
     symmetric = jnp.isfinite(given) if form.diagonal else jax.vmap(is_symmetric)(given)
-    moments = as_moments(means, given, status.of_parameters(means, symmetric), pooled=form.pooled)
+    moments = as_moments(
+        means, given, validators.of_parameters(means, symmetric), pooled=form.pooled
+    )
     return moments, Blend.as_given(given)
 
 
@@ -238,5 +240,5 @@ def of_estimate(found: Estimate, kind: Kind, priors: PerClass | None) -> Discrim
         null_space=null_space,
         noise=noise_of(found),
         is_plain=jnp.full(len(priors), is_plain, jnp.int32),
-        fault=status.first(fault, bad_priors),
+        fault=faults.first(fault, bad_priors),
     )

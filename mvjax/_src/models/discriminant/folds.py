@@ -11,14 +11,16 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, Real
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults, validators
+from mvjax._src.core.branching import refine_if, worst_case
 from mvjax._src.core.checks import Labels, PerClass, Rows, Weights
-from mvjax._src.core.compiled import refine_if, staged
+from mvjax._src.core.compiled import staged
 from mvjax._src.core.dtypes import working_dtype
+from mvjax._src.core.faults import Checks
 from mvjax._src.core.options import current, options
 from mvjax._src.core.records import Record, Struct, static
-from mvjax._src.core.status import Checks, Status
-from mvjax._src.core.transforms import differentiate_as, worst_case
+from mvjax._src.core.status import Status
+from mvjax._src.core.transforms import differentiate_as
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import from_diagonal, safe_divide
 from mvjax._src.linalg.lapack import finite_or_zero
@@ -174,17 +176,17 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
         return scores._replace(tally=jax.tree.map(lambda a: a / weight, scores.tally))
 
     scores = lax.map(score_fold, (folds, trainings))
-    fault = status.first(
+    fault = faults.first(
         _of_folds(folds, n),
         everything.fault,
-        status.of_options(
+        validators.of_options(
             blends=[grid.pooling, grid.shrinkage],
             penalties=jax.tree.leaves([grid.ridge, grid.smoothing]),
         ),
         target_checks(search.grid.target, everything.mean),
     )
     accuracy, loss = (
-        status.nan_if_faulty(
+        faults.nan_if_faulty(
             fault, a.reshape(len(folds), -1)[:, np.argsort(order)].reshape(-1, *shape)
         )
         for a in scores.tally
@@ -204,7 +206,7 @@ def _merge_all_but_each(parts: Moments) -> tuple[Moments, Moments]:
 
 def _of_folds(folds: Array, n: int) -> Checks:
     """Whether each row number is in range and in one fold alone, so that no test row trains."""
-    return status.flag(
+    return faults.flag(
         _is_listed(folds, n).sum() != (folds.astype(jnp.int32) != -1).sum(), Status.BAD_FOLD
     )
 
@@ -255,7 +257,7 @@ def _each_model(
 
 def _tally_model(model: Discriminant, fold: _Fold) -> Tally:
     result = tally(predict_log_proba(model, fold.held_out.X), fold.held_out)
-    return jax.tree.map(functools.partial(status.nan_if_faulty, model.fault), result)
+    return jax.tree.map(functools.partial(faults.nan_if_faulty, model.fault), result)
 
 
 def _tally_by_models(kind: Kind, fold: _Fold, family: _Candidate) -> _Scores:

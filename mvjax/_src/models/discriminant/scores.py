@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults
 from mvjax._src.core.checks import Points, Policy
 from mvjax._src.core.compiled import compiled, staged
 from mvjax._src.linalg.arithmetic import safe_log
@@ -244,7 +244,7 @@ def _distances(
     model: Discriminant, X: Points, output: Output, missing: Policy, singular: bool
 ) -> Any:
     X = checks.points(X, model, model.means.shape[-1])
-    present = status.nan_if_faulty(model.fault, safe_log(jnp.sign(model.priors)))
+    present = faults.nan_if_faulty(model.fault, safe_log(jnp.sign(model.priors)))
     classes = Classes(
         means=model.means, covariances=model.structure, offsets=present, output=output
     )
@@ -288,7 +288,7 @@ def coefficients(model: Discriminant) -> Coefficients:
     elif model.kind == "inner_product":
         quadratic, constant = jnp.zeros_like(quadratic), jnp.zeros_like(constant)
     terms = quadratic, linear, constant + log_priors(model)
-    return Coefficients(*(status.nan_if_faulty(model.fault, term) for term in terms))
+    return Coefficients(*(faults.nan_if_faulty(model.fault, term) for term in terms))
 
 
 @compiled()
@@ -372,4 +372,4 @@ def classes_of(model: Discriminant, output: Output) -> Classes:
 def log_priors(model: Discriminant) -> Float[Array, " k"]:
     """Each class's prior term in the scores, or NaN if the model has a fault."""
     priors = jnp.sign(model.priors) if model.kind in MEANS_ONLY else model.priors
-    return status.nan_if_faulty(model.fault, safe_log(priors))
+    return faults.nan_if_faulty(model.fault, safe_log(priors))

@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Real
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import cast_floats
 from mvjax._src.core.feature_names import dropped, picked, without_known
@@ -90,7 +90,7 @@ def condition(g: Gaussian, features: Sequence[int], values: Real[ArrayLike, " r"
     known = marginal(g, features)
     gain = matmul(g.covariance[np.ix_(rest, given)], known.whitener.T)
     mean = g.mean[rest] + matmul(gain, matmul(known.whitener, values - known.mean))
-    fault = status.first(known.fault, status.flag(~jnp.isfinite(values), Status.NOT_FINITE))
+    fault = faults.first(known.fault, faults.flag(~jnp.isfinite(values), Status.NOT_FINITE))
     covariance = g.covariance[np.ix_(rest, rest)] - matmul(gain, gain.T)
     return of_definite(mean, covariance, fault, is_plain=0)
 

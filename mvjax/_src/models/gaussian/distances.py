@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mvjax._src.core import checks, options, status
+from mvjax._src.core import checks, faults, options
+from mvjax._src.core.branching import worst_case
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import cast_floats, epsilon, working_dtype
-from mvjax._src.core.transforms import differentiate_as, worst_case
+from mvjax._src.core.transforms import differentiate_as
 from mvjax._src.linalg import lapack, rank
 from mvjax._src.linalg.arithmetic import along, from_diagonal, matmul
 from mvjax._src.models.gaussian.record import Gaussian
@@ -40,8 +41,8 @@ def kl(a: Gaussian, b: Gaussian) -> Float[Array, ""]:
     divergence = (squares - a.rank.astype(squares.dtype) + log_ratio) / 2
     divergence -= lax.stop_gradient(jnp.minimum(divergence, 0))  # rounding, with derivatives kept
     apart = (a.rank != b.rank) | ((b.rank < len(b.mean)) & _leave_subspace(rows, b))
-    return status.nan_if_faulty(
-        status.first(a.fault, b.fault), jnp.where(apart, jnp.inf, divergence)
+    return faults.nan_if_faulty(
+        faults.first(a.fault, b.fault), jnp.where(apart, jnp.inf, divergence)
     )
 
 
@@ -66,7 +67,7 @@ def frechet(a: Gaussian, b: Gaussian) -> Float[Array, ""]:
     a, b = _comparable(a, b)
     trace = _least_squares_apart(options.current().refine, _root(a), _root(b))
     distance = jnp.square(a.mean - b.mean).sum() + trace
-    return status.nan_if_faulty(status.first(a.fault, b.fault), distance)
+    return faults.nan_if_faulty(faults.first(a.fault, b.fault), distance)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

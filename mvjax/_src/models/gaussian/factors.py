@@ -4,9 +4,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Real
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults
 from mvjax._src.core.compiled import compiled
-from mvjax._src.core.status import Checks, Status
+from mvjax._src.core.faults import Checks
+from mvjax._src.core.status import Status
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import diagonal, matmul
 from mvjax._src.linalg.cholesky import inverse_cholesky, invert, is_symmetric
@@ -31,7 +32,7 @@ def from_cholesky(mean: Real[ArrayLike, " d"], lower: Real[ArrayLike, "d d"]) ->
     mean, lower = _checked(mean, lower, "factor")
     lower = jnp.tril(lower)
     lower = jnp.where(diagonal(lower)[None] < 0, -lower, lower)
-    return _of_lower(mean, lower, status.flag_column(diagonal(lower) == 0, Status.BAD_FACTOR))
+    return _of_lower(mean, lower, faults.flag_column(diagonal(lower) == 0, Status.BAD_FACTOR))
 
 
 @compiled()
@@ -53,7 +54,7 @@ def from_precision(mean: Real[ArrayLike, " d"], precision: Real[ArrayLike, "d d"
     backward = jnp.flip(precision)
     whitener = inverse_cholesky(backward)
     definite = rank.is_definite(whitener, rank.last_digit_noise(diagonal(backward)))
-    fault = status.flag(~(definite & is_symmetric(precision)), Status.BAD_PRECISION)
+    fault = faults.flag(~(definite & is_symmetric(precision)), Status.BAD_PRECISION)
     return _of_lower(mean, jnp.flip(whitener).T, fault)
 
 
@@ -71,10 +72,10 @@ def _of_lower(mean: Array, lower: Array, causes: Checks) -> Gaussian:
     """The normal whose covariance has the Cholesky factor ``lower``."""
     covariance = matmul(lower, lower.T)
     whitener = jnp.tril(invert(lower.T).T)  # an upper triangle needs no elimination
-    fault = status.first(
-        status.flag(~jnp.isfinite(mean), Status.NOT_FINITE),
+    fault = faults.first(
+        faults.flag(~jnp.isfinite(mean), Status.NOT_FINITE),
         causes,
-        status.flag(~(jnp.isfinite(covariance) & jnp.isfinite(whitener)), Status.BAD_FACTOR),
+        faults.flag(~(jnp.isfinite(covariance) & jnp.isfinite(whitener)), Status.BAD_FACTOR),
     )
     structure = with_nan_if_faulty(Full.from_whiteners(covariance[None], whitener[None]), fault)
     return Gaussian(

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Real
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults, validators
 from mvjax._src.core import options as settings
+from mvjax._src.core.branching import refine_if
 from mvjax._src.core.checks import Rows, Weights
-from mvjax._src.core.compiled import refine_if, staged
-from mvjax._src.core.status import Checks, Fault, Status
+from mvjax._src.core.compiled import staged
+from mvjax._src.core.faults import Checks
+from mvjax._src.core.status import Fault, Status
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.linalg import lapack, rank
 from mvjax._src.linalg.arithmetic import diagonal, from_diagonal
@@ -169,10 +171,10 @@ def _of_estimate(found: Estimate, allow_singular: bool) -> Gaussian:
         constant = ~layout.columns(structure.variances).varies
         deficient = structure.rank[0] < len(layout.centre)
         singular = (
-            status.flag_column(constant, Status.SINGULAR),
-            status.flag(deficient, Status.SINGULAR),
+            faults.flag_column(constant, Status.SINGULAR),
+            faults.flag(deficient, Status.SINGULAR),
         )
-        fault = status.first(fault, *singular)
+        fault = faults.first(fault, *singular)
     return Gaussian(
         mean=layout.centre,
         structure=with_nan_if_faulty(structure, fault),
@@ -190,7 +192,7 @@ def of_definite(
     variance = diagonal(covariance)
     noise, whitener = rank.last_digit_noise(variance), inverse_cholesky(covariance)
     indefinite = ~rank.is_definite(whitener, noise)
-    singular = status.first(causes, status.flag(indefinite, Status.SINGULAR))
+    singular = faults.first(causes, faults.flag(indefinite, Status.SINGULAR))
     structure = with_nan_if_faulty(Full.from_whiteners(covariance[None], whitener[None]), singular)
     # Scores do not read the fault, so this costs nothing unless the status is wanted.
     if settings.current().refine:
@@ -213,9 +215,9 @@ def _diagnose(fault: Fault, covariance: Array) -> Fault:
     padded = covariance + from_diagonal(rank.rounding_noise(jnp.abs(variance), 0 * variance))
     indefinite = ~jnp.isfinite(lapack.inverse_cholesky(padded)) & jnp.isfinite(covariance).all()
     constant = variance <= rank.last_digit_noise(variance)
-    return status.first(
-        status.flag(is_singular & indefinite, Status.INDEFINITE),
-        status.flag_column(is_singular & constant, Status.SINGULAR),
+    return faults.first(
+        faults.flag(is_singular & indefinite, Status.INDEFINITE),
+        faults.flag_column(is_singular & constant, Status.SINGULAR),
         fault,
     )
 
@@ -240,4 +242,4 @@ def _checked(mean: ArrayLike, cov: ArrayLike) -> tuple[Array, Array, Checks]:
             f"Expected a mean of shape (d,) and a covariance of shape (d, d); got {mean.shape} "
             f"and {cov.shape}. Use jax.vmap for a batch of them."
         )
-    return mean, cov, status.of_parameters(mean, is_symmetric(cov))
+    return mean, cov, validators.of_parameters(mean, is_symmetric(cov))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mvjax._src.core import status
+from mvjax._src.core import faults
 from mvjax._src.core.records import Record, internal
 from mvjax._src.core.status import Fault
 from mvjax._src.linalg.low_rank import without_rows
@@ -80,4 +80,4 @@ def with_nan_if_faulty(structure: Covariances, fault: Fault) -> Covariances:
     """``structure``, with a determinant of NaN after a fault. That is what makes scores NaN."""
     # A sum, since a product would put NaN in the gradient of a stack that never uses this member.
     zeros = jnp.zeros_like(structure.log_det)
-    return structure.replace(log_dets=structure.log_det + status.nan_if_faulty(fault, zeros))
+    return structure.replace(log_dets=structure.log_det + faults.nan_if_faulty(fault, zeros))

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults
 from mvjax._src.core.checks import Points, Policy
 from mvjax._src.core.compiled import compiled, staged
 from mvjax._src.linalg.arithmetic import from_diagonal, matmul
@@ -137,7 +137,7 @@ def whiten(g: Gaussian, X: Points) -> Float[Array, "*n d"]:
     1.0
     """
     X = checks.points(X, g, g.mean.shape[-1])
-    matrix = status.nan_if_faulty(g.fault, g.whitener.T)
+    matrix = faults.nan_if_faulty(g.fault, g.whitener.T)
     return affine.at_points(Affine(centre=g.mean, matrix=matrix), X)
 
 
@@ -160,7 +160,7 @@ def sample(key: PRNGKeyArray, g: Gaussian, n: int) -> Float[Array, "n d"]:
     checks.whole_number("n", n, 0)
     checks.size_limit("The sample", (n, len(g.mean)), g.mean.dtype, "Draw a batch at a time")
     if isinstance(g.structure, LowRank):
-        return status.nan_if_faulty(g.fault, g.mean[None] + g.structure.first().draw(key, n))
+        return faults.nan_if_faulty(g.fault, g.mean[None] + g.structure.first().draw(key, n))
     z = jax.random.normal(key, (n, len(g.mean)), g.mean.dtype)
     return _unwhiten(g, z)
 
@@ -224,7 +224,7 @@ def root_of(g: Gaussian) -> Float[Array, "d d"]:
 
 def _unwhiten(g: Gaussian, z: Array) -> Array:
     """The points that :func:`whiten` takes to ``z``. They are zero along every null direction."""
-    root = status.nan_if_faulty(g.fault, root_of(g))
+    root = faults.nan_if_faulty(g.fault, root_of(g))
     return affine(Affine(centre=jnp.zeros_like(g.mean), matrix=root, offsets=g.mean), z)
 
 

@@ -14,10 +14,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mvjax._src.core import options
+from mvjax._src.core.branching import worst_case
 from mvjax._src.core.checks import Policy
 from mvjax._src.core.dtypes import epsilon
 from mvjax._src.core.records import is_concrete
-from mvjax._src.core.transforms import valued_as, worst_case
+from mvjax._src.core.transforms import valued_as
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import matmul
 from mvjax._src.linalg.structures import Covariances, Full

@@ -11,14 +11,16 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults
+from mvjax._src.core.arguments import as_jit_argument
+from mvjax._src.core.branching import worst_case
+from mvjax._src.core.buffers import borrows_arrays
 from mvjax._src.core.checks import Rows, Weights
-from mvjax._src.core.compiled import as_jit_argument, borrows_arrays
 from mvjax._src.core.dtypes import epsilon
 from mvjax._src.core.feature_names import keeps_names
 from mvjax._src.core.options import current
 from mvjax._src.core.sharded_batches import call_batching_on_shards
-from mvjax._src.core.transforms import varying_like, worst_case
+from mvjax._src.core.transforms import varying_like
 from mvjax._src.io.staging import HostBatch, rows_to_stream
 from mvjax._src.linalg.arithmetic import safe_log
 from mvjax._src.models.discriminant.kinds import Kind, form_of
@@ -254,8 +256,10 @@ def _is_finished(model: Mixture) -> Bool[ArrayLike, ""]:
 
 
 @jax.jit
-def _likeliest(faults: Array | list[Array], log_likelihoods: Array | list[Array]) -> Int[Array, ""]:
-    usable = jnp.asarray(faults)[:, 0] == 0
+def _likeliest(
+    found_faults: Array | list[Array], log_likelihoods: Array | list[Array]
+) -> Int[Array, ""]:
+    usable = jnp.asarray(found_faults)[:, 0] == 0
     return jnp.where(usable, jnp.asarray(log_likelihoods), -jnp.inf).argmax()
 
 
@@ -285,9 +289,9 @@ def _conclude(
 ) -> tuple[Moments, Mixture]:
     """The moments with emptied components' weight at zero, and ``before`` with the step counted."""
     moments, total = expected.moments, expected.moments.weight.sum()
-    fault = status.first(before.fault, moments.fault)
+    fault = faults.first(before.fault, moments.fault)
     weight = jnp.where(moments.weight < epsilon(total) ** 2 * total, 0, moments.weight)
-    log_likelihood = status.nan_if_faulty(fault, expected.log_likelihood.value / total)
+    log_likelihood = faults.nan_if_faulty(fault, expected.log_likelihood.value / total)
     (tol,) = checks.scalars(log_likelihood, tol=tol)
     change = log_likelihood - before.log_likelihood.astype(log_likelihood.dtype)
     return moments.replace(weight=weight, fault=fault), before.replace(

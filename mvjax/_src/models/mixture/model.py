@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, Real
 
 from mvjax import discriminant
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults, validators
 from mvjax._src.core.compiled import staged
 from mvjax._src.core.records import Record
 from mvjax._src.io.staging import HostBatch
@@ -167,7 +167,7 @@ def _as_moments(
     scales = weights.sum(keepdims=True) if form.pooled else weights
     covariances = jnp.broadcast_to(covariances, (len(scales), *one))
     symmetric = jnp.isfinite(covariances) if form.diagonal else jax.vmap(is_symmetric)(covariances)
-    fault = status.first(status.of_weights(weights), status.of_parameters(means, symmetric))
+    fault = faults.first(validators.of_weights(weights), validators.of_parameters(means, symmetric))
     second = lax.expand_dims(scales, range(1, covariances.ndim)) * covariances
     sums = Sums(jnp.sign(weights), weights, jnp.zeros_like(means), second)
     return from_sums(means, sums, fault, **form._asdict())

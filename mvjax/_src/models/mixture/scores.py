@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mvjax import discriminant, gaussian
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults, validators
 from mvjax._src.core.checks import Points, Policy, Rows, Weights
 from mvjax._src.core.compiled import compiled, staged
 from mvjax._src.models.discriminant.scores import joint_densities
@@ -158,6 +158,6 @@ def _deviance(model: Mixture, X: Rows, weights: Weights) -> tuple[Array, Array]:
     densities = logpdf(model, rows.X)
     w = rows.weights_or_ones(densities.dtype)
     densities = jnp.where((w == 0) & (densities == -jnp.inf), 0, densities)
-    return status.nan_if_faulty(
-        status.first(status.of_weights(w)), -2 * (w * densities).sum()
+    return faults.nan_if_faulty(
+        faults.first(validators.of_weights(w)), -2 * (w * densities).sum()
     ), w.sum()

@@ -9,9 +9,9 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults
+from mvjax._src.core.buffers import borrows_arrays
 from mvjax._src.core.checks import Rows, Weights
-from mvjax._src.core.compiled import borrows_arrays
 from mvjax._src.core.feature_names import keeps_names
 from mvjax._src.core.sharded_batches import call_batching_on_shards
 from mvjax._src.core.transforms import varying_like
@@ -101,7 +101,7 @@ def _cluster(key: PRNGKeyArray, sample: Batch, k: int, kind: Kind) -> tuple[Mome
     centres, _ = lax.scan(move_to_means, _seeds(key, standardised, k), length=_KMEANS_STEPS)
     labelled = sample._replace(labels=_to(centres, x, "labels"))
     moments = summarise(labelled, k, **form_of(kind)._asdict())
-    return moments.replace(fault=status.first(overall.fault, moments.fault)), labelled
+    return moments.replace(fault=faults.first(overall.fault, moments.fault)), labelled
 
 
 def _seeds(key: PRNGKeyArray, batch: Batch, k: int) -> Float[Array, "k d"]:

@@ -10,11 +10,13 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from mvjax._src.core import checks, options, status
+from mvjax._src.core import checks, faults, options, validators
+from mvjax._src.core.branching import worst_case
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import epsilon, working_dtype
-from mvjax._src.core.status import Checks, Status
-from mvjax._src.core.transforms import differentiate_as, no_derivative_where, worst_case
+from mvjax._src.core.faults import Checks
+from mvjax._src.core.status import Status
+from mvjax._src.core.transforms import differentiate_as, no_derivative_where
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import (
     diagonal,
@@ -167,10 +169,10 @@ def solve_dual(
         total_ss=total_ss,
         ridge=ridge,
         has_intercept=intercept,
-        fault=status.first(
+        fault=faults.first(
             moments.fault,
-            status.flag(moments.weight <= 0, Status.TOO_FEW_ROWS),
-            status.of_options(penalties=[ridge]),
+            faults.flag(moments.weight <= 0, Status.TOO_FEW_ROWS),
+            validators.of_options(penalties=[ridge]),
             found.checks,
         ),
     )
@@ -322,7 +324,7 @@ def _solve(given: Unweighted, ridge: Float[Array, ""], penalty: Penalty) -> _Sol
         coef, whitener, gram_rank, blurred = lax.cond(worst_case(doubtful), by_svd, by_cholesky)
     else:
         coef, whitener, gram_rank, blurred = by_cholesky()
-        unresolved = [status.flag(doubtful, Status.UNRESOLVED)]
+        unresolved = [faults.flag(doubtful, Status.UNRESOLVED)]
     residuals, total_ss = B - matmul(A, coef), jnp.square(given.B).sum(0)
     # Whichever way it came, the solution must satisfy the normal equations.
     ridges = ridge if extra is None else ridge + extra[None]
@@ -334,11 +336,11 @@ def _solve(given: Unweighted, ridge: Float[Array, ""], penalty: Penalty) -> _Sol
     if extra is not None and blurred is not None:  # another fit, at its own ridge, may serve it
         blurred, missed = blurred | (missed.any(0) & (extra > 0)), missed & (extra == 0)[None]
     coef, residual_ss = slopes(coef * scale[:, None]), jnp.square(residuals).sum(0)
-    faults: Checks = [unresolved, status.flag(missed, Status.ILL_CONDITIONED)]
+    found_faults: Checks = [unresolved, faults.flag(missed, Status.ILL_CONDITIONED)]
     if factors is not None:
         scale *= safe_divide(1.0, safe_sqrt(factors))
     factored = _Factored(problem, scale, whitener)
-    return _Solution(coef, residual_ss, gram_rank, condition, blurred, faults, factored)
+    return _Solution(coef, residual_ss, gram_rank, condition, blurred, found_faults, factored)
 
 
 @compiled("intercept")

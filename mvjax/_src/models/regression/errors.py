@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import cast_floats, epsilon, working_dtype
 from mvjax._src.core.status import Fault
@@ -56,8 +56,8 @@ def mean_squared_error(model: Regression, moments: Moments) -> Float[Array, "*t"
     noise = 32 * eps * (squares[d:] + matmul(squares[:d], jnp.square(coef)))
     error = jnp.maximum(spread, 0) + moments.weight * jnp.square(bias)
     error = jnp.where(error >= noise, error, jnp.nan) / moments.weight
-    fault = status.first(model.fault, moments.fault)
-    return status.nan_if_faulty(fault, error).reshape(model.level.shape)
+    fault = faults.first(model.fault, moments.fault)
+    return faults.nan_if_faulty(fault, error).reshape(model.level.shape)
 
 
 def fold_errors(
@@ -98,7 +98,7 @@ def _with_model(
     assert targets is not None
     errors = matmul(weights, jnp.square(targets - predict(model, X))) / weights.sum()
     errors = jnp.where(chosen[:, None], errors[None], path.loo_error)
-    return errors, status.first(path.fault, model.fault)
+    return errors, faults.first(path.fault, model.fault)
 
 
 @jax.jit

@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
 from mvjax._src.core import checks, options
+from mvjax._src.core.arguments import as_jit_argument
 from mvjax._src.core.checks import Rows, Weights
-from mvjax._src.core.compiled import as_jit_argument, compiled, staged
+from mvjax._src.core.compiled import compiled, staged
 from mvjax._src.core.dtypes import epsilon, working_dtype
 from mvjax._src.core.feature_names import with_targets, without_targets
 from mvjax._src.core.records import is_concrete

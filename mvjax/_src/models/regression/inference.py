@@ -14,9 +14,10 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from mvjax._src.core import checks, options, status
+from mvjax._src.core import checks, faults, options
+from mvjax._src.core.branching import refine_if
 from mvjax._src.core.checks import Points, Weights
-from mvjax._src.core.compiled import compiled, refine_if
+from mvjax._src.core.compiled import compiled
 from mvjax._src.core.records import Record, static
 from mvjax._src.core.status import Fault, Status
 from mvjax._src.linalg.arithmetic import matmul, safe_sqrt
@@ -163,7 +164,7 @@ def leverage(model: Regression, X: Points, *, weights: Weights = None) -> Float[
         distance = nan_off_the_rows(distance, model, X)
     values = (distance + float(model.has_intercept)) / model.weight.astype(distance.dtype)
     weights = checks.weights(weights, X)
-    return status.nan_if_faulty(
+    return faults.nan_if_faulty(
         model.fault, values if weights is None else values * weights.astype(values.dtype)
     )
 
@@ -219,12 +220,12 @@ def _error_deviation(model: Regression, weighting: Weighting) -> tuple[Array, Ar
     checks.choice("weighting", weighting, ("frequency", "precision"))
     rows = model.weight if weighting == "frequency" else model.count
     freedom = rows - model.rank.astype(rows.dtype) - float(model.has_intercept)
-    fault = status.first(
+    fault = faults.first(
         model.fault,
-        status.flag(model.ridge != 0, Status.PENALISED),
-        status.flag(freedom <= 0, Status.NO_FREEDOM),
+        faults.flag(model.ridge != 0, Status.PENALISED),
+        faults.flag(freedom <= 0, Status.NO_FREEDOM),
     )
     # Roots come first, since a tiny target's variance may underflow.
-    sigma = status.nan_if_faulty(fault, safe_sqrt(model.residual_ss) / jnp.sqrt(freedom))
-    unresolved = status.flag(jnp.isnan(model.residual_ss), Status.SMALL_RESIDUALS)
-    return sigma, freedom, status.first(fault, unresolved)
+    sigma = faults.nan_if_faulty(fault, safe_sqrt(model.residual_ss) / jnp.sqrt(freedom))
+    unresolved = faults.flag(jnp.isnan(model.residual_ss), Status.SMALL_RESIDUALS)
+    return sigma, freedom, faults.first(fault, unresolved)

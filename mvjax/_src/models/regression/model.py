@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Real
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, faults, validators
 from mvjax._src.core.checks import Points, Rows, Weights
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.faulty_fields import nan_field_if_faulty
@@ -70,7 +70,7 @@ def predict(model: Regression, X: Points) -> Float[Array, "*n_and_t"]:
     """
     d = model.centre.shape[-1]
     X = checks.points(X, model, d)
-    coef, level = model.coef.reshape(d, -1), status.nan_if_faulty(model.fault, model.level.ravel())
+    coef, level = model.coef.reshape(d, -1), faults.nan_if_faulty(model.fault, model.level.ravel())
     values = affine.at_points(Affine(centre=model.centre, matrix=coef, offsets=level), X)
     return values if model.coef.ndim == 2 else values[..., 0]
 
@@ -87,7 +87,7 @@ def finished(model: Regression, factors: Array | None, *, vector: bool) -> Regre
     """Make a faulty model's coefficients NaN, and drop the target axis if ``y`` was a vector."""
     if factors is not None:
         model = model.replace(
-            fault=status.first(status.of_options(penalties=[factors]), model.fault)
+            fault=faults.first(validators.of_options(penalties=[factors]), model.fault)
         )
     names = "coef", "intercept", "level", "residual_ss", "total_ss"
     fields = {name: nan_field_if_faulty(model.fault, getattr(model, name)) for name in names}

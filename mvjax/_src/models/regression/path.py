@@ -11,13 +11,14 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, PyTree, Real
 
-from mvjax._src.core import checks, options, status
+from mvjax._src.core import checks, faults, options, validators
+from mvjax._src.core.branching import refine_if, worst_case
 from mvjax._src.core.checks import Rows, Weights
-from mvjax._src.core.compiled import refine_if, staged
+from mvjax._src.core.compiled import staged
 from mvjax._src.core.dtypes import epsilon, working_dtype
 from mvjax._src.core.records import Record, Struct, is_concrete, static
 from mvjax._src.core.status import Fault, Status
-from mvjax._src.core.transforms import differentiate_as, no_derivative_where, worst_case
+from mvjax._src.core.transforms import differentiate_as, no_derivative_where
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import diagonal, einsum, from_diagonal, matmul, safe_divide
 from mvjax._src.linalg.cholesky import inverse_cholesky
@@ -168,11 +169,11 @@ def _solve(problem: _Problem) -> tuple[_Solutions, Bool[Array, ""]]:
     """All solutions from one eigendecomposition, and whether any ridge is too small for it."""
     ridges = problem.float_ridges
     moments, coef, errors = (_dual if solves_dual(problem.rows) else _primal)(problem)
-    fault = status.first(
+    fault = faults.first(
         moments.fault,
-        status.flag(moments.count < (2 if problem.held_out is None else 1), Status.TOO_FEW_ROWS),
-        status.flag(~((ridges > 0) & (ridges < jnp.inf)), Status.BAD_PENALTY),
-        status.of_options(penalties=[] if problem.factors is None else [problem.factors]),
+        faults.flag(moments.count < (2 if problem.held_out is None else 1), Status.TOO_FEW_ROWS),
+        faults.flag(~((ridges > 0) & (ridges < jnp.inf)), Status.BAD_PENALTY),
+        validators.of_options(penalties=[] if problem.factors is None else [problem.factors]),
     )
     solutions = _Solutions(moments, coef, errors, fault)
     return solutions, _is_lost(solutions)
@@ -205,9 +206,12 @@ def _solve_again(first: _Solutions, problem: _Problem) -> _Solutions:
         coef, errors = problem.evaluate(fits)
         return coef[0], errors[0], model.fault
 
-    coef, errors, faults = lax.map(jax.checkpoint(one), problem.float_ridges)
+    coef, errors, found_faults = lax.map(jax.checkpoint(one), problem.float_ridges)
     return _Solutions(
-        first.moments, coef, errors, status.first(first.fault, faults[faults[:, 0].argmax()])
+        first.moments,
+        coef,
+        errors,
+        faults.first(first.fault, found_faults[found_faults[:, 0].argmax()]),
     )
 
 
@@ -235,15 +239,15 @@ def _leave_out_by_qr(solutions: _Solutions, problem: _Problem) -> _Solutions:
 def _finish(solutions: _Solutions, problem: _Problem, vector: bool) -> RidgePath:
     (_, d, t), mean = solutions.coef.shape, solutions.moments.mean * float(problem.intercept)
     cause = Status.ILL_CONDITIONED if options.current().refine else Status.UNRESOLVED
-    lost = status.flag(jnp.isnan(solutions.errors), cause)
+    lost = faults.flag(jnp.isnan(solutions.errors), cause)
     least = 100 * float(jnp.finfo(mean.dtype).tiny)
     underflows = (solutions.errors < least) & (solutions.coef != 0).any(1)
-    fault = status.first(solutions.fault, lost, status.flag(underflows, Status.SMALL_RESIDUALS))
+    fault = faults.first(solutions.fault, lost, faults.flag(underflows, Status.SMALL_RESIDUALS))
     if solves_dual(problem.rows):
         solutions = _without_derivative_at_zeros(solutions, problem)
     intercept = mean[None, -t:] - einsum("d,rdt->rt", mean[:d], solutions.coef)
     coef, intercept, errors = (
-        status.nan_if_faulty(fault, a[..., 0] if vector else a)
+        faults.nan_if_faulty(fault, a[..., 0] if vector else a)
         for a in (solutions.coef, intercept, solutions.errors)
     )
     return RidgePath(

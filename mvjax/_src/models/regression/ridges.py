@@ -16,10 +16,10 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from mvjax._src.core import checks, options, status
+from mvjax._src.core import checks, faults, options, validators
+from mvjax._src.core.branching import worst_case
 from mvjax._src.core.records import is_concrete
 from mvjax._src.core.status import Status
-from mvjax._src.core.transforms import worst_case
 from mvjax._src.models.regression.model import Regression, finished
 
 _MOST_FITS = 8  # each serves ridges up to 40,000 times its own at the least
@@ -120,9 +120,9 @@ def _take(so_far: _Progress | None, fit: Fit, ridges: Array) -> _Progress:
 
 @functools.partial(jax.jit, static_argnames="refine")
 def _finish(progress: _Progress, ridges: Array, refine: bool) -> Regression:
-    fault = status.first(
-        status.of_options(penalties=[ridges]),
+    fault = faults.first(
+        validators.of_options(penalties=[ridges]),
         progress.model.fault,
-        status.flag(progress.waiting, Status.ILL_CONDITIONED if refine else Status.UNRESOLVED),
+        faults.flag(progress.waiting, Status.ILL_CONDITIONED if refine else Status.UNRESOLVED),
     )
     return finished(progress.model.replace(ridge=ridges, fault=fault), None, vector=False)

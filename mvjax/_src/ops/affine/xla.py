@@ -9,8 +9,8 @@ from mvjax._src.linalg import tiny
 from mvjax._src.ops.affine.reference import Affine, centred, finish
 from mvjax._src.ops.runtime.blocks import map_blocks
 from mvjax._src.ops.runtime.config import XlaConfig
-from mvjax._src.ops.runtime.groups import rows_times
 from mvjax._src.ops.runtime.outputs import Top
+from mvjax._src.ops.runtime.panels import rows_times
 
 
 def run(affine: Affine, X: Array, config: XlaConfig) -> Array:

@@ -31,7 +31,7 @@ from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import map_columns, zeros_like_result
 from mvjax._src.ops.runtime.config import SMALL, XlaConfig, are_few
 from mvjax._src.ops.runtime.dispatch import Pass
-from mvjax._src.ops.runtime.groups import one_of_label, sum_by_label
+from mvjax._src.ops.runtime.label_sums import one_of_label, sum_by_label
 
 _MAX_PASSES = 4
 

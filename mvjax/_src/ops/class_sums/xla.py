@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from mvjax._src.core.transforms import differentiate_as, valued_as
 from mvjax._src.linalg.arithmetic import diagonal, einsum, matmul, saturated
 from mvjax._src.ops.class_sums.reference import Frame, Sums, SumsAbout
-from mvjax._src.ops.runtime import groups
+from mvjax._src.ops.runtime import label_sums, panels, tiling
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import count_rows, each_class, map_columns, sum_blocks
 from mvjax._src.ops.runtime.config import XlaConfig
@@ -38,7 +38,7 @@ def config_for(about: SumsAbout, config: XlaConfig) -> XlaConfig:
     """In a second pass, long panels would drift; and so rare a pass should claim little memory."""
     if about.frame is None:
         return config
-    short, small = min(config.panel_rows, 2 * groups.PANEL), min(config.block_entries, 2**26)
+    short, small = min(config.panel_rows, 2 * panels.PANEL), min(config.block_entries, 2**26)
     return config._replace(panel_rows=short, block_entries=small)
 
 
@@ -84,7 +84,7 @@ def _sum_soft_panels(
     Each row is scaled by the root of its weight, so that one array is both sides of the product.
     """
     x = jnp.concatenate(columns(batch, about.centres.dtype), 1)
-    size = min(groups.panel_rows(x.shape[1], config), len(x))
+    size = min(panels.panel_rows(x.shape[1], config), len(x))
     rows, roots = (
         jnp.pad(a, ((0, -len(a) % size), (0, 0))).reshape(-1, size, a.shape[1])
         for a in (x, jnp.sqrt(w))
@@ -125,12 +125,12 @@ def _sum_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     k, dtype, frame = len(about.centres), about.centres.dtype, about.frame
     n, (batch, counts) = len(batch.X), _in_whole_panels((batch, batch.has_weight()), config)
     labels = batch.label_indices(k)
-    by_class = functools.partial(groups.sum_by_label, labels=labels, k=k, config=config)
+    by_class = functools.partial(label_sums.sum_by_label, labels=labels, k=k, config=config)
     w = None if batch.weights is None else batch.weights.astype(dtype)
 
     parts = columns(batch, dtype)
     if _has_one_matrix(about) and frame is None and config.barriers:
-        parts = [x[:, strip] for x in parts for strip in groups.strips(x.shape[1])]
+        parts = [x[:, strip] for x in parts for strip in panels.strips(x.shape[1])]
     elif frame is None and not _has_one_matrix(about):
         parts = [jnp.concatenate(parts, 1)]
     centres = jnp.split(about.centres, np.cumsum([x.shape[1] for x in parts[:-1]], dtype=int), 1)
@@ -179,7 +179,7 @@ def _sum_lean_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
         v = config.barrier(v - level)
         residuals = v if coef is None else config.barrier(v - matmul(u, coef))
         first, squares = ((w[:, None] * a).sum(0, keepdims=True) for a in (v, residuals**2))
-        cross = groups.outer_sum_of_transposed(transposed, residuals, config)
+        cross = panels.outer_sum_of_transposed(transposed, residuals, config)
         return first, jnp.concatenate([cross, squares])[None]
 
     u, w = x - centre, batch.weights_or_ones(x.dtype)
@@ -208,7 +208,7 @@ def _sum_soft_pooled(
     centres, heaviest = about.centres, w.argmax(1).astype(jnp.int32)
     x = jnp.concatenate(columns(batch, centres.dtype), 1)
     anchors = config.barrier(centres.at[heaviest].get(mode="promise_in_bounds"))
-    pair_weights = groups.sum_by_label(w, heaviest, len(centres), config)
+    pair_weights = label_sums.sum_by_label(w, heaviest, len(centres), config)
 
     def of_class(one: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         centre, weights, shared = one
@@ -219,7 +219,7 @@ def _sum_soft_pooled(
 
     first, totals = each_class(of_class, (centres, w.T, pair_weights.T))
     u, (v, between) = x - anchors, totals
-    product = groups.outer_sum(w.sum(1, keepdims=True) * u + 2 * v, u, config)
+    product = panels.outer_sum(w.sum(1, keepdims=True) * u + 2 * v, u, config)
     second = product / 2 + product.T / 2 + between
     return Sums((w != 0).sum(0, dtype=w.dtype), w.sum(0), first, second[None])
 
@@ -237,7 +237,7 @@ def _gram(w: Array | None, parts: list[Array], frame: Frame | None, config: XlaC
         wz = z = config.barrier([jnp.sqrt(w)[..., None] * part for part in z])
     else:
         wz = config.barrier([w[..., None] * part for part in z])
-    product = groups.outer_sum if z[0].ndim == 2 else groups.panel_products
+    product = panels.outer_sum if z[0].ndim == 2 else panels.panel_products
     each = range(len(parts))
     pairs = itertools.combinations_with_replacement(each, 2)
     upper = {(i, j): product(wz[i], z[j], config) for i, j in pairs}
@@ -285,11 +285,11 @@ def _products_by_sorting(
     u: Block, w: Array | None, labels: Labels, k: int, frame: Frame | None, config: XlaConfig
 ) -> Float[Array, "k d d"]:
     """Σ w·uuᵀ for each class in O(n d²): one product for each tile of a single class."""
-    tiles = groups.tile_by_label(labels, k, u.shape[1], config)
+    tiles = tiling.tile_by_label(labels, k, u.shape[1], config)
     weights = None if w is None else tiles.gather(w)
     if frame is not None and len(frame.bases) > 1:
         frame = frame.replace(bases=frame.bases[tiles.labels])
-    return groups.sum_by_label(
+    return label_sums.sum_by_label(
         _gram(weights, [tiles.gather(u)], frame, config), tiles.labels, k, config
     )
 
@@ -299,7 +299,7 @@ def _products_by_masking(
 ) -> Float[Array, "k d d"]:
     """Σ w·uuᵀ for each class in O(n k d²): one product, with the other classes' rows zeroed."""
     masked = jnp.where(jax.nn.one_hot(labels, k, dtype=bool)[:, :, None], wu[:, None], 0)
-    products = groups.outer_sum(lax.collapse(masked, 1), saturated(u), config)
+    products = panels.outer_sum(lax.collapse(masked, 1), saturated(u), config)
     return products.reshape(k, -1, u.shape[1])
 
 
@@ -320,7 +320,7 @@ def _block_rows(about: SumsAbout, batch: Batch, config: XlaConfig) -> int:
         two_tiles_a_class = 2 * k * max(d, 64)
         return max(2 * config.block_rows(in_turn=d, at_once=4 * d), two_tiles_a_class)
     masked = not (about.diagonal or about.pooled)
-    at_once = max(k * d if masked else d, min(k, groups.FEW_BINS))
+    at_once = max(k * d if masked else d, min(k, label_sums.FEW_BINS))
     if _has_one_matrix(about) and k == 1:  # features and targets are stored apart
         at_once = max(batch.X.shape[1], d - batch.X.shape[1])
     elif k > 1 and (not about.pooled if about.diagonal else batch.weights is not None):

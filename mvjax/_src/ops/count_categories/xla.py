@@ -21,8 +21,9 @@ from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import each_class, map_blocks, sum_blocks
 from mvjax._src.ops.runtime.config import SMALL, XlaConfig
 from mvjax._src.ops.runtime.dispatch import Pass
-from mvjax._src.ops.runtime.groups import FEW_BINS, outer_sum, sum_by_label
+from mvjax._src.ops.runtime.label_sums import FEW_BINS, sum_by_label
 from mvjax._src.ops.runtime.outputs import Output, from_scores
+from mvjax._src.ops.runtime.panels import outer_sum
 
 
 class TableLayout(Struct):

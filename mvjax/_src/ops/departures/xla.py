@@ -5,9 +5,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mvjax._src.core import options
+from mvjax._src.core.branching import worst_case
 from mvjax._src.core.dtypes import promote
 from mvjax._src.core.records import Struct, static
-from mvjax._src.core.transforms import worst_case
 from mvjax._src.linalg.arithmetic import matmul
 from mvjax._src.linalg.structures import Full
 from mvjax._src.ops.distances import Classes

@@ -13,14 +13,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from mvjax._src.core.branching import worst_case
 from mvjax._src.core.dtypes import promote
-from mvjax._src.core.transforms import worst_case
 from mvjax._src.linalg.arithmetic import matmul
 from mvjax._src.linalg.structures import Covariances, Diagonal, Full
 from mvjax._src.ops.distances.reference import Classes
 from mvjax._src.ops.runtime.config import XlaConfig
-from mvjax._src.ops.runtime.groups import strips
 from mvjax._src.ops.runtime.outputs import argmax_and_max, from_best, from_scores
+from mvjax._src.ops.runtime.panels import strips
 
 CANCELLATION = 32
 """A distance is in doubt when the terms of its expansion are this many times its size."""

@@ -23,8 +23,8 @@ from mvjax._src.ops.distances import low_rank, shared
 from mvjax._src.ops.distances.reference import Classes
 from mvjax._src.ops.runtime.blocks import map_blocks, map_blocks_either
 from mvjax._src.ops.runtime.config import XlaConfig, are_few
-from mvjax._src.ops.runtime.groups import rows_times, strips
 from mvjax._src.ops.runtime.outputs import Top, argmax_and_max, from_scores, is_decision, linearised
+from mvjax._src.ops.runtime.panels import rows_times, strips
 
 Block = Float[Array, "n d"]
 

@@ -16,7 +16,7 @@ from mvjax._src.ops.runtime.blocks import sum_blocks
 from mvjax._src.ops.runtime.config import XlaConfig
 from mvjax._src.ops.runtime.dispatch import Pass
 from mvjax._src.ops.runtime.gaps import Gaps
-from mvjax._src.ops.runtime.groups import outer_sum
+from mvjax._src.ops.runtime.panels import outer_sum
 
 
 class Normal(Struct):

@@ -11,7 +11,7 @@ from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import each_class, sum_blocks
 from mvjax._src.ops.runtime.config import XlaConfig
 from mvjax._src.ops.runtime.dispatch import Pass
-from mvjax._src.ops.runtime.groups import sum_by_label
+from mvjax._src.ops.runtime.label_sums import sum_by_label
 
 
 class ScaledMeans(Struct):

@@ -27,7 +27,7 @@ from mvjax._src.ops.class_moments.empty import (
 )
 from mvjax._src.ops.class_sums import ClassMoments, MomentsOf
 from mvjax._src.ops.class_sums.reference import moments_reference
-from mvjax._src.ops.runtime import groups
+from mvjax._src.ops.runtime import label_sums, tiling
 from mvjax._src.ops.runtime.batch import Batch, is_safe_to_square
 from mvjax._src.ops.runtime.blocks import map_blocks
 from mvjax._src.ops.runtime.config import XlaConfig
@@ -97,7 +97,7 @@ def groups_xla(sets: MomentsOf, batch: Batch, config: XlaConfig) -> ClassMoments
     (n, d), k, dtype = batch.X.shape, sets.n_classes, working_dtype(batch.X)
     labels, weights = batch.label_indices(k), batch.weights_or_ones(dtype)
     X = batch.zero_unweighted_extremes().X
-    tiles = groups.tile_by_label(labels, k, d, config)
+    tiles = tiling.tile_by_label(labels, k, d, config)
     is_row = tiles.members < n
     w = is_row.astype(dtype) if batch.weights is None else tiles.gather(weights)
     weight = tiles.sum_tiles(w.sum(1), k)
@@ -123,11 +123,11 @@ def groups_xla(sets: MomentsOf, batch: Batch, config: XlaConfig) -> ClassMoments
     return ClassMoments(count, weight, mean, second - excess)
 
 
-def _heaviest_row(tiles: groups.Tiles, w: TileWeights, k: int) -> Int[Array, " k"]:
+def _heaviest_row(tiles: tiling.Tiles, w: TileWeights, k: int) -> Int[Array, " k"]:
     """The number of each group's heaviest row. One of next to no weight may lie anywhere."""
     w = lax.stop_gradient(w)
     greatest = jax.ops.segment_max(w.max(1), tiles.labels, k)
-    tile = groups.one_of_label(tiles.labels, w.max(1) == greatest[tiles.labels], k)
+    tile = label_sums.one_of_label(tiles.labels, w.max(1) == greatest[tiles.labels], k)
     return tiles.members[tile, w[tile].argmax(1)]
 
 

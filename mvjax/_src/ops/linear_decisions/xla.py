@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from mvjax._src.core.branching import worst_case
 from mvjax._src.core.dtypes import epsilon, promote
-from mvjax._src.core.transforms import worst_case
 from mvjax._src.ops.affine import Affine
 from mvjax._src.ops.affine.xla import block_rows, map_block
 from mvjax._src.ops.distances import Classes, shared, xla

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Real
 
-from mvjax._src.core import checks, status
+from mvjax._src.core import checks, validators
 from mvjax._src.core.checks import Labels, Rows, Weights
 from mvjax._src.core.dtypes import working_dtype
-from mvjax._src.core.status import Checks
+from mvjax._src.core.faults import Checks
 
 
 class Batch(NamedTuple):
@@ -38,11 +38,11 @@ class Batch(NamedTuple):
     def value_checks(self, n_classes: int) -> Checks:
         """Check the weights, and the label of each row that has weight."""
         if self.labels is None:
-            return status.of_weights(self.weights)
+            return validators.of_weights(self.weights)
         if self.is_soft:
             in_classes = self.class_weights(n_classes, working_dtype(self.X))
-            return [status.of_weights(self.weights), status.of_weights(in_classes)]
-        return status.of_labels(self.labels, n_classes, self.weights)
+            return [validators.of_weights(self.weights), validators.of_weights(in_classes)]
+        return validators.of_labels(self.labels, n_classes, self.weights)
 
     def label_indices(self, n_classes: int) -> Int[Array, " n"]:
         """The labels, clipped so that they are safe to index by. The model reports strays."""

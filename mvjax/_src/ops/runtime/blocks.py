@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from mvjax._src.core.transforms import differentiate_as, valued_as, worst_case
+from mvjax._src.core.branching import worst_case
+from mvjax._src.core.transforms import differentiate_as, valued_as
 from mvjax._src.linalg.arithmetic import two_sum
 
 Operands = TypeVar("Operands")

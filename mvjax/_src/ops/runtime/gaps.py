@@ -18,13 +18,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mvjax._src.core import options
+from mvjax._src.core.branching import worst_case
 from mvjax._src.core.dtypes import epsilon
-from mvjax._src.core.transforms import worst_case
 from mvjax._src.linalg.arithmetic import matmul
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import map_blocks, sum_blocks
 from mvjax._src.ops.runtime.config import XlaConfig
-from mvjax._src.ops.runtime.groups import rank_in_label
+from mvjax._src.ops.runtime.tiling import rank_in_label
 
 Operands = TypeVar("Operands")
 Result = TypeVar("Result")

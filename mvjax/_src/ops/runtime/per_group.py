@@ -18,17 +18,18 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree, Real
 
 from mvjax._src.core import checks
+from mvjax._src.core.branching import worst_case
 from mvjax._src.core.checks import Rows
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.feature_names import agreed, columns_in, columns_of
 from mvjax._src.core.options import target_chip
 from mvjax._src.core.records import Record, Struct
-from mvjax._src.core.transforms import differentiate_as, is_traced, worst_case
+from mvjax._src.core.transforms import differentiate_as, is_traced
 from mvjax._src.linalg.structures import Full
 from mvjax._src.ops.runtime.blocks import map_blocks
 from mvjax._src.ops.runtime.config import CPU, GPU, are_few
-from mvjax._src.ops.runtime.groups import tile_by_label
 from mvjax._src.ops.runtime.shards import on_shards
+from mvjax._src.ops.runtime.tiling import tile_by_label
 
 Model = TypeVar("Model")
 Result = TypeVar("Result")
