@@ -47,7 +47,7 @@ FAULTS = [
     ),
     Fault(
         "the lookup of all features at once is zeroed",
-        "ops/count_categories/xla.py",
+        "ops/look_up/xla.py",
         "entries.at[columns]",
         "(0 * entries).at[columns]",
         xla_form("look_up-categorical-GPU"),
@@ -82,14 +82,14 @@ FAULTS = [
     ),
     Fault(
         "ranking by sorting does not restart at each label",
-        "ops/runtime/groups.py",
+        "ops/runtime/tiling.py",
         "row - starts[ordered]",
         "row",
         xla_form("class_sums-frames-GPU"),
     ),
     Fault(
         "rows after the last whole panel are left out of a product",
-        "ops/runtime/groups.py",
+        "ops/runtime/panels.py",
         "total if body == len(a) else",
         "total if True else",
         xla_form("class_sums-targets-CPU"),

@@ -16,7 +16,7 @@ from support import (
 import mvjax as mv
 from mvjax import estimators as E
 from mvjax import impute
-from mvjax._src.ops.expected_sums.xla import Normal, fill_gaps
+from mvjax._src.ops.fill_gaps import Normal, fill_gaps
 from mvjax.estimators import GaussianImputer
 
 GAPPY = with_gaps(IRIS)

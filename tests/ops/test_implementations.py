@@ -23,26 +23,30 @@ from mvjax._src.core.options import Choice, pinned, target_chip
 from mvjax._src.linalg.arithmetic import Compensated, matmul
 from mvjax._src.linalg.structures import Diagonal, Full
 from mvjax._src.ops.affine import Affine, affine
-from mvjax._src.ops.class_moments.xla import class_moments
-from mvjax._src.ops.class_sums import Frame, MomentsOf, SumsAbout, class_sums
-from mvjax._src.ops.count_categories.xla import Lookup, TableLayout, count_categories, look_up
-from mvjax._src.ops.departures.xla import Redundancy, Subspace, departures
+from mvjax._src.ops.class_moments import MomentsOf, class_moments
+from mvjax._src.ops.class_sums import Frame, SumsAbout, class_sums
+from mvjax._src.ops.count_categories import TableLayout, count_categories
+from mvjax._src.ops.departures import Redundancy, Subspace, departures
 from mvjax._src.ops.distances import Classes, distances
-from mvjax._src.ops.expected_sums.xla import Normal, expected_sums, fill_gaps, observed_sums
-from mvjax._src.ops.fourth_powers.xla import ScaledMeans, fourth_powers
-from mvjax._src.ops.group_moments.xla import Series, Spreads, Windows, group_moments, window_spreads
-from mvjax._src.ops.held_out_scores.xla import CandidatesOnAxes, tally_on_axes
-from mvjax._src.ops.left_out_posteriors.xla import FittedClasses, left_out_posteriors
+from mvjax._src.ops.expected_sums import expected_sums
+from mvjax._src.ops.fill_gaps import Normal, fill_gaps
+from mvjax._src.ops.fourth_powers import ScaledMeans, fourth_powers
+from mvjax._src.ops.group_moments import group_moments
+from mvjax._src.ops.held_out_scores import CandidatesOnAxes, held_out_scores
+from mvjax._src.ops.left_out_posteriors import FittedClasses, left_out_posteriors
 from mvjax._src.ops.linear_decisions import LinearClasses, linear_decisions
-from mvjax._src.ops.marginals.xla import Marginals, marginals
-from mvjax._src.ops.mixture_sums.xla import Components, mixture_sums
-from mvjax._src.ops.ridge_errors.xla import RidgeFits, ridge_errors
+from mvjax._src.ops.look_up import Lookup, look_up
+from mvjax._src.ops.marginals import Marginals, marginals
+from mvjax._src.ops.mixture_sums import Components, mixture_sums
+from mvjax._src.ops.observed_sums import observed_sums
+from mvjax._src.ops.ridge_errors import RidgeFits, ridge_errors
 from mvjax._src.ops.runtime import config as xla_configs
 from mvjax._src.ops.runtime import hopper
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import sum_blocks
 from mvjax._src.ops.runtime.dispatch import Pass
 from mvjax._src.ops.runtime.outputs import Top
+from mvjax._src.ops.window_moments import Series, Spreads, Windows, window_moments
 
 ROWS = 301  # odd, so that blocks of any size leave a remainder
 TOLERANCE = 1e-5  # of the largest entry of each array
@@ -374,8 +378,8 @@ CASES = [
     soft_case(class_moments, "pooled", grouping, d=4, pooled=True),
     case(group_moments, "large", grouping, k=2, d=3, gradients=True),
     case(group_moments, "small", grouping, k=70, d=3, weighted=False),
-    case(window_spreads, "full", sliding, listed=12, gradients=True),
-    case(window_spreads, "diagonal", sliding, listed=3, diagonal=True),
+    case(window_moments, "full", sliding, listed=12, gradients=True),
+    case(window_moments, "diagonal", sliding, listed=3, diagonal=True),
     case(mixture_sums, "full", mixing, structure=full),
     case(mixture_sums, "diagonal", mixing, structure=diagonal, diagonal=True, gradients=True),
     case(fourth_powers, "classes", powers, k=3, gradients=True),
@@ -394,8 +398,8 @@ CASES = [
     case(expected_sums, "gaps", imputing, weighted=True, d=2, gradients=True),
     case(fill_gaps, "many_gaps", imputing, weighted=False, d=5),
     case(fill_gaps, "few_gaps", imputing, weighted=False, d=2, gradients=True),
-    case(tally_on_axes, "candidates", holding_out, gradients=True),
-    soft_case(tally_on_axes, "candidates", holding_out),
+    case(held_out_scores, "candidates", holding_out, gradients=True),
+    soft_case(held_out_scores, "candidates", holding_out),
     case(left_out_posteriors, "own", leaving_out, shared=False),
     case(left_out_posteriors, "shared", leaving_out, shared=True, gradients=True),
     case(ridge_errors, "left_out", ridge_fits, gradients=True),

@@ -118,3 +118,11 @@ def test_nothing_above_the_passes_knows_a_platform_or_a_block_size():
     tuning = "mvjax._src.ops.runtime.blocks", "mvjax._src.ops.runtime.config"
     assert [(a, b) for a, b in OWN_IMPORTS if a in above and longest_prefix(b, tuning)] == []
     assert [a for a in above if "platform_dependent" in SOURCES[a].read_text("utf-8")] == []
+
+
+def test_every_pass_is_a_folder_with_a_reference_and_an_xla_implementation():
+    ops = PACKAGE / "_src" / "ops"
+    folders = {path.parent for path in ops.glob("*/*.py")} - {ops / "runtime"}
+    assert [path.name for path in ops.glob("*.py")] == ["__init__.py"]
+    for name in "reference.py", "xla.py":
+        assert {path.parent for path in ops.glob(f"*/{name}")} == folders

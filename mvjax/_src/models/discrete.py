@@ -17,13 +17,8 @@ from mvjax._src.core.status import Status
 from mvjax._src.linalg.arithmetic import Compensated, safe_divide, safe_log
 from mvjax._src.models.priors import priors_of
 from mvjax._src.moments.float_range import of_large_weights
-from mvjax._src.ops.count_categories.xla import (
-    Lookup,
-    TableLayout,
-    count_categories,
-    first_columns,
-    look_up,
-)
+from mvjax._src.ops.count_categories import TableLayout, count_categories, first_columns
+from mvjax._src.ops.look_up import Lookup, look_up
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.outputs import Output
 

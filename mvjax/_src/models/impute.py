@@ -21,13 +21,9 @@ from mvjax._src.linalg.arithmetic import diagonal, from_diagonal, matmul, safe_d
 from mvjax._src.linalg.lapack import finite_or_zero
 from mvjax._src.moments.record import Moments, check_form
 from mvjax._src.moments.statistics import as_moments
-from mvjax._src.ops.expected_sums.xla import (
-    ExpectedSums,
-    Normal,
-    expected_sums,
-    fill_gaps,
-    observed_sums,
-)
+from mvjax._src.ops.expected_sums import ExpectedSums, expected_sums
+from mvjax._src.ops.fill_gaps import Normal, fill_gaps
+from mvjax._src.ops.observed_sums import observed_sums
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers import estimator
 from mvjax._src.solvers.problem import Task

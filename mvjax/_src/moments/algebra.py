@@ -19,8 +19,9 @@ from mvjax._src.moments.record import (
     sums_about,
     totals_of,
 )
+from mvjax._src.ops.class_moments import scatter_of_steps
 from mvjax._src.ops.class_moments.empty import split_first_sum, with_first_sum_times
-from mvjax._src.ops.class_sums import Sums, scatter_of_steps
+from mvjax._src.ops.class_sums import Sums
 
 
 @compiled()

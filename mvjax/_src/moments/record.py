@@ -24,8 +24,9 @@ from mvjax._src.linalg.arithmetic import (
     two_sum,
 )
 from mvjax._src.moments.float_range import Spread, of_merged
+from mvjax._src.ops.class_moments import scatter_of_steps
 from mvjax._src.ops.class_moments.empty import cross_products, split_first_sum, with_first_sum
-from mvjax._src.ops.class_sums import Sums, scatter_of_steps, squares_in
+from mvjax._src.ops.class_sums import Sums, squares_in
 
 
 class Moments(Record):

@@ -30,16 +30,8 @@ from mvjax._src.moments.record import (
     moving_with,
     without_class_axis,
 )
-from mvjax._src.ops.class_moments.xla import class_moments
-from mvjax._src.ops.class_sums import (
-    ClassMoments,
-    MomentsOf,
-    Sums,
-    SumsAbout,
-    class_sums,
-    moments_from_sums,
-    squares_in,
-)
+from mvjax._src.ops.class_moments import ClassMoments, MomentsOf, class_moments, moments_from_sums
+from mvjax._src.ops.class_sums import Sums, SumsAbout, class_sums, squares_in
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.shards import on_shards
 

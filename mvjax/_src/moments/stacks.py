@@ -30,10 +30,12 @@ from mvjax._src.moments.record import (
     merge_unchecked,
     totals_of,
 )
-from mvjax._src.ops.class_sums import MomentsOf, squares_in
-from mvjax._src.ops.group_moments.xla import Series, Spreads, Windows, group_moments, window_spreads
+from mvjax._src.ops.class_moments import MomentsOf
+from mvjax._src.ops.class_sums import squares_in
+from mvjax._src.ops.group_moments import group_moments
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.shards import on_every_device, on_shards
+from mvjax._src.ops.window_moments import Series, Spreads, Windows, window_moments
 
 Parts = TypeVar("Parts")
 
@@ -125,7 +127,7 @@ def rolling(
     if n_chunks:
         windows = windows._replace(core=first_chunk)
         cores = _runs(_chunks(X, w, jnp.ones(size, w.dtype), diagonal), n_chunks)
-    spreads = window_spreads(Series(X=X, cores=cores, diagonal=diagonal), windows)
+    spreads = window_moments(Series(X=X, cores=cores, diagonal=diagonal), windows)
     seen = _rows_seen(w, weights)
     return _checked(spreads, seen[starts + window] - seen[starts], X.dtype)
 
@@ -216,7 +218,7 @@ def _so_far(X: Array, w: Array, decay: Array, step: int, diagonal: bool) -> Spre
     earlier = _take(chunks, jnp.arange(-1, len(chunks.weight) - 1, dtype=jnp.int32))
     cores = _accumulate(earlier, faded[size])
     windows = Windows(members, weights, ends // size, faded[ends % size + 1])
-    return window_spreads(Series(X=X, cores=cores, diagonal=diagonal), windows)
+    return window_moments(Series(X=X, cores=cores, diagonal=diagonal), windows)
 
 
 def _chunk_rows(step: int) -> int:
@@ -228,7 +230,7 @@ def _chunks(X: Array, w: Array, factors: Float[Array, " size"], diagonal: bool) 
     """The spread of each chunk, with its rows' weights times ``factors``. The last is padded."""
     members = _numbered(-(-len(X) // len(factors)), len(factors))
     windows = Windows(members, _take(w, members) * factors[None])
-    return window_spreads(Series(X=X, cores=None, diagonal=diagonal), windows)
+    return window_moments(Series(X=X, cores=None, diagonal=diagonal), windows)
 
 
 def _runs(chunks: Spreads, length: int) -> Spreads:

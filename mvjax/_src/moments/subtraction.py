@@ -26,7 +26,7 @@ from mvjax._src.moments.record import (
     with_class_axis,
     without_class_axis,
 )
-from mvjax._src.ops.class_sums import scatter_of_steps
+from mvjax._src.ops.class_moments import scatter_of_steps
 
 _MARGIN = 32
 """How many times its rounding noise a difference must be, for its sign and size to be believed."""

@@ -15,7 +15,7 @@ from mvjax._src.moments.record import Moments
 from mvjax._src.moments.rows import from_sums
 from mvjax._src.ops.class_sums import Sums, SumsAbout, class_sums
 from mvjax._src.ops.distances import Classes
-from mvjax._src.ops.mixture_sums.xla import Components, mixture_sums
+from mvjax._src.ops.mixture_sums import Components, mixture_sums
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers.summarised import Summarised, sums_about_origin
 

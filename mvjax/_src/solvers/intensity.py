@@ -19,7 +19,7 @@ from mvjax._src.linalg.arithmetic import (
     safe_sqrt,
 )
 from mvjax._src.moments.record import Moments, diagonal_of
-from mvjax._src.ops.fourth_powers.xla import ScaledMeans, fourth_powers
+from mvjax._src.ops.fourth_powers import ScaledMeans, fourth_powers
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers.regularisation import Regularisation, target_units
 from mvjax._src.solvers.targets import (

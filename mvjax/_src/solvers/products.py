@@ -8,7 +8,8 @@ from jaxtyping import Array, Float
 from mvjax._src.core.transforms import varying_like
 from mvjax._src.linalg.arithmetic import along, matmul
 from mvjax._src.moments.record import Moments, totals_of
-from mvjax._src.ops.class_sums import Frame, Sums, scatter_of_steps, squares_in
+from mvjax._src.ops.class_moments import scatter_of_steps
+from mvjax._src.ops.class_sums import Frame, Sums, squares_in
 
 
 class Basis(NamedTuple):

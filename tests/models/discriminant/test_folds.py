@@ -17,7 +17,7 @@ from support import (
 import mvjax as mv
 from mvjax import discriminant
 from mvjax._src.models.discriminant import folds as _folds
-from mvjax._src.ops.held_out_scores.xla import Tally
+from mvjax._src.ops.held_out_scores import Tally
 
 X, y = blobs()
 y[:20] = 0  # uneven classes

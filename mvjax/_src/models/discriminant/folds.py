@@ -30,7 +30,7 @@ from mvjax._src.models.discriminant.record import Discriminant
 from mvjax._src.models.discriminant.scores import log_priors, predict_log_proba
 from mvjax._src.moments.record import Moments, diagonal_of
 from mvjax._src.moments.rows import summarise
-from mvjax._src.ops.held_out_scores.xla import CandidatesOnAxes, Tally, tally, tally_on_axes
+from mvjax._src.ops.held_out_scores import CandidatesOnAxes, Tally, held_out_scores, tally
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers.estimator import estimate
 from mvjax._src.solvers.regularisation import Regularisation, blend_of, target_units
@@ -322,6 +322,6 @@ def _tally_by_axes(fold: _Fold, family: _Candidate) -> _Scores:
         precisions=each.precisions,
         offsets=each.offsets,
     )
-    together = tally_on_axes(candidates, fold.held_out)
+    together = held_out_scores(candidates, fold.held_out)
     where_served = functools.partial(jnp.where, each.served)
     return _Scores(jax.tree.map(where_served, together, each.own_tally), doubtful)

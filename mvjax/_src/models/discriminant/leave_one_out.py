@@ -16,7 +16,7 @@ from mvjax._src.models.discriminant.kinds import task_of
 from mvjax._src.models.discriminant.record import Discriminant
 from mvjax._src.models.discriminant.scores import classes_of
 from mvjax._src.moments.record import Moments, degrees_of_freedom
-from mvjax._src.ops.left_out_posteriors.xla import FittedClasses, left_out_posteriors
+from mvjax._src.ops.left_out_posteriors import FittedClasses, left_out_posteriors
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers.estimator import estimate
 from mvjax._src.solvers.layout import locate

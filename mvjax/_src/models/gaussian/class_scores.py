@@ -5,7 +5,7 @@ from jaxtyping import Array
 from mvjax._src.core import checks
 from mvjax._src.core.checks import Policy
 from mvjax._src.ops.distances import Classes, distances
-from mvjax._src.ops.marginals.xla import Marginals, marginals
+from mvjax._src.ops.marginals import Marginals, marginals
 
 
 def score_classes(

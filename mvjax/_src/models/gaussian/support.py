@@ -22,7 +22,7 @@ from mvjax._src.core.transforms import valued_as
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import matmul
 from mvjax._src.linalg.structures import Covariances, Full
-from mvjax._src.ops.departures.xla import Redundancy, Subspace, departures
+from mvjax._src.ops.departures import Redundancy, Subspace, departures
 from mvjax._src.solvers.problem import Estimate
 
 _DEVIATIONS = 8  # of the noise, by which a row on the subspace may stray

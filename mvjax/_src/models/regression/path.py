@@ -32,7 +32,8 @@ from mvjax._src.moments.algebra import about_origin
 from mvjax._src.moments.record import Moments
 from mvjax._src.moments.rows import summarise
 from mvjax._src.ops.class_sums import lean_targets
-from mvjax._src.ops.ridge_errors.xla import RidgeFits, ridge_errors, squared_residuals
+from mvjax._src.ops.ridge_errors import RidgeFits, ridge_errors
+from mvjax._src.ops.ridge_errors.xla import squared_residuals
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers.problem import Task
 

@@ -1,12 +1,10 @@
 """Multiply centred rows by a matrix: projections, predictions and linear scores."""
 
-from mvjax._src.ops.affine import cpu
-from mvjax._src.ops.affine.reference import Affine, reference
-from mvjax._src.ops.affine.xla import map_block
-from mvjax._src.ops.affine.xla import run as run_xla
+from mvjax._src.ops.affine import cpu, reference, xla
+from mvjax._src.ops.affine.reference import Affine
 from mvjax._src.ops.runtime.dispatch import Pass
 from mvjax._src.ops.runtime.hopper import scoring
 
-__all__ = ["Affine", "affine", "map_block"]
+__all__ = ["Affine", "affine"]
 
-affine = Pass("affine", reference, run_xla, kernels=(cpu.KERNEL, scoring.AFFINE))
+affine = Pass("affine", reference.run, xla.run, kernels=(cpu.KERNEL, scoring.AFFINE))

@@ -26,7 +26,7 @@ class Affine(Struct):
     skip_missing: bool = static(default=False)
 
 
-def reference(affine: Affine, X: Float[Array, "n d"]) -> Array:
+def run(affine: Affine, X: Float[Array, "n d"]) -> Array:
     """The ``affine.output`` of every row."""
     return finish(affine, matmul(centred(affine, X), affine.matrix), SMALL)
 

@@ -4,7 +4,7 @@ from mvjax._src.core import checks
 from mvjax._src.core.dtypes import working_dtype
 from mvjax._src.linalg.arithmetic import Compensated
 from mvjax._src.native import calls
-from mvjax._src.ops.class_sums.reference import ClassMoments, MomentsOf
+from mvjax._src.ops.class_moments.reference import ClassMoments, MomentsOf
 from mvjax._src.ops.runtime import cpu_kernels
 from mvjax._src.ops.runtime.batch import Batch
 

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mvjax._src.linalg.arithmetic import Compensated
-from mvjax._src.ops.class_sums.reference import outer
+from mvjax._src.ops.class_moments.reference import outer
 
 Vectors = Float[Array, "*k d"]
 

@@ -16,21 +16,12 @@ from jaxtyping import Array, Bool, Float, Int
 from mvjax._src.core import options
 from mvjax._src.core.dtypes import working_dtype
 from mvjax._src.linalg.arithmetic import safe_divide
-from mvjax._src.ops.class_moments import cpu
+from mvjax._src.ops.class_moments.reference import ClassMoments, MomentsOf, moments_from_sums
 from mvjax._src.ops.class_sums import class_sums, xla
-from mvjax._src.ops.class_sums.reference import (
-    ClassMoments,
-    MomentsOf,
-    Sums,
-    SumsAbout,
-    moments_from_sums,
-    moments_reference,
-    squares_in,
-)
+from mvjax._src.ops.class_sums.reference import Sums, SumsAbout, squares_in
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import map_columns, zeros_like_result
 from mvjax._src.ops.runtime.config import SMALL, XlaConfig, are_few
-from mvjax._src.ops.runtime.dispatch import Pass
 from mvjax._src.ops.runtime.label_sums import one_of_label, sum_by_label
 
 _MAX_PASSES = 4
@@ -47,7 +38,7 @@ class CentredSums(NamedTuple):
         return self.centres + safe_divide(self.sums.first, self.sums.weight)
 
 
-def run_xla(wanted: MomentsOf, batch: Batch, config: XlaConfig) -> ClassMoments:
+def run(wanted: MomentsOf, batch: Batch, config: XlaConfig) -> ClassMoments:
     """The class sums choose their own form and config, so one trace serves every ``config``."""
     return _moments(wanted, batch)
 
@@ -135,7 +126,3 @@ def _is_off_centre(found: CentredSums, *, is_diagonal: bool, pooled: bool) -> Bo
     excess = jnp.where(centres + shift == centres, 0, shift * sums.first)
     squares = sums.second if is_diagonal else squares_in(sums.second)
     return ((excess.sum(0, keepdims=True) if pooled else excess) > 0.8 * squares).any()
-
-
-class_moments = Pass("class_moments", moments_reference, run_xla, kernels=(cpu.KERNEL,))
-"""For values only, of one device's rows. Derivatives are those of class sums about the means."""

@@ -1,4 +1,4 @@
-"""Measure how far rows leave the subspace of singular normals, against what rounding explains."""
+"""The departures pass in plain JAX, for every device."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -7,56 +7,16 @@ from jaxtyping import Array, Float
 from mvjax._src.core import options
 from mvjax._src.core.branching import worst_case
 from mvjax._src.core.dtypes import promote
-from mvjax._src.core.records import Struct, static
 from mvjax._src.linalg.arithmetic import matmul
 from mvjax._src.linalg.structures import Full
-from mvjax._src.ops.distances import Classes
-from mvjax._src.ops.marginals import xla
+from mvjax._src.ops.departures.reference import Subspace
+from mvjax._src.ops.distances.reference import Classes
+from mvjax._src.ops.marginals import reference, xla
 from mvjax._src.ops.runtime.blocks import map_blocks
 from mvjax._src.ops.runtime.config import XlaConfig
-from mvjax._src.ops.runtime.dispatch import Pass
 
 
-class Redundancy(Struct):
-    """The null directions among columns that vary. A row u may have ‖Nu‖² ≤ base + tilt·‖Wu‖².
-
-    Attributes:
-        null: N, with each row in units of its own noise.
-        whitener: W, whose rows are zero wherever those of N are not.
-    """
-
-    null: Float[Array, "d d"]
-    whitener: Float[Array, "d d"]
-    base: Float[Array, ""]
-    tilt: Float[Array, ""]
-
-
-class Subspace(Struct):
-    """Where normals have their mass. A row is measured as a multiple of the most that it may stray.
-
-    Attributes:
-        origin: A point on the subspace.
-        scales: For a constant column, one over how far it may stray; and 0 for the others.
-        has_gaps: Whether a NaN stands for whichever value fits the row best.
-    """
-
-    origin: Float[Array, " d"]
-    scales: Float[Array, " d"]
-    redundancy: Redundancy | None = None
-    has_gaps: bool = static(default=False)
-
-
-def reference(subspace: Subspace, X: Float[Array, "n d"]) -> Float[Array, " n"]:
-    """Each complete row's departure, which is above 1 if rounding does not explain it."""
-    u, redundancy = X - subspace.origin[None], subspace.redundancy
-    departure = jnp.abs(u * subspace.scales[None]).max(1)
-    if redundancy is None:
-        return departure
-    off, along = (jnp.square(matmul(u, a.T)).sum(1) for a in (redundancy.null, redundancy.whitener))
-    return departure + off / (redundancy.base + redundancy.tilt * along)
-
-
-def run_xla(subspace: Subspace, X: Array, config: XlaConfig) -> Float[Array, " n"]:
+def run(subspace: Subspace, X: Array, config: XlaConfig) -> Float[Array, " n"]:
     """Constant columns cost O(d) a row. Only redundant ones cost a product."""
     size = config.block_rows(X.shape[1], at_once=4 * X.shape[1])
     departure = map_blocks(_in_constants, subspace.replace(redundancy=None), X, size)
@@ -102,10 +62,7 @@ def _after_filling(subspace: Subspace, X: Array, config: XlaConfig) -> Float[Arr
         offsets=jnp.zeros_like(whiteners[:, 0, 0]),
         output="distances",
     )
-    operands = xla.Marginals(classes=normals, normalised=False)
-    tight, loose = xla.run_xla(operands, X, config).T
+    operands = reference.Marginals(classes=normals, normalised=False)
+    tight, loose = xla.run(operands, X, config).T
     off = (tight - loose) * (4 / 3)
     return off / (redundancy.base + redundancy.tilt * jnp.maximum(tight - off, 0))
-
-
-departures = Pass("departures", reference, run_xla)

@@ -1,7 +1,7 @@
 """Score rows by their distances to class means, each in its class's own metric."""
 
-from mvjax._src.ops.distances import cpu, xla
-from mvjax._src.ops.distances.reference import Classes, reference
+from mvjax._src.ops.distances import cpu, reference, xla
+from mvjax._src.ops.distances.reference import Classes
 from mvjax._src.ops.runtime.dispatch import Pass
 from mvjax._src.ops.runtime.hopper import scoring
 from mvjax._src.ops.runtime.split import split_form
@@ -10,7 +10,7 @@ __all__ = ["Classes", "distances"]
 
 distances = Pass(
     "distances",
-    reference,
+    reference.run,
     xla.run,
     kernels=(cpu.KERNEL, scoring.DISTANCES, split_form(xla.run)),
     linearise=xla.linearise,

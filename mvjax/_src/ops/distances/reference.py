@@ -22,7 +22,7 @@ class Classes(Struct):
         return len(self.covariances) < len(self.means)
 
 
-def reference(classes: Classes, X: Float[Array, "n d"]) -> Array:
+def run(classes: Classes, X: Float[Array, "n d"]) -> Array:
     """The ``classes.output`` of every row's scores."""
     centred = X[None] - classes.means[:, None]
     if classes.share_a_covariance:

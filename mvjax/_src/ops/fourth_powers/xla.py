@@ -1,4 +1,4 @@
-"""Sum the fourth powers of rows' distances to their class means, for Ledoit and Wolf's formula."""
+"""The pass of fourth powers in plain JAX, for every device."""
 
 import functools
 
@@ -6,29 +6,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mvjax._src.core.dtypes import promote
-from mvjax._src.core.records import Struct
+from mvjax._src.ops.fourth_powers.reference import ScaledMeans
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import each_class, sum_blocks
 from mvjax._src.ops.runtime.config import XlaConfig
-from mvjax._src.ops.runtime.dispatch import Pass
 from mvjax._src.ops.runtime.label_sums import sum_by_label
 
 
-class ScaledMeans(Struct):
-    """Each class's mean, and the factors that its centred rows are multiplied by."""
-
-    means: Float[Array, "k d"]
-    scales: Float[Array, "k d"]
-
-
-def reference(classes: ScaledMeans, batch: Batch) -> Float[Array, " k"]:
-    """Σ w ‖sₖ ∘ (x − mₖ)‖⁴ over the rows of each class."""
-    x = batch.zero_unweighted_extremes().X
-    squares = jnp.square((x[:, None] - classes.means[None]) * classes.scales[None]).sum(2)
-    return (batch.class_weights(len(classes.means), squares.dtype) * squares * squares).sum(0)
-
-
-def run_xla(classes: ScaledMeans, batch: Batch, config: XlaConfig) -> Float[Array, " k"]:
+def run(classes: ScaledMeans, batch: Batch, config: XlaConfig) -> Float[Array, " k"]:
     """Sum ``batch`` a block at a time."""
     k, d = classes.means.shape
     if batch.is_soft:
@@ -60,6 +45,3 @@ def _weighted_powers(classes: ScaledMeans, batch: Batch) -> Float[Array, " n"]:
     labels = batch.label_indices(len(classes.means))
     squares = jnp.square((x - classes.means[labels]) * classes.scales[labels]).sum(1)
     return batch.weights_or_ones(x.dtype) * squares * squares  # a zero weight comes first
-
-
-fourth_powers = Pass("fourth_powers", reference, run_xla, sums=True)

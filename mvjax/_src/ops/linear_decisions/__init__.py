@@ -4,8 +4,8 @@ Under a shared covariance, the quadratic term of a distance is the same for ever
 changes no label or posterior. What is left is linear in the row.
 """
 
-from mvjax._src.ops.linear_decisions import cpu, xla
-from mvjax._src.ops.linear_decisions.reference import LinearClasses, reference
+from mvjax._src.ops.linear_decisions import cpu, reference, xla
+from mvjax._src.ops.linear_decisions.reference import LinearClasses
 from mvjax._src.ops.runtime.dispatch import Pass
 from mvjax._src.ops.runtime.hopper import scoring
 from mvjax._src.ops.runtime.split import split_form
@@ -14,7 +14,7 @@ __all__ = ["LinearClasses", "linear_decisions"]
 
 linear_decisions = Pass(
     "linear_decisions",
-    reference,
+    reference.run,
     xla.run,
     kernels=(cpu.KERNEL, scoring.LINEAR_DECISIONS, split_form(xla.run)),
     linearise=xla.linearise,

@@ -4,7 +4,8 @@ from jaxtyping import Array, Float
 
 from mvjax._src.core.records import Struct
 from mvjax._src.ops import affine
-from mvjax._src.ops.distances import Classes, distances
+from mvjax._src.ops.distances import distances
+from mvjax._src.ops.distances.reference import Classes
 
 
 class LinearClasses(Struct):
@@ -31,6 +32,6 @@ class LinearClasses(Struct):
         )
 
 
-def reference(linear: LinearClasses, X: Float[Array, "n d"]) -> Array:
+def run(linear: LinearClasses, X: Float[Array, "n d"]) -> Array:
     """What the distances pass gives."""
     return distances.reference(linear.classes, X)

@@ -9,9 +9,10 @@ from jaxtyping import Array, Float
 
 from mvjax._src.core.branching import worst_case
 from mvjax._src.core.dtypes import epsilon, promote
-from mvjax._src.ops.affine import Affine
+from mvjax._src.ops.affine.reference import Affine
 from mvjax._src.ops.affine.xla import block_rows, map_block
-from mvjax._src.ops.distances import Classes, shared, xla
+from mvjax._src.ops.distances import shared, xla
+from mvjax._src.ops.distances.reference import Classes
 from mvjax._src.ops.linear_decisions.reference import LinearClasses
 from mvjax._src.ops.runtime.blocks import map_blocks_either
 from mvjax._src.ops.runtime.config import XlaConfig

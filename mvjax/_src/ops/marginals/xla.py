@@ -1,63 +1,28 @@
-"""Score each row on the features that it has."""
+"""The marginals pass in plain JAX, for every device."""
 
 import functools
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mvjax._src.core import checks
 from mvjax._src.core.dtypes import epsilon, promote
-from mvjax._src.core.records import Struct, static
 from mvjax._src.core.transforms import varying_like
 from mvjax._src.linalg import rank
-from mvjax._src.linalg.arithmetic import from_diagonal, matmul
-from mvjax._src.linalg.structures import Covariances, Diagonal, Full
-from mvjax._src.ops.distances import Classes
+from mvjax._src.linalg.arithmetic import matmul
+from mvjax._src.linalg.structures import Covariances, Diagonal
+from mvjax._src.ops.marginals.reference import Marginals
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import map_blocks
 from mvjax._src.ops.runtime.config import XlaConfig
-from mvjax._src.ops.runtime.dispatch import Pass
 from mvjax._src.ops.runtime.gaps import Gaps, visit_by_gap_count
 from mvjax._src.ops.runtime.outputs import from_scores, is_decision
 
 
-class Marginals(Struct):
-    """Classes to score as the distances pass does, over each row's observed features alone.
-
-    Attributes:
-        normalised: Whether to add −½ log|2πΣ| of those features, which differs from row to row.
-        null_space: The directions in which singular covariances have no variance, as rows. A gap
-            is filled so as to keep the row near zero along them: from its twin, for example.
-    """
-
-    classes: Classes
-    null_space: Float[Array, "d d"] | None = None
-    normalised: bool = static()
-
-
-def reference(marginals: Marginals, X: Float[Array, "n d"]) -> Array:
-    """The output of every row's scores, for covariances of full rank."""
-    classes, covariances = marginals.classes, marginals.classes.covariances
-    is_full = isinstance(covariances, Full)
-    matrices = covariances.matrices if is_full else from_diagonal(covariances.variances)  # type: ignore[attr-defined]
-
-    def score(x: Array, mean: Array, covariance: Array) -> Array:
-        seen = ~jnp.isnan(x)
-        u, unit = jnp.where(seen, x - mean, 0), jnp.eye(len(x), dtype=x.dtype) / (2 * jnp.pi)
-        covariance = jnp.where(seen[:, None] & seen[None], covariance, unit)
-        log_det = jnp.linalg.slogdet(2 * jnp.pi * covariance)[1] if marginals.normalised else 0
-        return -(matmul(u, jnp.linalg.solve(covariance, u)) + log_det) / 2
-
-    matrices = jnp.broadcast_to(matrices, (len(classes.means), *matrices.shape[1:]))
-    scores = jax.vmap(jax.vmap(score, (None, 0, 0)), (0, None, None))(X, classes.means, matrices)
-    return from_scores(classes.offsets[None] + scores, classes.output)
-
-
-def run_xla(marginals: Marginals, X: Array, config: XlaConfig) -> Array:
+def run(marginals: Marginals, X: Array, config: XlaConfig) -> Array:
     """Score ``X`` a block at a time."""
     entries, covariances = marginals.classes.means.size, marginals.classes.covariances
     if isinstance(covariances, Diagonal):
@@ -170,6 +135,3 @@ def _score_correlated(operands: _Roots, batch: Batch, gaps: Gaps, config: XlaCon
     scores = classes.covariances.map_classes(under, (means, roots))
     scores = scores.reshape(len(classes.means), -1).T
     return from_scores(classes.offsets[None] + scores, classes.output, config)
-
-
-marginals = Pass("marginals", reference, run_xla)

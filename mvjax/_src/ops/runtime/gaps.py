@@ -1,11 +1,9 @@
-"""A normal's missing entries given the observed ones, at a cost set by each row's own gaps.
+"""Visiting rows with missing entries, at a cost set by each row's own gaps.
 
-With precision P and a row's gaps M, the gaps given the rest have covariance (P_MM)⁻¹ and mean
-−(P_MM)⁻¹(Pu)_M, where u is the centred row with zeros in its gaps. So only an |M| × |M| matrix is
-factored. Shapes must be static, so rows are sorted by their number of gaps, and each short run of
-them takes the smallest power of two of *slots* that holds its worst row. A small table
-gives every row d slots instead, which needs no sorting and no branch, and so compiles sooner. So
-does any table under ``options(refine=False)``.
+Shapes must be static, so rows are sorted by their number of gaps, and each short run of them takes
+the smallest power of two of *slots* that holds its worst row. A small table gives every row d slots
+instead, which needs no sorting and no branch, and so compiles sooner. So does any table under
+``options(refine=False)``.
 """
 
 import functools
@@ -19,8 +17,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mvjax._src.core import options
 from mvjax._src.core.branching import worst_case
-from mvjax._src.core.dtypes import epsilon
-from mvjax._src.linalg.arithmetic import matmul
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import map_blocks, sum_blocks
 from mvjax._src.ops.runtime.config import XlaConfig
@@ -81,46 +77,6 @@ class Gaps(NamedTuple):
 
     def _between_gaps(self, blocks: Float[Array, "d d #n"]) -> Float[Array, "d d n"]:
         return jnp.where(self.mask.T[:, None] & self.mask.T[None], blocks, 0)
-
-
-class Conditional(NamedTuple):
-    """For each row, the covariance (P_MM)⁻¹ of its gaps, and log|P_MM / 2π|."""
-
-    covariance: Float[Array, "slots slots n"]
-    log_det: Float[Array, " n"]
-
-
-def condition(precision: Float[Array, "d d"], gaps: Gaps) -> Conditional:
-    """Invert each row's block of the precision, by sweeping on each slot in turn."""
-    slots, used = len(gaps.column), gaps.column < len(precision)
-    unused = jnp.eye(slots, dtype=bool)[..., None] & ~used[None]
-    block = jnp.where(unused, 1, gaps.block_of(precision))
-
-    def sweep(a: Array, j: Array) -> tuple[Array, Array]:
-        here = (jnp.arange(slots, dtype=j.dtype) == j)[:, None]
-        # Gaps in columns that all but repeat each other can cancel a pivot's every digit.
-        pivot = jnp.where(a[j, j] > 32 * epsilon(a) * block[j, j], a[j, j], jnp.nan)
-        line, rest = jnp.where(here, -1, a[j]), jnp.where(here[:, None] | here[None], 0, a)
-        return rest - line[:, None] * (line / pivot[None])[None], pivot
-
-    swept, pivots = lax.scan(sweep, block, jnp.arange(slots, dtype=jnp.int32))
-    return Conditional(-swept, jnp.where(used, jnp.log(pivots / (2 * jnp.pi)), 0).sum(0))
-
-
-def complete(x: Array, mean: Array, precision: Array, given: Conditional, gaps: Gaps) -> Array:
-    """Centred rows, with each gap at its conditional mean."""
-    u = jnp.where(gaps.mask, 0, x - mean[None])
-    fill = -(given.covariance * gaps.to_slots(matmul(u, precision))[None]).sum(1)
-    return jnp.where(gaps.mask, gaps.to_columns(fill), u)
-
-
-def condition_plainly(x: Array, mean: Array, precision: Array) -> tuple[Array, Array]:
-    """For references: one centred row with its gaps filled, and their covariance, as d × d."""
-    missing = jnp.isnan(x)
-    pairs, u = missing[:, None] & missing[None], jnp.where(missing, 0, x - mean)
-    covariance = jnp.linalg.inv(jnp.where(pairs, precision, jnp.eye(len(x), dtype=x.dtype)))
-    covariance = jnp.where(pairs, covariance, 0)
-    return u - matmul(covariance, matmul(precision, u)), covariance
 
 
 def visit_by_gap_count(

@@ -14,9 +14,9 @@ from mvjax._src.ops.runtime.dispatch import Kernel
 from mvjax._src.ops.runtime.problems import ranks_classes
 
 if TYPE_CHECKING:  # The passes import this module.
-    from mvjax._src.ops.affine import Affine
-    from mvjax._src.ops.distances import Classes
-    from mvjax._src.ops.linear_decisions import LinearClasses
+    from mvjax._src.ops.affine.reference import Affine
+    from mvjax._src.ops.distances.reference import Classes
+    from mvjax._src.ops.linear_decisions.reference import LinearClasses
 
 MAX_FEATURES = 128  # beyond this, a tile's halves and products overflow the registers
 MAX_ROWS = 2**31 - 2**20  # row numbers have 32 bits, and run a little past the last row
