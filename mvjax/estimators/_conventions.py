@@ -11,7 +11,7 @@ from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import working_dtype
 from mvjax._src.io.host_types import NumbersLike, NumpyOrJax
 from mvjax._src.linalg.arithmetic import matmul
-from mvjax._src.models.discriminant.kinds import form_of
+from mvjax._src.models.discriminant.kinds import moments_needed
 from mvjax.discriminant import Discriminant
 from mvjax.moments import Moments, total
 
@@ -59,7 +59,7 @@ def principal_variances(model: Discriminant) -> list[jax.Array]:
     return list(jnp.linalg.eigvalsh(model.covariances)[:, ::-1])
 
 
-def principal_axes(model: Discriminant) -> list[jax.Array]:
+def class_eigenvectors(model: Discriminant) -> list[jax.Array]:
     """The eigenvectors of each class's covariance, as columns, largest eigenvalue first."""
     return list(jnp.linalg.eigh(model.covariances)[1][..., ::-1])
 
@@ -77,12 +77,12 @@ def centroid_score_shift(priors: np.ndarray) -> float:
 def precisions(model: Discriminant) -> jax.Array:
     """The inverse of each covariance: matrices, or their diagonals for the diagonal kinds."""
     whiteners = model.whiteners
-    return whiteners**2 if form_of(model.kind).diagonal else matmul(whiteners.mT, whiteners)
+    return whiteners**2 if moments_needed(model.kind).diagonal else matmul(whiteners.mT, whiteners)
 
 
 def precision_factors(model: Discriminant) -> jax.Array:
     """The upper triangles U, or the diagonals, with U Uᵀ each covariance's inverse."""
-    return model.whiteners if form_of(model.kind).diagonal else model.whiteners.mT
+    return model.whiteners if moments_needed(model.kind).diagonal else model.whiteners.mT
 
 
 def are_precisions(precisions: NumbersLike, *, matrices: bool) -> bool:

@@ -237,7 +237,7 @@ class QuadraticDiscriminantAnalysis(_DiscriminantAnalysis):
 
     covariance_ = attribute(lambda self: list(self.model_.covariances))
     scalings_ = attribute(lambda self: _conventions.principal_variances(self.model_))
-    rotations_ = attribute(lambda self: _conventions.principal_axes(self.model_))
+    rotations_ = attribute(lambda self: _conventions.class_eigenvectors(self.model_))
 
     def decision_function(self, X: RowsLike) -> NumpyOrJax:
         """log p(x | k) + log P(k), without the constant −(d/2)·log 2π."""

@@ -16,7 +16,7 @@ from mvjax._src.io.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLi
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.linalg.low_rank import LowRank
 from mvjax._src.models.discriminant.host_fit import fit_on_host
-from mvjax._src.models.discriminant.kinds import Kind, form_of
+from mvjax._src.models.discriminant.kinds import Kind, moments_needed
 from mvjax._src.moments.selection import renumber
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers.regularisation import Regularisation
@@ -228,7 +228,7 @@ class GaussianDiscriminant(_DiscriminantOfAnyKind):
             target=self.target,
             ridge=self.ridge,
         )
-        source = self._rows_or_moments(rows, final=final, **form_of(self.kind)._asdict())
+        source = self._rows_or_moments(rows, final=final, **moments_needed(self.kind)._asdict())
         used = self._fit_model(*source, self.kind, options.without_plain_zeros(), final=final)
         self.shrinkage_ = np.array(options.shrinkage if used is None else used)[()]
 
@@ -293,7 +293,7 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
             raise_unsupported(
                 "ridge", self.ridge, "cross-validation takes one ridge for all classes"
             )
-        self._add_moments(rows, **form_of(self.kind)._asdict())
+        self._add_moments(rows, **moments_needed(self.kind)._asdict())
         poolings, shrinkages = (np.ravel(a).astype(float) for a in (self.poolings, self.shrinkages))
         y = np.asarray(rows.labels)
         result = discriminant.cross_validate(

@@ -17,7 +17,7 @@ from mvjax._src.core.feature_names import keeps_names
 from mvjax._src.core.records import Record
 from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.io.staging import HostBatch, padded_length
-from mvjax._src.models.discriminant.kinds import Kind, form_of
+from mvjax._src.models.discriminant.kinds import Kind, moments_needed
 from mvjax._src.models.mixture.em import Job, Run, likeliest_run
 from mvjax._src.models.mixture.model import count_parameters, of_moments
 from mvjax._src.solvers.regularisation import Regularisation
@@ -270,7 +270,7 @@ class GaussianMixture(DensityMixin, Estimator):
         dtype = np.float64 if self._double_ else np.float32
         parameters = {name: np.asarray(a, dtype) for name, a in given.items() if a is not None}
         if len(parameters) < 3:
-            form = form_of(kind)._asdict()
+            form = moments_needed(kind)._asdict()
             assigned = self._assign(rows, rng)
             moments = self._moments_of(assigned, self.n_components, **form)
             first = of_moments(moments, assigned, kind, self._options())

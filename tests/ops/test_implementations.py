@@ -46,7 +46,7 @@ from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import sum_blocks
 from mvjax._src.ops.runtime.dispatch import Pass
 from mvjax._src.ops.runtime.outputs import Top
-from mvjax._src.ops.window_moments import Series, Spreads, Windows, window_moments
+from mvjax._src.ops.window_moments import Series, WindowMoments, Windows, window_moments
 
 ROWS = 301  # odd, so that blocks of any size leave a remainder
 TOLERANCE = 1e-5  # of the largest entry of each array
@@ -275,7 +275,7 @@ def sliding(rng, listed, diagonal=False, d=3):
     mean = Partial(
         lambda a: Compensated(a[0], jax.lax.stop_gradient(a[1])), rng.normal(size=(2, 5, d))
     )
-    cores = Spreads(9 * rng.random(5), mean, scatters)
+    cores = WindowMoments(9 * rng.random(5), mean, scatters)
     members, weights = rng.integers(40, size=(ROWS, listed)), rng.random((ROWS, listed))
     windows = Windows(members, weights, rng.integers(5, size=ROWS), rng.random(ROWS))
     return Series(X=rng.normal(size=(40, d)), cores=cores, diagonal=diagonal), windows

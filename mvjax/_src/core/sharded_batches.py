@@ -11,7 +11,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from mvjax._src.core.transforms import differentiate_as, is_traced, vmap_where
+from mvjax._src.core.transforms import is_traced, vmap_where, with_jvp
 
 Result = TypeVar("Result")
 
@@ -35,9 +35,7 @@ def call_batching_on_shards(
         args, kwargs = jax.tree.unflatten(tree, [values.get(i, a) for i, a in enumerate(leaves)])
         return function(*args, **kwargs)
 
-    return differentiate_as(_with_batching_rule(of_traced), lambda _, values: of_traced(values))(
-        traced
-    )
+    return with_jvp(_with_batching_rule(of_traced), lambda _, values: of_traced(values))(traced)
 
 
 def _with_batching_rule(function: Callable[[PyTree], Result]) -> Callable[[PyTree], Result]:

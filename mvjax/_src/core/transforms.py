@@ -14,9 +14,7 @@ from mvjax._src.core import options
 Result = TypeVar("Result")
 
 
-def differentiate_as(
-    find: Callable[..., Result], plain: Callable[..., Result]
-) -> Callable[..., Result]:
+def with_jvp(find: Callable[..., Result], plain: Callable[..., Result]) -> Callable[..., Result]:
     """``find(*args)``, with the derivative in ``args`` of ``plain(result, *args)``.
 
     ``find`` is never differentiated, so it may branch, loop and guard its digits as it likes. The
@@ -79,12 +77,12 @@ def _with_rule(find: Callable[..., Result], plain: Callable[..., Result]) -> Cal
 
 
 @jax.custom_jvp
-def valued_as(value: Array, same: Array) -> Array:
+def with_tangent_of(value: Array, same: Array) -> Array:
     """``value``, with the derivative of ``same``, which equals it but need not be computed."""
     return value
 
 
-valued_as.defjvp(lambda primals, tangents: (valued_as(*primals), tangents[1]))
+with_tangent_of.defjvp(lambda primals, tangents: (with_tangent_of(*primals), tangents[1]))
 
 
 @jax.custom_jvp
@@ -113,7 +111,7 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def batch_as(single: Callable[..., Result], plain: Callable[..., Result]) -> Callable[..., Result]:
+def with_vmap(single: Callable[..., Result], plain: Callable[..., Result]) -> Callable[..., Result]:
     """``single(*args)``, which ``vmap`` replaces by a batch of ``plain(*args)``."""
     function = jax.custom_batching.custom_vmap(single)
 

@@ -20,7 +20,7 @@ from jaxtyping import Array, Float, Int
 
 from mvjax._src.core import checks
 from mvjax._src.core.records import to_device
-from mvjax._src.core.transforms import differentiate_as, valued_as
+from mvjax._src.core.transforms import with_jvp, with_tangent_of
 from mvjax._src.linalg import lapack, mixing
 from mvjax._src.linalg.arithmetic import (
     diagonal,
@@ -116,7 +116,7 @@ class LowRank(Covariances):
         )
         # As in whiten, with √(I + Δ) taken as I + (Δ/2)(I + Δ/4)⁻¹.
         amounts = self._solve(x, part=1 / 4)[1] * self._absent_shares()[None] / 2
-        return valued_as(x, x + matmul(amounts, self.rows))
+        return with_tangent_of(x, x + matmul(amounts, self.rows))
 
     def split(self, scaled: Rows) -> tuple[Float[Array, "n r"], Rows]:
         """Scaled rows' coordinates in the basis, and their parts off its span."""
@@ -150,7 +150,7 @@ class LowRank(Covariances):
 
     def with_log_dets(self) -> Self:
         """The covariances with their log-determinants, worked out from the other fields."""
-        log_dets, _ = differentiate_as(_log_dets, _log_dets_change)(self.replace(log_dets=None))
+        log_dets, _ = with_jvp(_log_dets, _log_dets_change)(self.replace(log_dets=None))
         return self.replace(log_dets=log_dets)
 
     def without_rows(self, means: Array | None = None) -> Self:
@@ -290,7 +290,7 @@ def _log_dets(stack: LowRank) -> tuple[Float[Array, "#k"], LowRank]:
 def _log_dets_change(found: tuple[Array, LowRank], stack: LowRank) -> tuple[Array, LowRank]:
     """log|Σ| is the floor's, plus log|I + G·AAᵀ|, with A the scaled rows and G shares / level."""
     _, at = found
-    leverages = differentiate_as(_leverages_in_basis, lambda _, at: _leverages(at))(at)
+    leverages = with_jvp(_leverages_in_basis, lambda _, at: _leverages(at))(at)
     gains, scaled = stack.shares / stack.levels[:, None], stack.rows[None] * stack.scales[:, None]
     by_gains = (gains * diagonal(leverages)).sum(1) * at.levels
     slopes = from_diagonal(at.shares) - at.shares[:, :, None] * leverages * at.shares[:, None]

@@ -7,7 +7,7 @@ from mvjax._src.core import checks, faults
 from mvjax._src.core.checks import PerClass
 from mvjax._src.core.faults import Checks
 from mvjax._src.core.status import Status
-from mvjax._src.core.transforms import valued_as
+from mvjax._src.core.transforms import with_tangent_of
 from mvjax._src.linalg.arithmetic import safe_divide
 
 
@@ -17,7 +17,7 @@ def nan_slope_where(is_zero: Bool[Array, " k"], priors: Float[Array, " k"]) -> F
     Scores hold a prior's logarithm. At −∞ that has lost the density of the class, which is what
     the derivative of a posterior depends on.
     """
-    return valued_as(priors, priors * jnp.where(is_zero, jnp.nan, jnp.ones_like(priors)))
+    return with_tangent_of(priors, priors * jnp.where(is_zero, jnp.nan, jnp.ones_like(priors)))
 
 
 def priors_of(

@@ -7,15 +7,15 @@ from jax.typing import ArrayLike
 
 from mvjax._src.core import checks, faults, status, validators
 from mvjax._src.core.compiled import compiled
-from mvjax._src.core.transforms import differentiate_as
+from mvjax._src.core.transforms import with_jvp
 from mvjax._src.linalg.arithmetic import Compensated, safe_divide, two_sum
 from mvjax._src.moments.record import (
     Moments,
     Totals,
     check_form,
-    form_of,
     from_totals,
     moving_with,
+    scatter_settings,
     sums_about,
     totals_of,
 )
@@ -60,7 +60,7 @@ def scale(moments: Moments, factor: ArrayLike) -> Moments:
     finite = jnp.isfinite(totals.weight.value).all() & jnp.isfinite(totals.scatter.value).all()
     overflow = faults.flag(~finite, status.Status.OVERFLOW)
     fault = faults.first(moments.fault, validators.of_weights(factors), overflow)
-    return from_totals(totals, fault, **form_of(moments))
+    return from_totals(totals, fault, **scatter_settings(moments))
 
 
 @compiled()
@@ -77,7 +77,7 @@ def total(moments: Moments) -> Moments:
     (4, 4)
     """
     check_form(moments, classes=True, full=False)
-    return differentiate_as(_total, _total_with_first_sums)(moments)
+    return with_jvp(_total, _total_with_first_sums)(moments)
 
 
 def _total(moments: Moments) -> Moments:
@@ -107,7 +107,7 @@ def _total_with_first_sums(found: Moments, moments: Moments) -> Moments:
 @jax.jit
 def about_origin(moments: Moments) -> Moments:
     """The moments that the rows would have if their mean were known to be zero."""
-    form = form_of(moments)
+    form = scatter_settings(moments)
     scatter = moments.scatter + scatter_of_steps(moments.weight, moments.mean, **form)
     totals = totals_of(moments)._replace(
         mean=Compensated.exactly(jnp.zeros_like(moments.mean)), scatter=Compensated.exactly(scatter)

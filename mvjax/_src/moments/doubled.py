@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from mvjax._src.core import faults, status, validators
 from mvjax._src.core.dtypes import cast_floats
-from mvjax._src.core.transforms import differentiate_as, is_traced
+from mvjax._src.core.transforms import is_traced, with_jvp
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import Compensated, along
 from mvjax._src.moments import float_range
@@ -109,7 +109,7 @@ def sums_of_doubled(about: SumsAbout, moments: Moments) -> Sums:
                 _sums(cast_floats(about, jnp.float64), widened(moments)), jnp.float32
             )
 
-    return differentiate_as(in_float64, lambda _, *args: _sums(*args))(about, moments)
+    return with_jvp(in_float64, lambda _, *args: _sums(*args))(about, moments)
 
 
 def _sums(about: SumsAbout, moments: Moments) -> Sums:

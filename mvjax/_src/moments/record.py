@@ -14,7 +14,7 @@ from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import cast_floats, working_dtype
 from mvjax._src.core.records import Record, static
 from mvjax._src.core.status import Fault
-from mvjax._src.core.transforms import differentiate_as, valued_as
+from mvjax._src.core.transforms import with_jvp, with_tangent_of
 from mvjax._src.linalg.arithmetic import (
     Compensated,
     diagonal,
@@ -107,7 +107,7 @@ def totals_of(moments: Moments) -> Totals:
     return Totals(*map(Compensated, values, moments._lost))
 
 
-class Form(TypedDict):
+class ScatterSettings(TypedDict):
     """The settings that say which products a scatter holds."""
 
     diagonal: bool
@@ -115,9 +115,11 @@ class Form(TypedDict):
     n_targets: int
 
 
-def form_of(moments: Moments) -> Form:
+def scatter_settings(moments: Moments) -> ScatterSettings:
     """The moments' settings, as keywords."""
-    return Form(diagonal=moments.diagonal, pooled=moments.pooled, n_targets=moments.n_targets)
+    return ScatterSettings(
+        diagonal=moments.diagonal, pooled=moments.pooled, n_targets=moments.n_targets
+    )
 
 
 def from_totals(
@@ -149,9 +151,9 @@ def merge(a: Moments, b: Moments) -> Moments:
     """
     check_alike(a, b, "merge")
     if a._is_doubled and b._is_doubled:
-        return differentiate_as(_merge_doubled, combined_about)(a, b)
+        return with_jvp(_merge_doubled, combined_about)(a, b)
     a, b = cast_floats((a, b), working_dtype(a.mean, b.mean))
-    return differentiate_as(_merge, combined_about)(a, b)
+    return with_jvp(_merge, combined_about)(a, b)
 
 
 def _merge_doubled(a: Moments, b: Moments) -> Moments:
@@ -163,7 +165,7 @@ def _merge_doubled(a: Moments, b: Moments) -> Moments:
 def widened(moments: Moments) -> Moments:
     """The moments in float64, with their rounding errors added back. It needs x64."""
     totals = (two_sum(*cast_floats(total, jnp.float64)) for total in totals_of(moments))
-    return from_totals(Totals(*totals), moments.fault, **form_of(moments))
+    return from_totals(Totals(*totals), moments.fault, **scatter_settings(moments))
 
 
 def as_doubled(moments: Moments) -> Moments:
@@ -176,13 +178,13 @@ def as_doubled(moments: Moments) -> Moments:
         return cast_floats(Compensated(high, (total.value - high) + total.error), jnp.float32)
 
     totals = Totals(*map(split, totals_of(moments)))
-    return from_totals(totals, moments.fault, **form_of(moments)).replace(_is_doubled=True)
+    return from_totals(totals, moments.fault, **scatter_settings(moments)).replace(_is_doubled=True)
 
 
 @jax.jit
 def merge_unchecked(a: Moments, b: Moments) -> Moments:
     """:func:`merge` inside a scan: with no new fault, and derivatives that need no custom rule."""
-    form, sides, firsts = form_of(a), [], []
+    form, sides, firsts = scatter_settings(a), [], []
     for side in a, b:
         mean, first = split_first_sum(totals_of(side).mean)
         sides.append(from_totals(totals_of(side)._replace(mean=mean), side.fault, **form))
@@ -198,7 +200,7 @@ def merge_unchecked(a: Moments, b: Moments) -> Moments:
 
 
 def _merge(a: Moments, b: Moments, *, checked: bool = True) -> Moments:
-    form, left, right = form_of(a), totals_of(a), totals_of(b)
+    form, left, right = scatter_settings(a), totals_of(a), totals_of(b)
     weight = left.weight.plus(right.weight)
     step = (right.mean.value - left.mean.value) + (right.mean.error - left.mean.error)
     # Step from the heavier side: the step is then short, and nothing if the other is empty.
@@ -249,16 +251,16 @@ def moving_with(found: Moments, sums: Sums, *, mergeable: bool = False) -> Momen
         totals = Totals(count, weight, with_first_sum(mean, found.weight, sums.first), scatter)
         found = found.replace(_lost=tuple(total.error for total in totals))
     return found.replace(
-        weight=valued_as(found.weight, sums.weight),
-        mean=valued_as(found.mean, found.mean + safe_divide(sums.first, found.weight)),
-        scatter=valued_as(found.scatter, sums.second),
+        weight=with_tangent_of(found.weight, sums.weight),
+        mean=with_tangent_of(found.mean, found.mean + safe_divide(sums.first, found.weight)),
+        scatter=with_tangent_of(found.scatter, sums.second),
         _is_doubled=found._is_doubled,
     )
 
 
 def sums_about(centre: Compensated, moments: Moments) -> tuple[Array, Array]:
     """Σ w·u and Σ w·uuᵀ, where u is a row less ``centre``."""
-    form, (mean, first) = form_of(moments), split_first_sum(totals_of(moments).mean)
+    form, (mean, first) = scatter_settings(moments), split_first_sum(totals_of(moments).mean)
     step = (mean.value - centre.value) + (mean.error - centre.error)
     between = scatter_of_steps(moments.weight, step, **form) + cross_products(first, step, **form)
     return moments.weight[..., None] * step + first, moments.scatter + between
@@ -314,5 +316,9 @@ def check_form(moments: Moments, *, classes: bool, full: bool, regression: bool 
 
 def check_alike(a: Moments, b: Moments, verb: str) -> None:
     """Refuse two sets of moments that differ in shape or form."""
-    if (a.scatter.shape, a.mean.shape, form_of(a)) != (b.scatter.shape, b.mean.shape, form_of(b)):
+    if (a.scatter.shape, a.mean.shape, scatter_settings(a)) != (
+        b.scatter.shape,
+        b.mean.shape,
+        scatter_settings(b),
+    ):
         raise ValueError(f"Only moments of one shape and form {verb}; got {a} and {b}.")

@@ -16,14 +16,14 @@ from mvjax._src.core.checks import Labels, Points, Rows, Weights
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import working_dtype
 from mvjax._src.core.faults import Checks
-from mvjax._src.core.transforms import differentiate_as
+from mvjax._src.core.transforms import with_jvp
 from mvjax._src.io.staging import HostBatch, reduce_rows
 from mvjax._src.linalg.arithmetic import Compensated
 from mvjax._src.moments import float_range
 from mvjax._src.moments.doubled import parts_after
 from mvjax._src.moments.record import (
-    Form,
     Moments,
+    ScatterSettings,
     Totals,
     from_totals,
     merge,
@@ -159,7 +159,7 @@ def summarise_after(
     total: Moments | None, rows: HostBatch, n_classes: int | None = None, **form: Any
 ) -> Moments:
     """:func:`summarise`, for rows that will be merged into ``total`` and never be read again."""
-    settings = Form(diagonal=False, pooled=False, n_targets=0) | form
+    settings = ScatterSettings(diagonal=False, pooled=False, n_targets=0) | form
 
     def of_chunk(X: Array, *others: Array) -> Moments:
         return _of_batch(Batch(X, *others), n_classes, **settings)
@@ -177,7 +177,10 @@ def _of_batch(
 ) -> Moments:
     k, dtype = n_classes or 1, working_dtype(batch.X, batch.targets)
     t = 0 if batch.targets is None else batch.targets.shape[1]
-    d, form = batch.X.shape[1] + t, Form(diagonal=diagonal, pooled=pooled, n_targets=n_targets)
+    d, form = (
+        batch.X.shape[1] + t,
+        ScatterSettings(diagonal=diagonal, pooled=pooled, n_targets=n_targets),
+    )
     shape = (k, d) if diagonal else (1 if pooled else k, d - max(n_targets - 1, 0), d)
     remedy = "Use fewer features, a diagonal form, or with few rows a ridge or shrinkage"
     if 2 * t > d:
@@ -192,13 +195,13 @@ def _of_batch(
         sums = class_sums(SumsAbout(centres=found.mean, **form), batch)
         return moving_with(found, sums, mergeable=True)
 
-    moments = differentiate_as(
-        lambda batch: on_shards(of_shard, None, batch, merge), about_its_means
-    )(batch)
+    moments = with_jvp(lambda batch: on_shards(of_shard, None, batch, merge), about_its_means)(
+        batch
+    )
     return moments if n_classes else without_class_axis(moments)
 
 
-def _of_shard(batch: Batch, k: int, form: Form) -> Moments:
+def _of_shard(batch: Batch, k: int, form: ScatterSettings) -> Moments:
     found = class_moments(MomentsOf(n_classes=k, **form), batch)
     causes: list[Checks] = [batch.value_checks(k)]
     if batch.weights is not None:
@@ -221,11 +224,13 @@ def from_sums(
     centres: Array, sums: Sums, causes: Checks, *, diagonal: bool, pooled: bool, n_targets: int = 0
 ) -> Moments:
     """Class moments, from the sums of their rows about ``centres``."""
-    form = Form(diagonal=diagonal, pooled=pooled, n_targets=n_targets)
+    form = ScatterSettings(diagonal=diagonal, pooled=pooled, n_targets=n_targets)
     return _checked(moments_from_sums(SumsAbout(centres=centres, **form), sums), causes, form)
 
 
-def _checked(found: ClassMoments, causes: Checks, form: Form, lost: Checks = ()) -> Moments:
+def _checked(
+    found: ClassMoments, causes: Checks, form: ScatterSettings, lost: Checks = ()
+) -> Moments:
     """The record of ``found``, with the first fault among ``causes``, its values and ``lost``."""
     count, weight, mean, scatter = found
     exactly, squares = Compensated.exactly, scatter if form["diagonal"] else squares_in(scatter)

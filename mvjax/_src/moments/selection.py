@@ -18,8 +18,8 @@ from mvjax._src.moments.record import (
     Moments,
     check_all_pairs,
     check_form,
-    form_of,
     from_totals,
+    scatter_settings,
     totals_of,
 )
 
@@ -132,7 +132,7 @@ def pool(moments: Moments) -> Moments:
         return moments
     scatter = Compensated.exactly(moments.scatter.sum(0, keepdims=True))
     totals = totals_of(moments)._replace(scatter=scatter)
-    return from_totals(totals, moments.fault, **form_of(moments)).replace(pooled=True)
+    return from_totals(totals, moments.fault, **scatter_settings(moments)).replace(pooled=True)
 
 
 def _map_classes(function: Callable[[Array], Array], moments: Moments) -> Moments:

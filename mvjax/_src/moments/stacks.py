@@ -24,10 +24,10 @@ from mvjax._src.moments import float_range
 from mvjax._src.moments.record import (
     Moments,
     Totals,
-    form_of,
     from_totals,
     merge,
     merge_unchecked,
+    scatter_settings,
     totals_of,
 )
 from mvjax._src.ops.class_moments import MomentsOf
@@ -35,7 +35,7 @@ from mvjax._src.ops.class_sums import squares_in
 from mvjax._src.ops.group_moments import group_moments
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.shards import on_every_device, on_shards
-from mvjax._src.ops.window_moments import Series, Spreads, Windows, window_moments
+from mvjax._src.ops.window_moments import Series, WindowMoments, Windows, window_moments
 
 Parts = TypeVar("Parts")
 
@@ -85,7 +85,7 @@ def by_group(
                 weights=_nan_unless_valid(batch.weights_or_ones(working_dtype(X)))
             )
         count, *spreads = group_moments(MomentsOf(n_classes=n_groups, diagonal=diagonal), batch)
-        return _checked(Spreads._make(spreads), count, X.dtype, stray, fades=False)
+        return _checked(WindowMoments._make(spreads), count, X.dtype, stray, fades=False)
 
     return on_shards(of_shard, None, batch, merge)
 
@@ -185,7 +185,7 @@ def running(
     underflows |= float_range.are_small(excess, jnp.ones_like(excess))
     faded = jax.vmap(lambda own: faults.first(faults.flag(own, Status.SMALL_WEIGHTS)))(underflows)
     totals = totals_of(stack)._replace(weight=effective)
-    return from_totals(totals, faults.first(stack.fault, faded), **form_of(stack))
+    return from_totals(totals, faults.first(stack.fault, faded), **scatter_settings(stack))
 
 
 def _sums_of_products(w: Float[Array, " n"], decay: Array) -> tuple[Array, Array]:
@@ -207,7 +207,7 @@ def _faded_sums(values: Float[Array, " n"], decay: Array) -> Float[Array, " n"]:
     return sums.ravel()[:n]
 
 
-def _so_far(X: Array, w: Array, decay: Array, step: int, diagonal: bool) -> Spreads:
+def _so_far(X: Array, w: Array, decay: Array, step: int, diagonal: bool) -> WindowMoments:
     """The spread of the rows up to every ``step``-th: its own chunk so far, and all before that."""
     ends, size = jnp.arange(0, len(X), step, jnp.int32), _chunk_rows(step)
     faded, ages = _powers(decay, size + 1), jnp.arange(size, dtype=jnp.int32)[None]
@@ -226,14 +226,14 @@ def _chunk_rows(step: int) -> int:
     return min(max(step, 16), 256)
 
 
-def _chunks(X: Array, w: Array, factors: Float[Array, " size"], diagonal: bool) -> Spreads:
+def _chunks(X: Array, w: Array, factors: Float[Array, " size"], diagonal: bool) -> WindowMoments:
     """The spread of each chunk, with its rows' weights times ``factors``. The last is padded."""
     members = _numbered(-(-len(X) // len(factors)), len(factors))
     windows = Windows(members, _take(w, members) * factors[None])
     return window_moments(Series(X=X, cores=None, diagonal=diagonal), windows)
 
 
-def _runs(chunks: Spreads, length: int) -> Spreads:
+def _runs(chunks: WindowMoments, length: int) -> WindowMoments:
     """The merge of the ``length`` chunks from each one on.
 
     Cut into lines of that length, a run is the end of one line and the start of the next.
@@ -249,7 +249,7 @@ def _runs(chunks: Spreads, length: int) -> Spreads:
     )
 
 
-def _accumulate(parts: Spreads, decay: Array | None = None) -> Spreads:
+def _accumulate(parts: WindowMoments, decay: Array | None = None) -> WindowMoments:
     """The merge of each part with all before it on the first axis, which fade by ``decay``.
 
     Each step costs a GPU several launches. So many parts are cut into short lines that advance
@@ -267,18 +267,18 @@ def _accumulate(parts: Spreads, decay: Array | None = None) -> Spreads:
     return _merged(_take(lines, own - 1), latest, None if faded is None else faded[place])
 
 
-def _accumulate_in_turn(parts: Spreads, decay: Array | None) -> Spreads:
-    def step(total: Spreads, part: Spreads) -> tuple[Spreads, Spreads]:
+def _accumulate_in_turn(parts: WindowMoments, decay: Array | None) -> WindowMoments:
+    def step(total: WindowMoments, part: WindowMoments) -> tuple[WindowMoments, WindowMoments]:
         return (_merged(total, part, decay),) * 2
 
     return lax.scan(step, jax.tree.map(lambda a: jnp.zeros_like(a[0]), parts), parts)[1]
 
 
-def _accumulate_by_doubling(parts: Spreads, decay: Array | None) -> Spreads:
+def _accumulate_by_doubling(parts: WindowMoments, decay: Array | None) -> WindowMoments:
     """Hillis and Steele's scan. Unlike ``lax.associative_scan``, it compiles only one merge."""
     m = len(parts.weight)
 
-    def step(runs: Spreads, span: Array) -> tuple[Spreads, None]:
+    def step(runs: WindowMoments, span: Array) -> tuple[WindowMoments, None]:
         before = _take(runs, jnp.arange(m, dtype=jnp.int32) - span)
         factor = None if decay is None else decay ** span.astype(decay.dtype)
         return _merged(before, runs, factor), None
@@ -286,12 +286,14 @@ def _accumulate_by_doubling(parts: Spreads, decay: Array | None) -> Spreads:
     return lax.scan(step, parts, 1 << jnp.arange((m - 1).bit_length(), dtype=jnp.int32))[0]
 
 
-def _merged(earlier: Spreads, later: Spreads, factor: Array | None = None) -> Spreads:
+def _merged(
+    earlier: WindowMoments, later: WindowMoments, factor: Array | None = None
+) -> WindowMoments:
     """:func:`merge`, with the earlier weights times ``factor``. Faults are read from the values."""
     no_fault = jnp.zeros_like(later.weight, jnp.int32, shape=(*later.weight.shape, 3))
     pair = (_moments(a, a.weight, no_fault) for a in (earlier.times(factor), later))
     both = merge_unchecked(*pair)
-    return Spreads(both.weight, totals_of(both).mean, both.scatter)
+    return WindowMoments(both.weight, totals_of(both).mean, both.scatter)
 
 
 def _numbered(n_lines: int, length: int) -> Int[Array, "n_lines length"]:
@@ -333,7 +335,7 @@ def _check_size(X: Array, n_members: int, diagonal: bool, remedy: str) -> None:
 
 
 def _checked(
-    spreads: Spreads, count: Array, given: jnp.dtype, *causes: Fault, fades: bool = True
+    spreads: WindowMoments, count: Array, given: jnp.dtype, *causes: Fault, fades: bool = True
 ) -> Moments:
     """The stack, with each member's fault. ``given`` is the type that the rows came in."""
 
@@ -361,7 +363,7 @@ def _checked(
     return _moments(spreads, count, jax.vmap(fault_of)(weight, count, mean, squares))
 
 
-def _moments(spreads: Spreads, count: Array, fault: Fault) -> Moments:
+def _moments(spreads: WindowMoments, count: Array, fault: Fault) -> Moments:
     weight, mean, scatter = spreads
     exactly = Compensated.exactly
     totals = Totals(exactly(count.astype(weight.dtype)), exactly(weight), mean, exactly(scatter))

@@ -11,7 +11,7 @@ from mvjax._src.core import faults
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import cast_floats, epsilon, working_dtype
 from mvjax._src.core.status import Status
-from mvjax._src.core.transforms import differentiate_as
+from mvjax._src.core.transforms import with_jvp
 from mvjax._src.linalg import lapack, rank
 from mvjax._src.linalg.arithmetic import Compensated, from_diagonal, safe_divide, safe_sqrt
 from mvjax._src.moments.record import (
@@ -20,8 +20,8 @@ from mvjax._src.moments.record import (
     check_alike,
     combined_about,
     diagonal_of,
-    form_of,
     from_totals,
+    scatter_settings,
     totals_of,
     with_class_axis,
     without_class_axis,
@@ -61,11 +61,11 @@ def subtract(a: Moments, b: Moments) -> Moments:
         return without_class_axis(subtract(with_class_axis(a), with_class_axis(b)))
 
     a, b = cast_floats((a, b), working_dtype(a.mean, b.mean))
-    return differentiate_as(_subtract, functools.partial(combined_about, sign=-1))(a, b)
+    return with_jvp(_subtract, functools.partial(combined_about, sign=-1))(a, b)
 
 
 def _subtract(a: Moments, b: Moments) -> Moments:
-    form = form_of(a)
+    form = scatter_settings(a)
     whole, part = totals_of(a), totals_of(b)
     count, weight = whole.count.minus(part.count), whole.weight.minus(part.weight)
     weight_noise = _MARGIN * epsilon(a.weight) * a.weight

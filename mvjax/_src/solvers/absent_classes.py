@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from mvjax._src.core.dtypes import working_dtype
-from mvjax._src.core.transforms import is_traced, no_derivative_where, valued_as
+from mvjax._src.core.transforms import is_traced, no_derivative_where, with_tangent_of
 from mvjax._src.moments.record import Moments
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers.expectation import Rereadable, RowsByPosterior
@@ -49,5 +49,5 @@ def _of_rows(rows: Batch, n_classes: int) -> Batch:
 def _of_moments(moments: Moments) -> Moments:
     weight = no_derivative_where(moments.weight == 0, moments.weight)
     # Covariances never read an absent class's weight, so the scatters carry its NaN to them.
-    scatter = valued_as(moments.scatter, moments.scatter + 0 * weight.sum())
+    scatter = with_tangent_of(moments.scatter, moments.scatter + 0 * weight.sum())
     return moments.replace(weight=weight, scatter=scatter, _is_doubled=moments._is_doubled)

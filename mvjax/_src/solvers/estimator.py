@@ -18,7 +18,7 @@ from mvjax._src.core.dtypes import epsilon
 from mvjax._src.core.faults import Checks
 from mvjax._src.core.records import is_concrete
 from mvjax._src.core.status import Fault, Status
-from mvjax._src.core.transforms import differentiate_as, is_traced, valued_as
+from mvjax._src.core.transforms import is_traced, with_jvp, with_tangent_of
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.linalg.arithmetic import diagonal, matmul
 from mvjax._src.linalg.cholesky import whitener_change
@@ -38,7 +38,7 @@ from mvjax._src.solvers.intensity import Scatters, with_intensity
 from mvjax._src.solvers.layout import locate
 from mvjax._src.solvers.problem import Estimate, Factors, Problem, Task
 from mvjax._src.solvers.products import Products
-from mvjax._src.solvers.refinement import factor_carefully
+from mvjax._src.solvers.refinement import factor_by_refinement
 from mvjax._src.solvers.regularisation import Blend, Regularisation, blend_of
 
 Options = Regularisation | Blend
@@ -63,8 +63,8 @@ def estimate(
             functools.partial(_find, rows=rows),
             functools.partial(_closed_form, rows=None),
         )
-        return differentiate_as(find, closed_form)(task, options, scatters)
-    return differentiate_as(_find, _closed_form)(task, options, scatters, rows)
+        return with_jvp(find, closed_form)(task, options, scatters)
+    return with_jvp(_find, _closed_form)(task, options, scatters, rows)
 
 
 def _prepare(
@@ -119,17 +119,19 @@ def _find(
 ) -> Estimate:
     """The answer. It is compiled in stages, so a bare call compiles care only if it needs it."""
     unread = rows if moments is None else None
-    found, needs_care = _first_attempt(task, options, moments, unread, rows is not None)
-    if needs_care is None:
+    found, needs_refinement = _first_attempt(task, options, moments, unread, rows is not None)
+    if needs_refinement is None:
         return found
     first = found.factors
     if rows is not None and task.refinements:
-        return found._replace(factors=factor_carefully(first, found.problem, rows, task))
-    if rows is not None and not is_concrete(needs_care):  # both arms must give the same arrays
+        return found._replace(factors=factor_by_refinement(first, found.problem, rows, task))
+    if rows is not None and not is_concrete(
+        needs_refinement
+    ):  # both arms must give the same arrays
         assert first.products is not None
         first = first._replace(products=first.products.in_identity_frame())
     return found._replace(
-        factors=refine_if(needs_care, factor_carefully, first, found.problem, rows, task)
+        factors=refine_if(needs_refinement, factor_by_refinement, first, found.problem, rows, task)
     )
 
 
@@ -142,7 +144,7 @@ def _first_attempt(
         assert rows is not None
         moments = _summarise(task, rows)
     moments = _in_form(task, moments)
-    problem, causes = _pose(task, options, diagonal_of(moments))
+    problem, causes = _build_problem(task, options, diagonal_of(moments))
     inherited = _unless_padded(moments.fault, problem, task)
     if task.diagonal:
         variances, checks = _diagonal(task, problem)
@@ -154,7 +156,7 @@ def _first_attempt(
     structure, null_space, doubts, checks = factor_full(matrices, problem.layout)
     if task.n_targets:
         solution = least_squares.solve(problem, products, structure.whiteners[0])
-        doubts = least_squares.with_doubts(doubts, structure, solution)
+        doubts = least_squares.with_conditioning(doubts, structure, solution)
     may_refine = settings.current().refine or task.refinements > 0
     unresolved = [] if may_refine else [faults.flag_class(doubts.unresolved, Status.UNRESOLVED)]
     fault = faults.first(inherited, causes, checks, unresolved)
@@ -183,7 +185,7 @@ def _unless_padded(fault: Fault, problem: Problem, task: Task) -> Fault:
 def _closed_form(
     found: Estimate, task: Task, options: Options, moments: Moments | None, rows: Rereadable | None
 ) -> Estimate:
-    """A function with the answer's derivative at ``found``, as `differentiate_as` wants one.
+    """A function with the answer's derivative at ``found``, as `with_jvp` wants one.
 
     With A = W dΣ Wᵀ, a log-determinant changes by tr A, and a whitener by −Φ(A)W. After a second
     pass, A is summed from rows that are whitened first, so they are never squared as given.
@@ -192,12 +194,12 @@ def _closed_form(
     in_a_frame = products is not None and products.basis is not None
     from_rows = rows is not None and (moments is None or in_a_frame)
     if rows is not None and from_rows:
-        moments, products = _about_the_answer(found, task, rows)
+        moments, products = _sums_for_jvp(found, task, rows)
     else:
         assert moments is not None
         moments = _in_form(task, moments)
         products = None if task.diagonal else Products.of_moments(moments, task.n_targets)
-    problem, _ = _pose(task, options, diagonal_of(moments))
+    problem, _ = _build_problem(task, options, diagonal_of(moments))
     if products is None:
         factors = factors._replace(structure=_diagonal(task, problem)[0])
         return found._replace(problem=problem, factors=factors)
@@ -244,9 +246,7 @@ def _turning(found: Estimate, problem: Problem, products: Products) -> tuple[Arr
     )
 
 
-def _about_the_answer(
-    found: Estimate, task: Task, rows: Rereadable
-) -> tuple[Moments, Products | None]:
+def _sums_for_jvp(found: Estimate, task: Task, rows: Rereadable) -> tuple[Moments, Products | None]:
     """The diagonal moments and the products that were found, as functions of the rows."""
     moments, products = found.problem.moments, found.factors.products
     frame = None if products is None else products.frame
@@ -261,7 +261,7 @@ def _about_the_answer(
     sums = sums_about(about, rows)
     squares = sums.second
     if products is not None:
-        products = jax.tree.map(valued_as, products, products.from_sums(sums, None))
+        products = jax.tree.map(with_tangent_of, products, products.from_sums(sums, None))
         squares = diagonal(products.in_given_units())
         if task.n_targets:
             squares = jnp.hstack([squares, least_squares.squares_of_targets(products)])
@@ -281,7 +281,7 @@ def _in_form(task: Task, moments: Moments) -> Moments:
     return moments if task.centred else about_origin(moments)
 
 
-def _pose(task: Task, options: Options, moments: Moments) -> tuple[Problem, Checks]:
+def _build_problem(task: Task, options: Options, moments: Moments) -> tuple[Problem, Checks]:
     """The problem for some diagonal class moments, and the checks of its options."""
     d = moments.mean.shape[1] - task.n_targets
     layout = locate(moments.weight, moments.mean[:, :d], moments.scatter[:, :d])

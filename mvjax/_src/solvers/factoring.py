@@ -22,7 +22,7 @@ from mvjax._src.linalg.structures import Diagonal, Full
 from mvjax._src.solvers.layout import Layout
 
 
-class Doubts(NamedTuple):
+class Conditioning(NamedTuple):
     """How far one factorisation can be trusted, in each whitened coordinate.
 
     Attributes:
@@ -43,22 +43,22 @@ def factor_diagonal(variances: Float[Array, "#k d"], layout: Layout) -> tuple[Di
 
 def factor_full(
     matrices: Float[Array, "#k d d"], layout: Layout
-) -> tuple[Full, Float[Array, "d d"], Doubts, Checks]:
+) -> tuple[Full, Float[Array, "d d"], Conditioning, Checks]:
     """One Cholesky factorisation of each covariance; their null space; and what is in doubt."""
     variances = diagonal(matrices)
     varies, checks = varying_columns(variances, layout)
     whiteners = whitener_of(matrices, varies)
-    doubts = doubts_of(whiteners, layout.class_columns(variances))
+    doubts = conditioning_of(whiteners, layout.class_columns(variances))
     null_space = from_diagonal((~varies).astype(variances.dtype))
     return Full.from_whiteners(matrices, whiteners), null_space, doubts, checks
 
 
-def doubts_of(whiteners: Float[Array, "#k d d"], columns: rank.Columns) -> Doubts:
+def conditioning_of(whiteners: Float[Array, "#k d d"], columns: rank.Columns) -> Conditioning:
     """How far the whiteners that one Cholesky factorisation gave can be trusted."""
     variances, noise = columns.variance, 2 * rank.rounding_noise(*columns)
     margin = rank.resolution(variances) / rank.tolerable_share(variances) * variances
     margin += rank.full_precision_variance(variances)  # a second pass scales the rows up first
-    return Doubts(*(~(rank.noise_share(whiteners, n) < 1) for n in (noise + margin, noise)))
+    return Conditioning(*(~(rank.noise_share(whiteners, n) < 1) for n in (noise + margin, noise)))
 
 
 def varying_columns(

@@ -16,7 +16,7 @@ from mvjax._src.linalg.arithmetic import diagonal, matmul, safe_divide
 from mvjax._src.linalg.damping import damp
 from mvjax._src.linalg.structures import Full
 from mvjax._src.ops.class_sums import Frame
-from mvjax._src.solvers.factoring import Doubts
+from mvjax._src.solvers.factoring import Conditioning
 from mvjax._src.solvers.problem import Estimate, Problem, Sharing, Solution
 from mvjax._src.solvers.products import Products, Targets
 from mvjax._src.solvers.regularisation import Penalty
@@ -140,11 +140,13 @@ def squares_of_targets(products: Products) -> Float[Array, "1 t"]:
     return _squares_after(-_in_basis(targets.coef, products), products)[None]
 
 
-def with_doubts(doubts: Doubts, structure: Full, solution: Solution) -> Doubts:
+def with_conditioning(doubts: Conditioning, structure: Full, solution: Solution) -> Conditioning:
     """Slopes lose digits sooner than densities do, and so does a small residual sum of squares."""
     unresolved = doubts.unresolved | is_past_one_pass(structure)
     from_a_small_difference = ~(solution.residual_ss >= 1e-4 * solution.total_ss).all()
-    return Doubts(unresolved | (inflation(structure) > 100) | from_a_small_difference, unresolved)
+    return Conditioning(
+        unresolved | (inflation(structure) > 100) | from_a_small_difference, unresolved
+    )
 
 
 def inflation(structure: Full) -> Float[Array, "1 d"]:

@@ -63,7 +63,7 @@ class _SecondPass(NamedTuple):
     summarised: Summarised | None = None  # what stood in for the rows, if anything did
 
 
-def factor_carefully(
+def factor_by_refinement(
     first: Factors, problem: Problem, rows: Rereadable | None, task: Task
 ) -> Factors:
     """Resolve all that ``rows`` hold or, without them, all that the first pass's products do."""

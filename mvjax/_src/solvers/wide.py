@@ -28,7 +28,7 @@ from mvjax._src.moments.record import Moments, totals_of
 from mvjax._src.moments.rows import summarise
 from mvjax._src.moments.selection import pool
 from mvjax._src.ops.runtime.batch import Batch
-from mvjax._src.solvers.factoring import doubts_of, varying_columns
+from mvjax._src.solvers.factoring import conditioning_of, varying_columns
 from mvjax._src.solvers.layout import locate
 from mvjax._src.solvers.problem import Estimate, Factors, Problem
 from mvjax._src.solvers.regularisation import Regularisation, blend_of
@@ -222,7 +222,7 @@ def _by_cholesky(coordinates: Array, shares: Array, levels: Array) -> tuple[Arra
     roots, r = safe_sqrt(shares)[..., None] * coordinates, coordinates.shape[2]
     matrices = gram(roots.mT) + from_diagonal(jnp.repeat(levels[:, None], r, 1))
     variances, whiteners = diagonal(matrices), whitener_of(matrices, jnp.ones(r, bool))
-    doubts = doubts_of(whiteners, rank.Columns(variances, jnp.zeros_like(variances)))
+    doubts = conditioning_of(whiteners, rank.Columns(variances, jnp.zeros_like(variances)))
     doubtful = faults.anywhere(doubts.improvable & jnp.isfinite(variances))
     return roots, _Inner(whiteners, doubts.unresolved.any(1)), doubtful
 

@@ -17,7 +17,7 @@ from support import (
 import mvjax as mv
 from mvjax import discriminant
 from mvjax._src.models.discriminant import folds as _folds
-from mvjax._src.ops.held_out_scores import Tally
+from mvjax._src.ops.held_out_scores import HeldOutScores
 
 X, y = blobs()
 y[:20] = 0  # uneven classes
@@ -119,7 +119,7 @@ def test_cross_validation_on_shared_axes_drops_a_constant_and_flags_a_flat_class
 
 def test_shared_axes_serve_the_scaled_target_in_any_units(monkeypatch):
     def nothing(model, fold):
-        return Tally(*[np.nan * model.priors[0]] * 2)
+        return HeldOutScores(*[np.nan * model.priors[0]] * 2)
 
     monkeypatch.setattr(_folds, "_tally_model", nothing)
     (X, y), folds, shrinkages = blobs(606), np.arange(606).reshape(3, 202), [0.1, 0.5, 0.9]

@@ -15,7 +15,7 @@ from mvjax._src.io.save.migration import LowRankOfFormat2, migrated
 from mvjax._src.linalg.low_rank import LowRank
 from mvjax._src.linalg.structures import Diagonal, Full
 from mvjax._src.models.discrete import Counts, Discrete
-from mvjax._src.models.discriminant.kinds import form_of
+from mvjax._src.models.discriminant.kinds import moments_needed
 from mvjax._src.models.discriminant.record import Discriminant
 from mvjax._src.models.gaussian.record import Gaussian
 from mvjax._src.models.regression.inference import Summary
@@ -116,7 +116,7 @@ def _narrowed(struct: Struct, batch: Shape) -> dict[str, Any]:
         case Gaussian():
             _bind(stack=1)
         case Discriminant():
-            form, (k,) = form_of(struct.kind), np.shape(struct.priors)[len(batch) :]
+            form, (k,) = moments_needed(struct.kind), np.shape(struct.priors)[len(batch) :]
             _bind(stack=1 if form.pooled or struct.slopes is not None else k)
             return {"structure": Diagonal if form.diagonal else Full | LowRank}
     return {}

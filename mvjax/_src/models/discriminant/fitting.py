@@ -13,7 +13,7 @@ from mvjax._src.core import checks, faults, validators
 from mvjax._src.core.checks import Labels, PerClass, Rows, Weights
 from mvjax._src.core.compiled import staged
 from mvjax._src.linalg.cholesky import is_symmetric
-from mvjax._src.models.discriminant.kinds import KINDS, MEANS_ONLY, Kind, form_of, task_of
+from mvjax._src.models.discriminant.kinds import KINDS, MEANS_ONLY, Kind, moments_needed, task_of
 from mvjax._src.models.discriminant.record import Discriminant
 from mvjax._src.models.gaussian.support import noise_of
 from mvjax._src.models.priors import priors_of
@@ -175,7 +175,7 @@ def _kind_of(means: tuple[int, ...], shape: tuple[int, ...] | None, kind: Kind |
 @functools.partial(jax.jit, static_argnames="kind")
 def _as_given(means: ArrayLike, covariances: ArrayLike, kind: Kind) -> tuple[Moments, Blend]:
     means, given = checks.floats(means=means, covariances=covariances)
-    (k, d), form = means.shape, form_of(kind)
+    (k, d), form = means.shape, moments_needed(kind)
     given = jnp.broadcast_to(given, (1 if form.pooled else k, d) + (() if form.diagonal else (d,)))
     symmetric = jnp.isfinite(given) if form.diagonal else jax.vmap(is_symmetric)(given)
     moments = as_moments(

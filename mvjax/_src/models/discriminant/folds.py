@@ -20,17 +20,17 @@ from mvjax._src.core.faults import Checks
 from mvjax._src.core.options import current, options
 from mvjax._src.core.records import Record, Struct, static
 from mvjax._src.core.status import Status
-from mvjax._src.core.transforms import differentiate_as
+from mvjax._src.core.transforms import with_jvp
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import from_diagonal, safe_divide
 from mvjax._src.linalg.lapack import finite_or_zero
 from mvjax._src.models.discriminant.fitting import of_estimate
-from mvjax._src.models.discriminant.kinds import Kind, form_of, task_of
+from mvjax._src.models.discriminant.kinds import Kind, moments_needed, task_of
 from mvjax._src.models.discriminant.record import Discriminant
 from mvjax._src.models.discriminant.scores import log_priors, predict_log_proba
 from mvjax._src.moments.record import Moments, diagonal_of
 from mvjax._src.moments.rows import summarise
-from mvjax._src.ops.held_out_scores import CandidatesOnAxes, Tally, held_out_scores, tally
+from mvjax._src.ops.held_out_scores import CandidatesOnAxes, HeldOutScores, held_out_scores, tally
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers.estimator import estimate
 from mvjax._src.solvers.regularisation import Regularisation, blend_of, target_units
@@ -94,7 +94,11 @@ def cross_validate(
     candidates = np.broadcast_shapes(*map(np.shape, (pooling, shrinkage, ridge, smoothing)))
     d, dtype = rows.X.shape[1], working_dtype(rows.X)
     checks.size_limit("The scores", (len(folds), *candidates), dtype, "Use a smaller grid")
-    scatters = 1 if form_of(kind).pooled else n_classes, d, 1 if form_of(kind).diagonal else d
+    scatters = (
+        1 if moments_needed(kind).pooled else n_classes,
+        d,
+        1 if moments_needed(kind).diagonal else d,
+    )
     checks.size_limit("The folds' scatters", (len(folds), *scatters), dtype, "Use fewer folds")
     grid = Regularisation.given(
         ddof=ddof, pooling=pooling, shrinkage=shrinkage, target=target, ridge=ridge
@@ -105,9 +109,9 @@ def cross_validate(
         rows=rows, folds=folds, priors=priors, grid=grid, kind=kind, n_classes=n_classes
     )
     result, doubtful = _run(search, careful=False)
-    if form_of(kind).diagonal or not current().refine:
+    if moments_needed(kind).diagonal or not current().refine:
         return result
-    return refine_if(doubtful, _run_carefully, result, search)
+    return refine_if(doubtful, _run_with_refinement, result, search)
 
 
 class _Search(Struct):
@@ -119,7 +123,7 @@ class _Search(Struct):
     n_classes: int = static()
 
 
-def _run_carefully(_: CrossValidation, search: _Search) -> CrossValidation:
+def _run_with_refinement(_: CrossValidation, search: _Search) -> CrossValidation:
     result, _doubtful = _run(search, careful=True)
     return result
 
@@ -140,7 +144,7 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
         weights = jnp.where(fold < 0, 0, chosen.weights_or_ones(dtype))
         return chosen._replace(weights=weights).zero_unweighted_extremes()
 
-    form = form_of(kind)._asdict()
+    form = moments_needed(kind)._asdict()
     parts = lax.map(lambda fold: summarise(rows_of(fold), search.n_classes, **form), folds)
     everything, trainings = _merge_all_but_each(parts)
 
@@ -154,7 +158,7 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
     keeps_axes = isinstance(target, str) and target in ("scaled", "spherical")
     keeps_axes &= grid.smoothing is None
     if kind == "quadratic" and keeps_axes and worth_axes and not careful and current().refine:
-        score = differentiate_as(_tally_by_axes, lambda _, *args: _tally_by_models(kind, *args))
+        score = with_jvp(_tally_by_axes, lambda _, *args: _tally_by_models(kind, *args))
 
     def rows_outside(fold: Array) -> Batch:
         trains = _is_listed(folds, n) & ~_is_listed(fold, n)
@@ -233,7 +237,7 @@ class _Fold(NamedTuple):
 
 
 class _Scores(NamedTuple):
-    tally: Tally
+    tally: HeldOutScores
     doubtful: Bool[Array, "*candidates"]
 
 
@@ -255,7 +259,7 @@ def _each_model(
     return lax.map(jax.checkpoint(one), family)
 
 
-def _tally_model(model: Discriminant, fold: _Fold) -> Tally:
+def _tally_model(model: Discriminant, fold: _Fold) -> HeldOutScores:
     result = tally(predict_log_proba(model, fold.held_out.X), fold.held_out)
     return jax.tree.map(functools.partial(faults.nan_if_faulty, model.fault), result)
 
@@ -270,7 +274,7 @@ class _OnAxes(NamedTuple):
     precisions: Float[Array, "k d"]
     offsets: Float[Array, " k"]
     served: Bool[Array, ""]
-    own_tally: Tally
+    own_tally: HeldOutScores
 
 
 def _shared_axes(fold: _Fold, family: _Candidate) -> tuple[Array, Array]:
@@ -311,7 +315,7 @@ def _tally_by_axes(fold: _Fold, family: _Candidate) -> _Scores:
         own_tally = lax.cond(
             worst_case(sound & ~aligned.all()),
             lambda: _tally_model(model, fold),
-            lambda: Tally(nan, nan),
+            lambda: HeldOutScores(nan, nan),
         )
         return _OnAxes(precisions, offsets, sound & aligned.all(), own_tally)
 

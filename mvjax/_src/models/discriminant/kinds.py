@@ -18,17 +18,17 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 MEANS_ONLY = ("nearest_mean", "inner_product")
 
 
-class Form(NamedTuple):
+class MomentsNeeded(NamedTuple):
     """Whether a kind's covariances are diagonal, and whether its classes pool their scatter."""
 
     diagonal: bool
     pooled: bool
 
 
-def form_of(kind: Kind) -> Form:
+def moments_needed(kind: Kind) -> MomentsNeeded:
     """The moments that ``kind`` needs."""
     checks.choice("kind", kind, KINDS)
-    return Form(
+    return MomentsNeeded(
         diagonal=kind not in ("quadratic", "linear"),
         pooled=kind not in ("quadratic", "naive_bayes"),
     )
@@ -36,7 +36,7 @@ def form_of(kind: Kind) -> Form:
 
 def task_of(kind: Kind, n_classes: int) -> Task:
     """What the estimator must find for ``kind``."""
-    diagonal, pooled = form_of(kind)
+    diagonal, pooled = moments_needed(kind)
     if kind in MEANS_ONLY:
         return Task(n_classes, "identity")
     if kind == "spherical":

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from mvjax._src.core.records import Record, internal, static
 from mvjax._src.linalg.low_rank import without_rows
 from mvjax._src.linalg.structures import Covariances, Diagonal, Full
-from mvjax._src.models.discriminant.kinds import Kind, form_of
+from mvjax._src.models.discriminant.kinds import Kind, moments_needed
 from mvjax._src.models.gaussian.support import noise_after
 
 _BEHIND_SLOPES = {"means", "centre", "structure", "covariances", "whiteners"}
@@ -92,7 +92,7 @@ class Discriminant(Record):
                 raise ValueError("covariances and whiteners must agree: use from_parameters.")
             covariances, whiteners = fields.pop("covariances"), fields.pop("whiteners")
             structure: Covariances
-            if form_of(fields["kind"]).diagonal:
+            if moments_needed(fields["kind"]).diagonal:
                 structure = Diagonal(values=covariances, scales=whiteners)
             else:
                 structure = Full.from_whiteners(covariances, whiteners)

@@ -11,7 +11,7 @@ from mvjax._src.core import checks, faults, options
 from mvjax._src.core.branching import worst_case
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import cast_floats, epsilon, working_dtype
-from mvjax._src.core.transforms import differentiate_as
+from mvjax._src.core.transforms import with_jvp
 from mvjax._src.linalg import lapack, rank
 from mvjax._src.linalg.arithmetic import along, from_diagonal, matmul
 from mvjax._src.models.gaussian.record import Gaussian
@@ -82,7 +82,7 @@ def _(
 ) -> tuple[Array, Array]:
     # Q is at a minimum, so its own change enters only the second derivative.
     (a, b), (da, db) = primals, tangents
-    turn = differentiate_as(functools.partial(_best_turn, may_branch), _turn_change)(a, b)
+    turn = with_jvp(functools.partial(_best_turn, may_branch), _turn_change)(a, b)
     apart = a - matmul(turn, b)
     return jnp.square(apart).sum(), 2 * (apart * (da - matmul(turn, db))).sum()
 

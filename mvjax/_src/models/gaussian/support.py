@@ -18,7 +18,7 @@ from mvjax._src.core.branching import worst_case
 from mvjax._src.core.checks import Policy
 from mvjax._src.core.dtypes import epsilon
 from mvjax._src.core.records import is_concrete
-from mvjax._src.core.transforms import valued_as
+from mvjax._src.core.transforms import with_tangent_of
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import matmul
 from mvjax._src.linalg.structures import Covariances, Full
@@ -83,9 +83,9 @@ def far_if_off(values: Array, far: float, support: Support, X: Array, missing: P
         return jnp.where(on | jnp.isnan(fixed), fixed, far)
 
     if not options.current().refine:
-        return valued_as(marked(), values)
+        return with_tangent_of(marked(), values)
     is_singular = worst_case(support.structure.rank[0] < X.shape[-1])
-    return valued_as(lax.cond(is_singular, marked, lambda: fixed), values)
+    return with_tangent_of(lax.cond(is_singular, marked, lambda: fixed), values)
 
 
 def _subspace(support: Support, X: Array, has_gaps: bool) -> Subspace:

@@ -23,7 +23,7 @@ from mvjax._src.core.sharded_batches import call_batching_on_shards
 from mvjax._src.core.transforms import varying_like
 from mvjax._src.io.staging import HostBatch, rows_to_stream
 from mvjax._src.linalg.arithmetic import safe_log
-from mvjax._src.models.discriminant.kinds import Kind, form_of
+from mvjax._src.models.discriminant.kinds import Kind, moments_needed
 from mvjax._src.models.discriminant.record import Discriminant
 from mvjax._src.models.mixture.model import Mixture, components_of, count_parameters, options_for
 from mvjax._src.models.mixture.start import split_key, start
@@ -104,7 +104,12 @@ def fit(
     checks.whole_number("n_components", n_components, 1)
     rows = rows_to_stream(X, weights)
     d = rows.X.shape[1]
-    shape = n_init, n_components, d, 1 if form_of(kind).diagonal or form_of(kind).pooled else d
+    shape = (
+        n_init,
+        n_components,
+        d,
+        1 if moments_needed(kind).diagonal or moments_needed(kind).pooled else d,
+    )
     checks.size_limit("The starts", shape, jnp.float32, "Use a smaller n_init")
     options = options_for(rows, shrinkage, ridge, smoothing)
 
@@ -268,7 +273,7 @@ def _advance(model: Mixture, job: Job) -> Mixture:
     kind = model.components.kind
     classes = _joint_classes(model.components, np.zeros(job.rows.X.shape[1:]))
     labelled = RowsByPosterior(job.rows, classes)
-    expected = expect(labelled, **form_of(kind)._asdict())
+    expected = expect(labelled, **moments_needed(kind)._asdict())
     moments, stepped = _conclude(expected, model, job.options, job.tol)
     components = components_of(moments, labelled, kind, job.options)
     return stepped.replace(components=components, fault=components.fault)

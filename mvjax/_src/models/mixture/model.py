@@ -16,7 +16,7 @@ from mvjax._src.core.records import Record
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.linalg.cholesky import is_symmetric
 from mvjax._src.models.discriminant.fitting import of_estimate
-from mvjax._src.models.discriminant.kinds import Kind, form_of, task_of
+from mvjax._src.models.discriminant.kinds import Kind, moments_needed, task_of
 from mvjax._src.models.discriminant.record import Discriminant
 from mvjax._src.models.priors import nan_slope_where
 from mvjax._src.moments.record import Moments
@@ -129,7 +129,7 @@ def check_kind(kind: Kind) -> None:
     """Refuse a kind that has no covariance, and so no density."""
     if kind in ("nearest_mean", "inner_product"):
         raise ValueError(f"kind={kind!r} has no covariance to fit a mixture with: use 'spherical'.")
-    form_of(kind)
+    moments_needed(kind)
 
 
 @jax.jit
@@ -156,7 +156,7 @@ def _as_moments(
         raise ValueError(
             f"Expected k weights and k × d means; got {weights.shape} and {means.shape}."
         )
-    (k, d), form = means.shape, form_of(kind)
+    (k, d), form = means.shape, moments_needed(kind)
     one = (d,) if form.diagonal else (d, d)
     shape = () if kind == "spherical" else one if form.pooled else (k, *one)
     if covariances.shape != shape:

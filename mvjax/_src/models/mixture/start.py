@@ -18,7 +18,7 @@ from mvjax._src.core.transforms import varying_like
 from mvjax._src.io.staging import HostBatch, rows_to_stream
 from mvjax._src.linalg.arithmetic import matmul, safe_divide, safe_sqrt
 from mvjax._src.linalg.structures import Diagonal
-from mvjax._src.models.discriminant.kinds import Kind, form_of
+from mvjax._src.models.discriminant.kinds import Kind, moments_needed
 from mvjax._src.models.mixture.model import Mixture, check_kind, of_moments, options_for
 from mvjax._src.moments.record import Moments
 from mvjax._src.moments.rows import summarise
@@ -100,7 +100,7 @@ def _cluster(key: PRNGKeyArray, sample: Batch, k: int, kind: Kind) -> tuple[Mome
 
     centres, _ = lax.scan(move_to_means, _seeds(key, standardised, k), length=_KMEANS_STEPS)
     labelled = sample._replace(labels=_to(centres, x, "labels"))
-    moments = summarise(labelled, k, **form_of(kind)._asdict())
+    moments = summarise(labelled, k, **moments_needed(kind)._asdict())
     return moments.replace(fault=faults.first(overall.fault, moments.fault)), labelled
 
 

@@ -16,7 +16,7 @@ from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import epsilon, working_dtype
 from mvjax._src.core.faults import Checks
 from mvjax._src.core.status import Status
-from mvjax._src.core.transforms import differentiate_as, no_derivative_where
+from mvjax._src.core.transforms import no_derivative_where, with_jvp
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import (
     diagonal,
@@ -150,9 +150,9 @@ def solve_dual(
     (ridge,) = checks.scalars(given.A, ridge=ridge)
     (moments, mean, root, *_), d = given, rows.X.shape[1]
     found = _solve(*lax.stop_gradient((given, ridge, penalty)))
-    with_jvp = differentiate_as(_as_found, functools.partial(_implicit, intercept=intercept))
+    differentiable = with_jvp(_as_found, functools.partial(_implicit, intercept=intercept))
     weights = rows.weights_or_ones(root.dtype)
-    coef, residual_ss, total_ss = with_jvp(
+    coef, residual_ss, total_ss = differentiable(
         found._replace(checks=[]), given, weights, ridge, penalty
     )
     model = Regression(

@@ -18,7 +18,7 @@ from mvjax._src.core.compiled import staged
 from mvjax._src.core.dtypes import epsilon, working_dtype
 from mvjax._src.core.records import Record, Struct, is_concrete, static
 from mvjax._src.core.status import Fault, Status
-from mvjax._src.core.transforms import differentiate_as, no_derivative_where
+from mvjax._src.core.transforms import no_derivative_where, with_jvp
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import diagonal, einsum, from_diagonal, matmul, safe_divide
 from mvjax._src.linalg.cholesky import inverse_cholesky
@@ -391,4 +391,4 @@ def _along(
         return lax.map(jax.checkpoint(one), penalties)
 
     factors = jnp.ones_like(matrix[0]) if factors is None else factors
-    return differentiate_as(together, one_by_one)(matrix, penalties, factors, problem)
+    return with_jvp(together, one_by_one)(matrix, penalties, factors, problem)

@@ -25,7 +25,7 @@ def supports(affine: Affine, X: Array) -> bool:
     return is_narrow and cpu_kernels.can_read(X) and cpu_kernels.can_give(affine.output)
 
 
-KERNEL = cpu_kernels.native_form(
+KERNEL = cpu_kernels.cpu_kernel(
     run,
     supports,
     f"at most {_MOST_COLUMNS:,} columns of results, and {cpu_kernels.MOST_RANKS} ranks",

@@ -39,4 +39,4 @@ def serves_soft_labels(wanted: MomentsOf) -> bool:
 
 
 SOFT_LIMIT = f"at most {_MOST_SOFT_POOLED} classes if soft labels are pooled"
-KERNEL = cpu_kernels.native_form(run, supports, f"few targets, and {SOFT_LIMIT}")
+KERNEL = cpu_kernels.cpu_kernel(run, supports, f"few targets, and {SOFT_LIMIT}")

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from mvjax._src.core.transforms import differentiate_as, valued_as
+from mvjax._src.core.transforms import with_jvp, with_tangent_of
 from mvjax._src.linalg.arithmetic import diagonal, einsum, matmul, saturated
 from mvjax._src.ops.class_sums.reference import Frame, Sums, SumsAbout
 from mvjax._src.ops.runtime import label_sums, panels, tiling
@@ -52,7 +52,7 @@ def sum_soft_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     if frame is not None or config.steps == "at once" or about.centres.shape[1] >= 256:
         return each_alone(about, batch, w)
     in_panels = functools.partial(_sum_soft_panels, config=config)
-    return differentiate_as(in_panels, lambda _, *args: each_alone(*args))(about, batch, w)
+    return with_jvp(in_panels, lambda _, *args: each_alone(*args))(about, batch, w)
 
 
 def _sum_each_class_alone(
@@ -146,7 +146,7 @@ def _sum_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     elif _has_one_matrix(about):
         if k > 1 and w is None and frame is None and not config.barriers:
             # The first sums multiply these too, and so only one array is stored.
-            parts = [valued_as(saturated(u), u) for u in parts]
+            parts = [with_tangent_of(saturated(u), u) for u in parts]
         second = _gram(w, parts, frame and frame.replace(bases=frame.bases[0]), config)[None]
     elif frame is not None or (_is_worth_sorting(about) and len(labels) > 256):
         second = _products_by_sorting(parts[0], w, labels, k, frame, config)

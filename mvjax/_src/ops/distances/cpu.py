@@ -51,4 +51,4 @@ def _arrays_of(classes: Classes) -> tuple[Array, Array, Array]:
 
 
 NEEDS = f"full or diagonal covariances, and at most {cpu_kernels.MOST_RANKS} ranks"
-KERNEL = cpu_kernels.native_form(run, supports, NEEDS)
+KERNEL = cpu_kernels.cpu_kernel(run, supports, NEEDS)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from mvjax._src.core.transforms import differentiate_as
+from mvjax._src.core.transforms import with_jvp
 from mvjax._src.linalg.arithmetic import diagonal, gram, matmul
 from mvjax._src.linalg.low_rank import LowRank
 
@@ -33,7 +33,7 @@ class _Slopes(NamedTuple):
 
 def squared_distances(x: Array, means: Array, stack: LowRank) -> Float[Array, "n k"]:
     """(x − mₖ)ᵀΣₖ⁻¹(x − mₖ) for each row of one block, and each class."""
-    return differentiate_as(_find, _closed_form)(x, means, stack).squared
+    return with_jvp(_find, _closed_form)(x, means, stack).squared
 
 
 def _about_nearest(x: Array, means: Array, stack: LowRank) -> tuple[Array, Array, Array]:
@@ -76,7 +76,7 @@ def _find(x: Array, means: Array, stack: LowRank) -> _Found:
 def _closed_form(found: _Found, x: Array, means: Array, stack: LowRank) -> _Found:
     """A distance is the least of ‖x − m − Aᵀα‖² / level + Σ α² / share, so α may be held fixed."""
     at = found.at[2]
-    slopes = differentiate_as(_slopes_in_basis, lambda _, *args: _slopes(*args))(*found.at)
+    slopes = with_jvp(_slopes_in_basis, lambda _, *args: _slopes(*args))(*found.at)
     y, steps, nearest = _about_nearest(x, means, stack)
     spanning = jnp.concatenate([stack.rows * stack.scales, steps])
     to_mean = jnp.eye(len(means), dtype=x.dtype)[:, None] - nearest[None]

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PyTree
 
 from mvjax._src.core import options
 from mvjax._src.core.dtypes import cast_floats, epsilon, promote, working_dtype
-from mvjax._src.core.transforms import differentiate_as
+from mvjax._src.core.transforms import with_jvp
 from mvjax._src.linalg import tiny
 from mvjax._src.linalg.arithmetic import matmul, safe_divide
 from mvjax._src.linalg.low_rank import LowRank
@@ -41,9 +41,9 @@ def with_derivative(
     score: Callable[..., PyTree], classes: Classes, X: Array, config: XlaConfig, *hints: PyTree
 ) -> PyTree:
     """``score(classes, X, *hints)``, with the derivative of the scores' plain formula."""
-    return differentiate_as(
-        score, lambda result, classes, X, *_: linearise(result, classes, X, config)
-    )(classes, X, *hints)
+    return with_jvp(score, lambda result, classes, X, *_: linearise(result, classes, X, config))(
+        classes, X, *hints
+    )
 
 
 def linearise(result: PyTree, classes: Classes, X: Array, config: XlaConfig) -> PyTree:
@@ -277,7 +277,7 @@ def _to_one_mean(
         return jnp.square(rows_times(u, whitener.T, config)).sum(1)
 
     triangular = functools.partial(_squared_norms, config=config)
-    return differentiate_as(triangular, plain)(u, covariance.whiteners)
+    return with_jvp(triangular, plain)(u, covariance.whiteners)
 
 
 def _squared_norms(u: Block, whitener: Array, config: XlaConfig) -> Float[Array, " n"]:

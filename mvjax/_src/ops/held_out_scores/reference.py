@@ -12,7 +12,7 @@ from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.outputs import from_scores
 
 
-class Tally(NamedTuple):
+class HeldOutScores(NamedTuple):
     """The weight of the rows predicted correctly, and the weighted sum of −log P(y | x)."""
 
     correct: Float[Array, "*candidates"]
@@ -31,7 +31,7 @@ class CandidatesOnAxes(Struct):
     offsets: Float[Array, "candidates k"]
 
 
-def tally(log_proba: Float[Array, "n k"], batch: Batch) -> Tally:
+def tally(log_proba: Float[Array, "n k"], batch: Batch) -> HeldOutScores:
     """How well one classifier's log posteriors predict the labels of ``batch``."""
     if batch.is_soft:
         return _tally_soft(log_proba, batch)
@@ -39,18 +39,18 @@ def tally(log_proba: Float[Array, "n k"], batch: Batch) -> Tally:
     labels = batch.label_indices(k)
     own = jax.nn.one_hot(labels, k, dtype=bool) & (w > 0)[:, None]
     correct = jnp.where(from_scores(log_proba, "labels") == labels, w, 0)
-    return Tally(correct.sum(), -(w * jnp.where(own, log_proba, 0).sum(1)).sum())
+    return HeldOutScores(correct.sum(), -(w * jnp.where(own, log_proba, 0).sum(1)).sum())
 
 
-def _tally_soft(log_proba: Float[Array, "n k"], batch: Batch) -> Tally:
+def _tally_soft(log_proba: Float[Array, "n k"], batch: Batch) -> HeldOutScores:
     k = log_proba.shape[1]
     w = batch.class_weights(k, log_proba.dtype)
     predicted = jax.nn.one_hot(from_scores(log_proba, "labels"), k, dtype=bool)
     log_proba = jnp.where((w != 0) | jnp.isfinite(log_proba), log_proba, 0)  # 0·log 0 is 0
-    return Tally(jnp.where(predicted, w, 0).sum(), -(w * log_proba).sum())
+    return HeldOutScores(jnp.where(predicted, w, 0).sum(), -(w * log_proba).sum())
 
 
-def run(candidates: CandidatesOnAxes, batch: Batch) -> Tally:
+def run(candidates: CandidatesOnAxes, batch: Batch) -> HeldOutScores:
     """Each candidate's tally."""
     batch = batch.zero_unweighted_extremes()
     turned = einsum("knd,kde->kne", batch.X[None] - candidates.means[:, None], candidates.axes)
@@ -59,6 +59,6 @@ def run(candidates: CandidatesOnAxes, batch: Batch) -> Tally:
 
 def tally_each(
     candidates: CandidatesOnAxes, squared: Float[Array, "candidates n k"], batch: Batch
-) -> Tally:
+) -> HeldOutScores:
     log_proba = jax.nn.log_softmax(candidates.offsets[:, None] - squared / 2)
     return jax.vmap(tally, (0, None))(log_proba, batch)

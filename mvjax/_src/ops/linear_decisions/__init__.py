@@ -8,7 +8,7 @@ from mvjax._src.ops.linear_decisions import cpu, reference, xla
 from mvjax._src.ops.linear_decisions.reference import LinearClasses
 from mvjax._src.ops.runtime.dispatch import Pass
 from mvjax._src.ops.runtime.hopper import scoring
-from mvjax._src.ops.runtime.split import split_form
+from mvjax._src.ops.runtime.split import split_kernel
 
 __all__ = ["LinearClasses", "linear_decisions"]
 
@@ -16,6 +16,6 @@ linear_decisions = Pass(
     "linear_decisions",
     reference.run,
     xla.run,
-    kernels=(cpu.KERNEL, scoring.LINEAR_DECISIONS, split_form(xla.run)),
+    kernels=(cpu.KERNEL, scoring.LINEAR_DECISIONS, split_kernel(xla.run)),
     linearise=xla.linearise,
 )

@@ -5,7 +5,7 @@ from jaxtyping import Array
 from mvjax._src.core.dtypes import cast_floats, working_dtype
 from mvjax._src.ops.distances import cpu as distances
 from mvjax._src.ops.linear_decisions.reference import LinearClasses
-from mvjax._src.ops.runtime.cpu_kernels import native_form
+from mvjax._src.ops.runtime.cpu_kernels import cpu_kernel
 
 
 def run(linear: LinearClasses, X: Array, config: str) -> Array:
@@ -14,4 +14,4 @@ def run(linear: LinearClasses, X: Array, config: str) -> Array:
     return distances.score_by_slopes(linear.classes, linear.centre, linear.slopes, X, config)
 
 
-KERNEL = native_form(run, lambda linear, X: distances.supports(linear.classes, X), distances.NEEDS)
+KERNEL = cpu_kernel(run, lambda linear, X: distances.supports(linear.classes, X), distances.NEEDS)

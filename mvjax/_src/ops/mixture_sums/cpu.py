@@ -10,7 +10,7 @@ from mvjax._src.ops.distances import cpu as native_distances
 from mvjax._src.ops.mixture_sums.reference import Components, MixtureSums, posteriors
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import sum_blocks
-from mvjax._src.ops.runtime.cpu_kernels import native_form
+from mvjax._src.ops.runtime.cpu_kernels import cpu_kernel
 
 _BLOCK_ENTRIES = 2**18
 
@@ -44,4 +44,4 @@ def supports(components: Components, batch: Batch) -> bool:
 
 
 _NEEDS = f"full or diagonal covariances, no second pass, and {native_moments.SOFT_LIMIT}"
-KERNEL = native_form(run, supports, _NEEDS)
+KERNEL = cpu_kernel(run, supports, _NEEDS)

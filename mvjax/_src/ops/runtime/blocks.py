@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from mvjax._src.core.branching import worst_case
-from mvjax._src.core.transforms import differentiate_as, valued_as
+from mvjax._src.core.transforms import with_jvp, with_tangent_of
 from mvjax._src.linalg.arithmetic import two_sum
 
 Operands = TypeVar("Operands")
@@ -49,7 +49,7 @@ def sum_blocks(
 
 
 def map_blocks_either(
-    needs_care: Array,
+    needs_refinement: Array,
     careful: BlockFunction[Operands, Rows, Result],
     quick: BlockFunction[Operands, Rows, Result],
     operands: Operands,
@@ -57,7 +57,7 @@ def map_blocks_either(
     size: int,
     unrolled: int = 1,
 ) -> Result:
-    """:func:`map_blocks` of ``careful`` if ``needs_care``, and of ``quick`` otherwise.
+    """:func:`map_blocks` of ``careful`` if ``needs_refinement``, and of ``quick`` otherwise.
 
     If blocks may be ``unrolled``, ``quick`` runs in any case. Inside a branch, a GPU would not fuse
     the centring of rows into their product.
@@ -65,9 +65,9 @@ def map_blocks_either(
     if unrolled > 1:
         result = map_blocks(quick, operands, rows, size, unrolled)
         arms = lambda: map_blocks(careful, operands, rows, max(size // 4, 1)), lambda: result
-        return lax.cond(worst_case(needs_care), *arms)
+        return lax.cond(worst_case(needs_refinement), *arms)
     each = (functools.partial(map_blocks, arm, size=size) for arm in (careful, quick))
-    return lax.cond(worst_case(needs_care), *each, operands, rows)
+    return lax.cond(worst_case(needs_refinement), *each, operands, rows)
 
 
 def map_columns(
@@ -92,7 +92,7 @@ def map_columns(
         out = jax.tree.map(lambda a: jnp.zeros_like(a, shape=(*a.shape[:-1], t)), one)
         return lax.fori_loop(0, -(-t // size), step, out)
 
-    return differentiate_as(in_place, lambda _, *args: function(*args))(operands, columns)
+    return with_jvp(in_place, lambda _, *args: function(*args))(operands, columns)
 
 
 def each_class(
@@ -150,7 +150,7 @@ def _visit(
     if n <= size:
         return function(operands, rows)
     function = jax.jit(function)  # one trace serves the shapes and both loops
-    return differentiate_as(
+    return with_jvp(
         functools.partial(_in_place if n > unrolled * size else _in_line, function, size),
         lambda _, *args: _by_scan(function, size, *args),
     )(operands, rows)
@@ -224,7 +224,9 @@ def _by_scan(
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_block(operands: Operands, fixed: Rows, i: Array, block: Rows) -> tuple[Result, Total]:
-        return function(operands, jax.tree.map(valued_as, _slice(fixed, i * size, size), block))
+        return function(
+            operands, jax.tree.map(with_tangent_of, _slice(fixed, i * size, size), block)
+        )
 
     def step(total: Total, numbered: tuple[Array, Rows]) -> tuple[Total, Result]:
         lines, part = of_block(operands, fixed, *numbered)

@@ -16,7 +16,7 @@ MOST_RANKS = 32
 """Each rank costs a kernel one more look at every class, so beyond this XLA's sort is quicker."""
 
 
-def native_form(
+def cpu_kernel(
     run: Callable[[Operands, Rows, str], Result],
     supports: Callable[[Operands, Rows], bool],
     needs: str,

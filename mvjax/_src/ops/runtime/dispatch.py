@@ -12,11 +12,11 @@ from jaxtyping import PyTree
 from mvjax._src.core import options
 from mvjax._src.core.options import Choice, Plan, target_chip
 from mvjax._src.core.transforms import (
-    batch_as,
-    differentiate_as,
     varying_like,
     vmap_where,
+    with_jvp,
     with_present_options,
+    with_vmap,
 )
 from mvjax._src.native.lowering import on_this_cpu
 from mvjax._src.ops.runtime import config as xla_configs
@@ -160,12 +160,12 @@ class Pass(Generic[Operands, Rows, Result]):
         if kernel is None and by_name:
             return self._default(f"the pass has no {wanted.kernels} kernel")
         if kernel is None or not (by_name or (wanted.fused and not self.sums)):
-            return self._plan_by_evidence(operands, rows, chip)
+            return self._plan_by_tuning(operands, rows, chip)
         if kernel.runs_on(chip) and kernel.supports(operands, rows):
             return Plan(self.name, kernel.name, kernel.configs[0], "it was asked for")
         reason = f"the {kernel.name} kernel of {self.name} needs {kernel.needs}"
         if not by_name:
-            plan = self._plan_by_evidence(operands, rows, chip)
+            plan = self._plan_by_tuning(operands, rows, chip)
             return plan._replace(reason=f"{reason}; and {plan.reason}")
         if is_second_pass(operands):
             return self._default(f"the {kernel.name} kernel does not serve a fit's second pass")
@@ -174,7 +174,7 @@ class Pass(Generic[Operands, Rows, Result]):
         shapes = [f"{a.dtype}{list(a.shape)}" for a in jax.tree.leaves(rows)]
         raise ValueError(f"kernels={kernel.name!r}, but {reason}; got {shapes} on {chip}.")
 
-    def _plan_by_evidence(self, operands: Operands, rows: Rows, chip: str) -> Plan:
+    def _plan_by_tuning(self, operands: Operands, rows: Rows, chip: str) -> Plan:
         """The winner in a tuning record that covers this call, or else the default."""
         products, n = options.current().products, count_rows(rows)
         if chip == "cpu":
@@ -224,10 +224,10 @@ class Pass(Generic[Operands, Rows, Result]):
         def run(operands: Operands, rows: Rows) -> Result:
             return varying_like(kernel.run(operands, rows, config), (operands, rows))
 
-        by_kernel = _natively(run, by_xla) if name == "native" else batch_as(run, by_xla)
+        by_kernel = _natively(run, by_xla) if name == "native" else with_vmap(run, by_xla)
         if self.linearise is None:
-            return differentiate_as(by_kernel, lambda _, *args: by_xla(*args))
-        return differentiate_as(by_kernel, functools.partial(_on_any_platform, self.linearise))
+            return with_jvp(by_kernel, lambda _, *args: by_xla(*args))
+        return with_jvp(by_kernel, functools.partial(_on_any_platform, self.linearise))
 
 
 def _natively(run: Callable[..., Result], by_xla: Callable[..., Result]) -> Callable[..., Result]:
@@ -246,7 +246,7 @@ def _natively(run: Callable[..., Result], by_xla: Callable[..., Result]) -> Call
         batch = vmap_where(by_xla, batched, size)
         if not xla_configs.are_few(one) and not (is_own and one.size > _MOST_SLICED):
             in_turn = vmap_where(jax.custom_batching.sequential_vmap(run), batched, size)
-            batch = batch_as(on_this_cpu(in_turn, batch), batch)
+            batch = with_vmap(on_this_cpu(in_turn, batch), batch)
         result = batch(operands, rows)
         return result, jax.tree.map(lambda _: True, result)
 

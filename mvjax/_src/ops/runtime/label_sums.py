@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
-from mvjax._src.core.transforms import differentiate_as
+from mvjax._src.core.transforms import with_jvp
 from mvjax._src.linalg.arithmetic import saturated
 from mvjax._src.ops.runtime.config import XlaConfig
 from mvjax._src.ops.runtime.panels import PANEL, outer_sum
@@ -28,7 +28,7 @@ def sum_by_label(
 
     # A scatter transposes to a gather, which fuses with whatever else the rows' gradient holds.
     in_panels = functools.partial(_sum_in_panels, k=k, config=config)
-    return differentiate_as(in_panels, by_scatter)(values, labels)
+    return with_jvp(in_panels, by_scatter)(values, labels)
 
 
 def _sum_in_panels(values: Array, labels: Array, k: int, config: XlaConfig) -> Array:

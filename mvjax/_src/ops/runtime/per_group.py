@@ -24,7 +24,7 @@ from mvjax._src.core.compiled import compiled
 from mvjax._src.core.feature_names import agreed, columns_in, columns_of
 from mvjax._src.core.options import target_chip
 from mvjax._src.core.records import Record, Struct
-from mvjax._src.core.transforms import differentiate_as, is_traced
+from mvjax._src.core.transforms import is_traced, with_jvp
 from mvjax._src.linalg.structures import Full
 from mvjax._src.ops.runtime.blocks import map_blocks
 from mvjax._src.ops.runtime.config import CPU, GPU, are_few
@@ -164,7 +164,7 @@ def _on_gpu(
         is_singular = (jnp.hstack(lacking).any(1) & sound).any()
         return lax.cond(worst_case(is_singular), tiled, fused, models, X, labels)
 
-    return differentiate_as(either, lambda _, *args: tiled(*args))(models, X, labels)
+    return with_jvp(either, lambda _, *args: tiled(*args))(models, X, labels)
 
 
 def _with_full_rank(part: PyTree) -> PyTree:

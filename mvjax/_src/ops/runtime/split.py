@@ -23,7 +23,7 @@ class Config(NamedTuple):
     block_entries: int = 2**27
 
 
-def split_form(
+def split_kernel(
     xla: Callable[[Operands, Array, XlaConfig], Array],
 ) -> Kernel[Operands, Array, Array]:
     """The split form of the pass whose XLA form is ``xla``."""

@@ -5,8 +5,8 @@ Rows of different windows never meet in a product, not even times zero, so NaN s
 
 from mvjax._src.ops.runtime.dispatch import Pass
 from mvjax._src.ops.window_moments import reference, xla
-from mvjax._src.ops.window_moments.reference import Series, Spreads, Windows
+from mvjax._src.ops.window_moments.reference import Series, WindowMoments, Windows
 
-__all__ = ["Series", "Spreads", "Windows", "window_moments"]
+__all__ = ["Series", "WindowMoments", "Windows", "window_moments"]
 
 window_moments = Pass("window_moments", reference.run, xla.run)

@@ -16,14 +16,14 @@ TileRows = Float[Array, "m e d"]
 TileWeights = Float[Array, "m e"]
 
 
-class Spreads(NamedTuple):
+class WindowMoments(NamedTuple):
     """The weight, mean and scatter of each set of rows. A set with no weight has zeros."""
 
     weight: Float[Array, " m"]
     mean: Compensated
     scatter: Float[Array, "m d d"] | Float[Array, "m d"]
 
-    def times(self, factor: Array | None) -> "Spreads":
+    def times(self, factor: Array | None) -> "WindowMoments":
         """The spreads with their rows' weights times any ``factor``, which matches leading axes."""
         if factor is None:
             return self
@@ -31,14 +31,14 @@ class Spreads(NamedTuple):
             lax.expand_dims(factor, range(factor.ndim, a.ndim)) * a
             for a in (self.weight, self.scatter)
         )
-        return Spreads(weight, with_first_sum_times(factor, self.mean), scatter)
+        return WindowMoments(weight, with_first_sum_times(factor, self.mean), scatter)
 
 
 class Series(Struct):
     """The rows that windows are made of, and the ``cores``: runs of them, already summarised."""
 
     X: Real[Array, "n d"]
-    cores: Spreads | None
+    cores: WindowMoments | None
     diagonal: bool = static()
 
 
@@ -51,24 +51,24 @@ class Windows(NamedTuple):
     factor: Float[Array, " m"] | None = None
 
 
-def run(series: Series, windows: Windows) -> Spreads:
+def run(series: Series, windows: Windows) -> WindowMoments:
     """The spread of each window. Its core counts as one more row, with a scatter of its own."""
     x, w = gather(series.X, windows.members, windows.weights), windows.weights
     if series.cores is None:
-        return _plain_spreads(x, w, series.diagonal)
+        return _plain_moments(x, w, series.diagonal)
     core = core_of(series, windows)
     x = jnp.concatenate([x, (core.mean.value + core.mean.error)[:, None]], 1)
-    found = _plain_spreads(x, jnp.column_stack([w, core.weight]), series.diagonal)
+    found = _plain_moments(x, jnp.column_stack([w, core.weight]), series.diagonal)
     return found._replace(scatter=found.scatter + core.scatter)
 
 
-def _plain_spreads(x: TileRows, w: TileWeights, diagonal: bool) -> Spreads:
+def _plain_moments(x: TileRows, w: TileWeights, diagonal: bool) -> WindowMoments:
     mean = safe_divide((w[..., None] * x).sum(1), w.sum(1))
     scatter = plain_products(x - mean[:, None], w, diagonal)
-    return Spreads(w.sum(1), Compensated.exactly(mean), scatter)
+    return WindowMoments(w.sum(1), Compensated.exactly(mean), scatter)
 
 
-def core_of(series: Series, windows: Windows) -> Spreads:
+def core_of(series: Series, windows: Windows) -> WindowMoments:
     """Each window's core, with its weights times the window's factor."""
     return jax.tree.map(lambda a: a[windows.core], series.cores).times(windows.factor)
 

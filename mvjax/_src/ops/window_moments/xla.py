@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from mvjax._src.core.transforms import differentiate_as
+from mvjax._src.core.transforms import with_jvp
 from mvjax._src.linalg import tiny
 from mvjax._src.linalg.arithmetic import Compensated, gram, safe_divide, two_sum
 from mvjax._src.ops.class_moments.empty import cross_products, split_first_sum, with_first_sum
@@ -16,9 +16,9 @@ from mvjax._src.ops.runtime.blocks import map_blocks
 from mvjax._src.ops.runtime.config import XlaConfig
 from mvjax._src.ops.window_moments.reference import (
     Series,
-    Spreads,
     TileRows,
     TileWeights,
+    WindowMoments,
     Windows,
     core_of,
     gather,
@@ -31,13 +31,13 @@ Result = TypeVar("Result")
 FEW_ROWS = 8  # sums of so few terms are written out: a CPU is slow at tiny products
 
 
-def run(series: Series, windows: Windows, config: XlaConfig) -> Spreads:
+def run(series: Series, windows: Windows, config: XlaConfig) -> WindowMoments:
     """Summarise a block of windows at a time, each about its own mean."""
     of_block = functools.partial(_of_windows, config=config)
     return map_tiles(of_block, series, windows, series.X, config, _sums_of_windows)
 
 
-def _sums_of_windows(found: Spreads, series: Series, windows: Windows) -> Spreads:
+def _sums_of_windows(found: WindowMoments, series: Series, windows: Windows) -> WindowMoments:
     """Sums about the means ``found``. They have the spreads' derivatives, at zero weights too."""
     centre, _ = split_first_sum(found.mean)
     x, w = gather(series.X, windows.members, windows.weights), windows.weights
@@ -52,10 +52,10 @@ def _sums_of_windows(found: Spreads, series: Series, windows: Windows) -> Spread
     first += (w[..., None] * u).sum(1)
     mean = Compensated(safe_divide(first, found.weight), centre.error)
     second += plain_products(u, w, series.diagonal)
-    return Spreads(w.sum(1), with_first_sum(mean, found.weight, first), second)
+    return WindowMoments(w.sum(1), with_first_sum(mean, found.weight, first), second)
 
 
-def _of_windows(series: Series, windows: Windows, config: XlaConfig) -> Spreads:
+def _of_windows(series: Series, windows: Windows, config: XlaConfig) -> WindowMoments:
     x, w = gather(series.X, windows.members, windows.weights), windows.weights
     origin = jnp.take_along_axis(x, w.argmax(1)[:, None, None], 1)[:, 0]
     weight = w.sum(1)
@@ -70,7 +70,7 @@ def _of_windows(series: Series, windows: Windows, config: XlaConfig) -> Spreads:
         w = jnp.column_stack([w, core.weight])
     shift = safe_divide((w[..., None] * u).sum(1), weight)
     scatter = tile_products(u - shift[:, None], w, series.diagonal, config)
-    return Spreads(
+    return WindowMoments(
         weight, two_sum(origin, shift), scatter if core is None else scatter + core.scatter
     )
 
@@ -90,7 +90,7 @@ def map_tiles(
     e, d = tiles[0].shape[1], X.shape[1]
     size = max(config.block_entries // (d * max(e, min(d, 64))), 1)
     in_blocks = functools.partial(map_blocks, function, size=size)
-    return differentiate_as(in_blocks, plain or (lambda _, *args: function(*args)))(source, tiles)
+    return with_jvp(in_blocks, plain or (lambda _, *args: function(*args)))(source, tiles)
 
 
 def tile_products(u: TileRows, w: TileWeights, diagonal: bool, config: XlaConfig) -> Array:
@@ -105,4 +105,4 @@ def tile_products(u: TileRows, w: TileWeights, diagonal: bool, config: XlaConfig
         z = config.barrier(z)
         return tiny.total(row[:, :, None] * row[:, None] for row in jnp.unstack(z, axis=1))
 
-    return differentiate_as(symmetric, lambda _, u, w: plain_products(u, w, diagonal))(u, w)
+    return with_jvp(symmetric, lambda _, u, w: plain_products(u, w, diagonal))(u, w)
