@@ -40,7 +40,7 @@ def xla_form(case):
 FAULTS = [
     Fault(
         "the kernel's result is negated",
-        "ops/runtime/hopper/scoring_models.py",
+        "ops/runtime/hopper/scoring_weights.py",
         "-jnp.square(scales) / 2",
         "jnp.square(scales) / 2",
         "tests/ops/test_implementations.py::test_kernel_in_the_interpreter[distances-full-mosaic-0]",

@@ -71,8 +71,7 @@ def test_no_layer_imports_a_higher_one():
 def test_no_files_import_each_other():
     uses = {module: set() for module in SOURCES}
     for module, name in OWN_IMPORTS:
-        if ".runtime.hopper" not in module:
-            uses[module] |= {longest_prefix(name, SOURCES)} - {module}
+        uses[module] |= {longest_prefix(name, SOURCES)} - {module}
     while settled := {module for module, used in uses.items() if not used}:
         uses = {module: used - settled for module, used in uses.items() if module not in settled}
     assert uses == {}

@@ -17,14 +17,12 @@ from mvjax._src.linalg.halves import equilibrate, power_of_two_below, split_in_h
 from mvjax._src.linalg.structures import Full
 from mvjax._src.ops.affine import Affine, affine
 from mvjax._src.ops.distances import Classes, distances
+from mvjax._src.ops.distances.hopper import MAX_DEVIATIONS
+from mvjax._src.ops.linear_decisions import linear_decisions
 from mvjax._src.ops.runtime import hopper
 from mvjax._src.ops.runtime.hopper import scoring
 
-KERNELS = {
-    "distances": scoring.DISTANCES,
-    "linear_decisions": scoring.LINEAR_DECISIONS,
-    "affine": scoring.AFFINE,
-}
+KERNELS = {each.name: each.kernel("mosaic") for each in (distances, linear_decisions, affine)}
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered in matmul")
 needs_kernel = pytest.mark.skipif(
     jax.__version_info__ < hopper.MIN_JAX, reason=f"needs JAX {hopper.MIN_JAX} or later"
@@ -235,7 +233,7 @@ def shaped(*shape, dtype=np.float32):
 def test_it_declines_what_it_cannot_serve():
     def serves(n=5, d=4, dtype=np.float32, output="labels", **options):
         planes = Affine(centre=shaped(d), matrix=shaped(d, 1000), output=output, **options)
-        return scoring.AFFINE.supports(planes, shaped(n, d, dtype=dtype))
+        return KERNELS["affine"].supports(planes, shaped(n, d, dtype=dtype))
 
     assert serves(n=1, d=1)
     assert serves(n=2**30, d=128)
@@ -358,4 +356,4 @@ class TestTruncation:
         def error(deviations):
             return self.error(scoring.PRODUCTS, 64, deviations)
 
-        assert error(scoring.MAX_DEVIATIONS) < 1e-5 < error(10 * scoring.MAX_DEVIATIONS)
+        assert error(MAX_DEVIATIONS) < 1e-5 < error(10 * MAX_DEVIATIONS)

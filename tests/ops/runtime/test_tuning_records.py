@@ -55,7 +55,7 @@ class TestLapsing:
         ("file", "lapsed"),
         [
             ("ops/class_sums/hopper_kernel.py", {FITS}),
-            ("ops/runtime/hopper/scoring_models.py", {SCORES}),
+            ("ops/runtime/hopper/scoring_weights.py", {SCORES}),
             ("ops/runtime/split.py", {SPLIT}),
             ("linalg/halves.py", {SCORES, SPLIT}),
             ("ops/runtime/dispatch.py", set()),

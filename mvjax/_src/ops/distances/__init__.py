@@ -1,9 +1,8 @@
 """Score rows by their distances to class means, each in its class's own metric."""
 
-from mvjax._src.ops.distances import cpu, reference, xla
+from mvjax._src.ops.distances import cpu, hopper, reference, xla
 from mvjax._src.ops.distances.reference import Classes
 from mvjax._src.ops.runtime.dispatch import Pass
-from mvjax._src.ops.runtime.hopper import scoring
 from mvjax._src.ops.runtime.split import split_kernel
 
 __all__ = ["Classes", "distances"]
@@ -12,6 +11,6 @@ distances = Pass(
     "distances",
     reference.run,
     xla.run,
-    kernels=(cpu.KERNEL, scoring.DISTANCES, split_kernel(xla.run)),
+    kernels=(cpu.KERNEL, hopper.KERNEL, split_kernel(xla.run)),
     linearise=xla.linearise,
 )

@@ -4,10 +4,9 @@ Under a shared covariance, the quadratic term of a distance is the same for ever
 changes no label or posterior. What is left is linear in the row.
 """
 
-from mvjax._src.ops.linear_decisions import cpu, reference, xla
+from mvjax._src.ops.linear_decisions import cpu, hopper, reference, xla
 from mvjax._src.ops.linear_decisions.reference import LinearClasses
 from mvjax._src.ops.runtime.dispatch import Pass
-from mvjax._src.ops.runtime.hopper import scoring
 from mvjax._src.ops.runtime.split import split_kernel
 
 __all__ = ["LinearClasses", "linear_decisions"]
@@ -16,6 +15,6 @@ linear_decisions = Pass(
     "linear_decisions",
     reference.run,
     xla.run,
-    kernels=(cpu.KERNEL, scoring.LINEAR_DECISIONS, split_kernel(xla.run)),
+    kernels=(cpu.KERNEL, hopper.KERNEL, split_kernel(xla.run)),
     linearise=xla.linearise,
 )

@@ -33,13 +33,14 @@ PACKAGE = Path(__file__).parents[2]
 
 _SPLIT = "ops/runtime/split.py", "linalg/halves.py"
 _SCORING = "ops/runtime/hopper/scoring*.py", "linalg/halves.py"
+_AFFINE = *_SCORING, "ops/affine/hopper.py"
 
 SOURCES: dict[str, tuple[str, ...]] = {
-    "affine mosaic": _SCORING,
+    "affine mosaic": _AFFINE,
     "class_sums mosaic": ("ops/class_sums/hopper*.py",),
-    "distances mosaic": _SCORING,
+    "distances mosaic": (*_SCORING, "ops/distances/hopper.py"),
     "distances split": _SPLIT,
-    "linear_decisions mosaic": _SCORING,
+    "linear_decisions mosaic": (*_AFFINE, "ops/linear_decisions/hopper.py"),
     "linear_decisions split": _SPLIT,
 }
 """Each GPU kernel's files in :data:`PACKAGE`, by the names of its pass and of its form."""

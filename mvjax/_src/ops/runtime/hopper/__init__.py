@@ -1,4 +1,4 @@
-"""Kernels for Hopper GPUs. Their modules import Pallas, so they are imported only when run."""
+"""What the kernels for Hopper GPUs share. A module that imports Pallas is imported only to run."""
 
 import jax
 

@@ -1,4 +1,4 @@
-"""Each kind of model as weights for the scoring kernel, in groups of classes that it can hold."""
+"""Quadratic and linear scores as weights for the scoring kernel, in groups of classes."""
 
 import functools
 from collections.abc import Callable
@@ -8,91 +8,69 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from mvjax._src.linalg.halves import equilibrate, split_in_halves
-from mvjax._src.linalg.structures import Full
-from mvjax._src.ops.affine.reference import Affine
-from mvjax._src.ops.distances import xla as distances_xla
-from mvjax._src.ops.distances.reference import Classes
-from mvjax._src.ops.linear_decisions import xla as linear_xla
-from mvjax._src.ops.linear_decisions.reference import LinearClasses
+from mvjax._src.core.transforms import varying_like
+from mvjax._src.linalg.halves import Equilibrated, equilibrate, split_in_halves
 from mvjax._src.ops.runtime.config import GPU
 from mvjax._src.ops.runtime.hopper import scoring_kernel as kernel
-from mvjax._src.ops.runtime.hopper.scoring import MAX_DEVIATIONS, Config
+from mvjax._src.ops.runtime.hopper.scoring import Config
 from mvjax._src.ops.runtime.hopper.scoring_kernel import COPY, TILE, Tile, Weights, Written
 from mvjax._src.ops.runtime.outputs import Output, from_scores
 
 _STRIP = 16  # features in a patch of a triangular whitener
-_SMALLEST_WEIGHT = 2.0**-3  # below this, float16's low half runs out of exponents
 
 
-def distances(classes: Classes, X: Array, config: Config) -> PyTree:
-    """The distances pass, for a full covariance a class."""
-    assert isinstance(classes.covariances, Full)
-    whiteners, k = classes.covariances.whiteners, len(classes.means)
-    if k == 1:
-        squared = _to_one_mean(X, classes.means[0], whiteners[0], config)
-        return from_scores(classes.offsets[None] - squared[:, None] / 2, classes.output, GPU)
+def quadratic(
+    X: Array,
+    centre: Float[Array, " d"],
+    whiteners: Equilibrated,
+    shifts: Float[Array, "k d"],
+    offsets: Float[Array, " k"],
+    output: Output,
+    config: Config,
+) -> PyTree:
+    """The ``output`` of offsets[k] − ½‖Wₖ(x − centre) + shifts[k]‖², shifts scaled as W."""
+    (matrices, feature_scales, class_scales), k = whiteners, len(offsets)
+    frame = _pad(jnp.stack([centre, feature_scales]), 1, COPY)
+    arrays = _pad(matrices, 1, _STRIP, _STRIP), _pad(shifts, 1, _STRIP), class_scales
+    pack = functools.partial(_pack_quadratic, frame)
 
-    # An empty class scores −inf wherever it lies, so it has no say in the centre or the scales.
-    present = classes.offsets != -jnp.inf
-    centre = jnp.where(present[:, None], classes.means, 0).sum(0)
-    centre /= jnp.maximum(present.sum(dtype=centre.dtype), 1)
-    whiteners = jnp.where(present[:, None, None], jnp.tril(whiteners), 0)
-    matrices, feature_scales, class_scales = equilibrate(whiteners)
-    shifts = (matrices * ((centre[None] - classes.means) * feature_scales[None])[:, None]).sum(2)
-    too_far = jnp.square(shifts * class_scales[:, None]).sum(1) > MAX_DEVIATIONS**2
-    sizes = jnp.abs(matrices).max(1)  # small where another class is far narrower in that feature
-    too_uneven = (sizes > 0) & (sizes < _SMALLEST_WEIGHT)
+    def fits(group: int) -> bool:
+        one = [jax.ShapeDtypeStruct((group, *a.shape[1:]), a.dtype) for a in arrays]
+        return kernel.tiles_that_fit(jax.eval_shape(pack, *one, one[-1])) >= 2
 
-    def by_kernel() -> PyTree:
-        frame = _pad(jnp.stack([centre, feature_scales]), 1, COPY)
-        arrays = _pad(matrices, 1, _STRIP, _STRIP), _pad(shifts, 1, _STRIP), class_scales
-        pack = functools.partial(_pack_quadratic, frame)
-
-        def fits(group: int) -> bool:
-            one = [jax.ShapeDtypeStruct((group, *a.shape[1:]), a.dtype) for a in arrays]
-            return kernel.tiles_that_fit(jax.eval_shape(pack, *one, one[-1])) >= 2
-
-        group = next((g for g in (16, 8) if g <= config.group and g < 2 * k and fits(g)), 4)
-        weights = jax.vmap(pack)(*_in_groups(group, *arrays, offsets=classes.offsets))
-        depth = arrays[0].shape[2] // _STRIP
-        scores = functools.partial(kernel.quadratic_scores, depth=depth, group=group)
-        return _score_groups(X, weights, scores, k, group, classes.output, config)
-
-    exactly = functools.partial(distances_xla.run, classes, X, GPU)
-    return lax.cond(too_far.any() | too_uneven.any(), exactly, by_kernel)
+    group = next((g for g in (16, 8) if g <= config.group and g < 2 * k and fits(g)), 4)
+    weights = jax.vmap(pack)(*_in_groups(group, *arrays, offsets=offsets))
+    depth = arrays[0].shape[2] // _STRIP
+    scores = functools.partial(kernel.quadratic_scores, depth=depth, group=group)
+    return _score_groups(X, weights, scores, k, group, output, config)
 
 
-def linear_decisions(linear: LinearClasses, X: Array, config: Config) -> PyTree:
-    """The pass of linear decisions."""
-    return lax.cond(
-        distances_xla.too_far_to_expand(linear.squared_norms(), X.shape[1]),
-        lambda: linear_xla.run(linear, X, GPU),
-        lambda: affine(linear.as_affine(), X, config),
-    )
-
-
-def affine(planes: Affine, X: Array, config: Config) -> PyTree:
-    """The affine pass, for an output of scores."""
-    assert planes.output != "values"
-    assert planes.output != "squared_norms"
-    k = planes.matrix.shape[1]
+def linear(
+    X: Array,
+    centre: Float[Array, " d"],
+    matrix: Float[Array, "d k"],
+    offsets: Float[Array, " k"] | None,
+    output: Output,
+    config: Config,
+) -> PyTree:
+    """The ``output`` of the scores (x − centre) @ matrix + offsets."""
+    k = matrix.shape[1]
     group = min(config.group, k + -k % 8)
-    frame, slopes, scales = _equilibrate_rows(planes.centre, planes.matrix.T)
-    offsets = jnp.zeros_like(scales) if planes.offsets is None else planes.offsets
+    frame, slopes, scales = _equilibrate_rows(centre, matrix.T)
+    offsets = jnp.zeros_like(scales) if offsets is None else offsets
     pack = functools.partial(_pack_dense, frame)
     weights = jax.vmap(pack)(*_in_groups(group, slopes, scales, offsets=offsets))
     scores = functools.partial(kernel.linear_scores, depth=frame.shape[1] // COPY, group=group)
-    return _score_groups(X, weights, scores, k, group, planes.output, config)
+    return _score_groups(X, weights, scores, k, group, output, config)
 
 
-def _to_one_mean(X: Array, mean: Array, whitener: Array, config: Config) -> Float[Array, " n"]:
+def to_one_mean(X: Array, mean: Array, whitener: Array, config: Config) -> Float[Array, " n"]:
     """‖W(x − m)‖² for each row."""
     frame, matrix, scales = _equilibrate_rows(mean, _pad(whitener, COPY))
     finish = functools.partial(kernel.squared_norms, depth=len(matrix) // COPY, width=len(matrix))
     weights, number = _pack_dense(frame, matrix, scales), jax.ShapeDtypeStruct((), jnp.float32)
     squared = kernel.launch(_pad_rows(X), weights, finish, number, config)
-    return _varying_like(squared, X, weights)[: len(X)]
+    return varying_like(squared, (X, weights))[: len(X)]
 
 
 def _score_groups(
@@ -115,14 +93,14 @@ def _score_groups(
         result = kernel.launch(rows, weights, finish, row_type, config)
         return jax.tree.map(
             lambda a: a[:n, : min(k, group)] if a.ndim == 2 else a[:n],
-            _varying_like(result, X, weights),
+            varying_like(result, (X, weights)),
         )
 
     def add_group(total: Array, weights: Weights) -> tuple[Array, None]:
         return jnp.logaddexp(total, jax.nn.logsumexp(launch("raw_scores", weights), 1)), None
 
     if output == "log_total":
-        nothing = _varying_like(jnp.full(n, -jnp.inf, jnp.float32), X, groups)
+        nothing = varying_like(jnp.full(n, -jnp.inf, jnp.float32), (X, groups))
         return from_scores(lax.scan(add_group, nothing, groups)[0][:, None], output, GPU)
     if k <= group:
         return launch(output, jax.tree.map(lambda a: a[0], groups))
@@ -138,7 +116,7 @@ def _score_groups(
 
     nobody = jnp.zeros(n, jnp.int32), jnp.full(n, -jnp.inf, jnp.float32)
     firsts = jnp.arange(0, k, group, dtype=jnp.int32)
-    (best, top), _ = lax.scan(challenge, _varying_like(nobody, X, groups), (firsts, groups))
+    (best, top), _ = lax.scan(challenge, varying_like(nobody, (X, groups)), (firsts, groups))
     return kernel.from_best(best, top, output)
 
 
@@ -185,13 +163,3 @@ def _pad(array: Array, *multiples: int, fill: float = 0) -> Array:
 def _pad_rows(X: Array) -> Array:
     """At least one tile of rows, aligned to 16 bytes as copies need. Most often it is ``X``."""
     return _pad(X, TILE if len(X) < TILE else 1, 4)
-
-
-def _varying_like(tree: PyTree, *sources: PyTree) -> PyTree:
-    """``tree``, marked for ``shard_map`` as differing between devices wherever ``sources`` do."""
-
-    def axes(array: Array) -> frozenset[str]:
-        return jax.typeof(array).manual_axis_type.varying
-
-    wanted = frozenset[str]().union(*map(axes, jax.tree.leaves(sources)))
-    return jax.tree.map(lambda a: lax.pcast(a, tuple(wanted - axes(a)), to="varying"), tree)
