@@ -20,8 +20,7 @@ import jax
 import numpy as np
 
 import mvjax as mv
-from mvjax._core.options import Choice, pinned
-from mvjax._passes.dispatch import target_chip
+from mvjax._src.core.options import Choice, pinned, target_chip
 from mvjax.bench import jobs, machine, plain, samples
 from mvjax.bench.comparison import difference
 from mvjax.bench.contenders import MVJAX, PLAIN_JAX, entries

@@ -25,14 +25,14 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from benchmarks.hlo import compile_for, start_without_a_card
-from mvjax._linalg.structures import Full
-from mvjax._passes.affine import Affine
-from mvjax._passes.class_sums import SumsAbout
-from mvjax._passes.dispatch import Kernel
-from mvjax._passes.distances import Classes
-from mvjax._passes.linear import LinearClasses
-from mvjax._passes.outputs import Output
-from mvjax._rows.batch import Batch
+from mvjax._src.linalg.structures import Full
+from mvjax._src.ops.affine import Affine
+from mvjax._src.ops.class_sums import SumsAbout
+from mvjax._src.ops.distances import Classes
+from mvjax._src.ops.linear_decisions import LinearClasses
+from mvjax._src.ops.runtime.batch import Batch
+from mvjax._src.ops.runtime.dispatch import Kernel
+from mvjax._src.ops.runtime.outputs import Output
 from mvjax.tune.workloads import PASSES
 
 ROWS, CLASSES, WIDTHS = 2**22, 16, (64, 128)

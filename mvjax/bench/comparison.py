@@ -11,8 +11,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from sklearn.utils import assert_all_finite, check_array, check_consistent_length, column_or_1d
 
-from mvjax._core.arrays import as_numbers, labels_in_standard_types
-from mvjax._core.host_types import LabelsLike, RowsLike
+from mvjax._src.io.arrays import as_numbers, labels_in_standard_types
+from mvjax._src.io.host_types import LabelsLike, RowsLike
 from mvjax.bench import machine, samples
 from mvjax.bench.contenders import MVJAX, WRAPPER, Entry, entries
 from mvjax.bench.jobs import JOBS

@@ -15,7 +15,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis as LDA
 from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis as QDA
 
 from mvjax import estimators, gaussian, stream
-from mvjax._core.status import check
+from mvjax._src.core.status import check
 from mvjax.bench import machine, plain
 from mvjax.bench.jobs import Job
 from mvjax.bench.samples import Sample

@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from mvjax import discriminant, fisher, gaussian, moments, regression
-from mvjax._core.status import check
+from mvjax._src.core.status import check
+from mvjax._src.moments.rows import covariance
 from mvjax.bench.samples import Sample
-from mvjax.moments._internal import covariance
 
 _CLASSIFIER: dict[str, Callable[..., Any]] = {
     "labels": discriminant.predict,

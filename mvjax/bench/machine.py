@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import joblib
 import numpy as np
 
-from mvjax._native import library
+from mvjax._src.native import library
 from mvjax.bench.jobs import Job
 from mvjax.bench.samples import Case
 from mvjax.bench.timing import measure

@@ -11,14 +11,14 @@ from sklearn.utils import Tags, assert_all_finite, check_consistent_length, colu
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from mvjax._core import checks
-from mvjax._core.arrays import labels_in_standard_types
-from mvjax._core.checks import PerClass, Policy
-from mvjax._core.compiled import as_jit_argument
-from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
-from mvjax._passes.outputs import Ranking
-from mvjax._rows.shards import on_shards
-from mvjax._rows.staging import HostBatch, put_beside
+from mvjax._src.core import checks
+from mvjax._src.core.arguments import as_jit_argument
+from mvjax._src.core.checks import PerClass, Policy
+from mvjax._src.io.arrays import labels_in_standard_types
+from mvjax._src.io.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
+from mvjax._src.io.staging import HostBatch, put_beside
+from mvjax._src.ops.runtime.outputs import Ranking
+from mvjax._src.ops.runtime.shards import on_shards
 from mvjax.estimators._base import WARM_ROWS, ScoreFunction, atomic, attribute, warn
 from mvjax.estimators._warm_up import WarmUpMixin
 

@@ -9,11 +9,11 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from mvjax import discriminant
-from mvjax._core.arrays import like_frame
-from mvjax._core.checks import Points, Policy
-from mvjax._core.compiled import staged
-from mvjax._core.host_types import NumpyOrJax, RowsLike
-from mvjax._passes.outputs import Nearest
+from mvjax._src.core.checks import Points, Policy
+from mvjax._src.core.compiled import staged
+from mvjax._src.io.arrays import like_frame
+from mvjax._src.io.host_types import NumpyOrJax, RowsLike
+from mvjax._src.ops.runtime.outputs import Nearest
 from mvjax.estimators._base import is_nan
 from mvjax.estimators._classifier import Classifier, first_label_is_missing
 

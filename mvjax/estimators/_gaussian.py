@@ -8,22 +8,18 @@ from jax.typing import ArrayLike
 from sklearn.model_selection import check_cv
 
 from mvjax import discriminant, moments
-from mvjax._core import checks
-from mvjax._core.checks import PerClass, Policy
-from mvjax._core.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
-from mvjax._estimation.regularisation import Regularisation
-from mvjax._linalg.low_rank import LowRank
-from mvjax._rows.batch import Batch
-from mvjax._rows.staging import HostBatch
-from mvjax.discriminant._internal import (
-    Kind,
-    Target,
-    WideScatter,
-    fit_on_host,
-    form_of,
-    full_moments,
-    wide_scatter,
-)
+from mvjax._src.core import checks
+from mvjax._src.core.checks import PerClass, Policy
+from mvjax._src.io.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
+from mvjax._src.io.staging import HostBatch
+from mvjax._src.linalg.low_rank import LowRank
+from mvjax._src.models.discriminant.host_fit import fit_on_host
+from mvjax._src.models.discriminant.kinds import Kind, moments_needed
+from mvjax._src.moments.selection import renumber
+from mvjax._src.ops.runtime.batch import Batch
+from mvjax._src.solvers.regularisation import Regularisation
+from mvjax._src.solvers.targets import Target
+from mvjax._src.solvers.wide import WideScatter, full_moments, wide_scatter
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     Folds,
@@ -36,7 +32,6 @@ from mvjax.estimators._base import (
 )
 from mvjax.estimators._classifier import fitted_priors, read_labels
 from mvjax.estimators._explanations import ExplanationsMixin
-from mvjax.moments._internal import renumber
 
 
 class GaussianClassifier(ExplanationsMixin):
@@ -222,7 +217,7 @@ class GaussianDiscriminant(_DiscriminantOfAnyKind):
             target=self.target,
             ridge=self.ridge,
         )
-        source = self._rows_or_moments(rows, final=final, **form_of(self.kind)._asdict())
+        source = self._rows_or_moments(rows, final=final, **moments_needed(self.kind)._asdict())
         used = self._fit_model(*source, self.kind, options.without_plain_zeros(), final=final)
         self.shrinkage_ = np.array(options.shrinkage if used is None else used)[()]
 
@@ -287,7 +282,7 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
             raise_unsupported(
                 "ridge", self.ridge, "cross-validation takes one ridge for all classes"
             )
-        self._add_moments(rows, **form_of(self.kind)._asdict())
+        self._add_moments(rows, **moments_needed(self.kind)._asdict())
         poolings, shrinkages = (np.ravel(a).astype(float) for a in (self.poolings, self.shrinkages))
         y = np.asarray(rows.labels)
         result = discriminant.cross_validate(

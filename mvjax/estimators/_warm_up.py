@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from mvjax._core import checks
-from mvjax._rows.staging import chunk_rows, padded_length
+from mvjax._src.core import checks
+from mvjax._src.io.staging import chunk_rows, padded_length
 from mvjax.estimators._base import WARM_ROWS, Estimator
 
 _METHODS = (

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from mvjax._core import options
-from mvjax._core.options import Choice
+from mvjax._src.core import options
+from mvjax._src.core.options import Choice
 from mvjax.bench.samples import Case, Hardship
 from mvjax.bench.timing import IN_FLIGHT, warm_calls
 from mvjax.tune.workloads import PASSES, Workload

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from mvjax._passes.affine import affine
-from mvjax._passes.class_sums import class_sums
-from mvjax._passes.dispatch import Pass
-from mvjax._passes.distances import distances
-from mvjax._passes.linear import linear_decisions
+from mvjax._src.ops.affine import affine
+from mvjax._src.ops.class_sums import class_sums
+from mvjax._src.ops.distances import distances
+from mvjax._src.ops.linear_decisions import linear_decisions
+from mvjax._src.ops.runtime.dispatch import Pass
 from mvjax.bench import samples
 from mvjax.bench.jobs import Job
 from mvjax.bench.samples import Case, Hardship, periodic

@@ -13,7 +13,7 @@ from scipy import stats
 from support import IRIS, SPECIES, class_parameters, close
 
 from mvjax import estimators as E
-from mvjax._rows import staging
+from mvjax._src.io import staging
 
 NAMES = np.array(["setosa", "versicolor", "virginica"])
 FRAME = pd.DataFrame(IRIS, np.arange(150)[::-1] + 1000, list("abcd"))
