@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from mvjax._src.core import checks
+from mvjax._src.core import checks, faults
 from mvjax._src.core.dtypes import working_dtype
 from mvjax._src.core.status import Fault
 from mvjax._src.linalg.structures import Covariances

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mvjax._src.core import checks
+from mvjax._src.core import checks, faults
 from mvjax._src.core.checks import Points, Policy
 from mvjax._src.core.compiled import compiled, staged
 from mvjax._src.linalg.arithmetic import from_diagonal, matmul
