@@ -138,10 +138,6 @@ class Estimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return "model_" in vars(self)
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__(state)
-        self._name_records(self._feature_names())  # those of an earlier release were stored bare
-
     def _feature_names(self) -> Names | None:
         """``feature_names_in_``, as records hold them."""
         names = vars(self).get("feature_names_in_")

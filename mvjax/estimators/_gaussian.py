@@ -1,7 +1,7 @@
 """Gaussian classifiers: the shared base, mvjax's own, and naive Bayes."""
 
 import functools
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -16,10 +16,9 @@ from mvjax._src.linalg.low_rank import LowRank
 from mvjax._src.models.discriminant.host_fit import fit_on_host
 from mvjax._src.models.discriminant.kinds import Kind, moments_needed
 from mvjax._src.moments.selection import renumber
-from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers.regularisation import Regularisation
 from mvjax._src.solvers.targets import Target
-from mvjax._src.solvers.wide import WideScatter, full_moments, wide_scatter
+from mvjax._src.solvers.wide import WideScatter, full_moments
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     Folds,
@@ -48,18 +47,6 @@ class GaussianClassifier(ExplanationsMixin):
             raise AttributeError(f"This {type(self).__name__} has no moments_: call fit first.")
         with self._precision_scope():
             return full_moments(self._wide_scatter_)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if (rows := self.__dict__.pop("_wide_rows_", None)) is None:
-            return
-        # Up to format 4, a low-rank fit kept the rows. Only scikit-learn's "auto" does not pool.
-        by_class = hasattr(self, "solver") and isinstance(vars(self)["shrinkage"], str)
-        pooled = self.model_.kind == "linear" and not by_class
-        with self._precision_scope():
-            scatter = wide_scatter(Batch._make(rows), len(self.classes_), pooled)
-        self._wide_scatter_ = scatter.without_rows()
-        self.__dict__.pop("moments_", None)
 
     def _add_moments(self, rows: HostBatch, **form: bool) -> None:
         """Merge the class moments of ``rows`` into ``moments_``."""
@@ -153,8 +140,6 @@ class GaussianDiscriminant(_DiscriminantOfAnyKind):
         missing: Whether NaN in a row to score is an ``"error"``, or left out (``"marginalize"``).
     """
 
-    target: Target = "spherical"  # that of estimators saved before there was a choice
-
     def __init__(
         self,
         kind: Kind = "quadratic",
@@ -246,8 +231,6 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
         best_score_: Their mean score.
         cv_scores_: Every score, as folds × poolings × shrinkages.
     """
-
-    target: Target = "spherical"  # that of estimators saved before there was a choice
 
     def __init__(
         self,
@@ -371,7 +354,7 @@ class GaussianNB(GaussianClassifier):
     @attribute
     def epsilon_(self) -> NumpyOrJax:
         """What each column's variances gained."""
-        if self.var_smoothing is not None and self._is_from_first_release():
+        if self.var_smoothing is not None and self._is_of_format_1():
             return self.var_smoothing * moments.total(self.moments_).variance()
         return self._epsilon_
 
@@ -379,8 +362,8 @@ class GaussianNB(GaussianClassifier):
         """log p(x | k) + log P(k)."""
         return self._score_classes(discriminant.log_joint, X)
 
-    def _is_from_first_release(self) -> bool:
-        """Whether the first release fitted this, with a share of each column's own variance."""
+    def _is_of_format_1(self) -> bool:
+        """Whether this was loaded from format 1, which smooths by each column's own variance."""
         return self.__sklearn_is_fitted__() and "_epsilon_" not in vars(self)
 
     def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
@@ -389,7 +372,7 @@ class GaussianNB(GaussianClassifier):
             raise ValueError(f"var_smoothing must be finite and not negative; got {share!r}.")
         self._add_moments(rows, diagonal=True)
         summary = self.moments_
-        if share is None or not self._is_from_first_release():
+        if share is None or not self._is_of_format_1():
             summary, self._epsilon_ = _conventions.smoothed(summary, share)
             # Any smoothing above zero lifts variances clear of rounding, which ε alone may not.
             share = 0.0 if share == 0 else 1e-30

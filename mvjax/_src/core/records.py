@@ -52,8 +52,6 @@ class Struct:
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)(cls)
         jax.tree_util.register_dataclass(cls)
-        if "_from_released_fields" in vars(cls):
-            _accept_released_fields(cls)
 
     def replace(self, **changes: object) -> Self:
         """A copy with some fields changed."""
@@ -121,16 +119,6 @@ class Record(Struct):
         if is_concrete(self.fault) and self.fault.shape == (3,) and self.fault.dtype == np.int32:
             shown.append(f"status={Status(np.asarray(self.fault)[0]).name}")
         return shown
-
-
-def _accept_released_fields(cls: Any) -> None:
-    """Let a record be built, or loaded, from the fields that the first release gave it."""
-    initialise = cls.__init__
-
-    def __init__(self: Struct, **fields: object) -> None:
-        initialise(self, **cls._from_released_fields(fields))
-
-    cls.__init__ = __init__
 
 
 def public_fields(cls: type) -> list[str]:

@@ -53,14 +53,6 @@ class Fisher(Record):
     def rank(self) -> Int[Array, ""]:
         return (self.eigenvalues > 0).sum(-1, dtype=jnp.int32)
 
-    @classmethod
-    def _from_released_fields(cls, fields: dict[str, Array]) -> dict[str, Array]:
-        """Supply ``within_rank`` if it is absent: the first release zeroed each dropped column."""
-        if "within_rank" in fields:
-            return fields
-        kept = (fields["directions"] != 0).any(-1)
-        return fields | {"within_rank": kept.sum(-1, dtype=jnp.int32)}
-
 
 @staged("n_classes", "n_components")
 def fit(

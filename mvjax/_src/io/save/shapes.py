@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import AbstractArray, Array, Float, Int, Real, Shaped, jaxtyped
 
 from mvjax._src.core.records import Record, Struct
-from mvjax._src.io.save.migration import LowRankOfFormat2, migrated
+from mvjax._src.io.save.migration import LowRankOfFormat2, record_fields
 from mvjax._src.linalg.low_rank import LowRank
 from mvjax._src.linalg.structures import Diagonal, Full
 from mvjax._src.models.discrete import Counts, Discrete
@@ -34,8 +34,7 @@ def build_record(cls: type[Record], fields: dict[str, Any]) -> Record:
         if isinstance(old := leading.get("structure"), LowRankOfFormat2):
             with jaxtyped("context"):  # type: ignore[call-overload]
                 _check_fields(old, np.shape(leading["fault"])[:-1])
-            leading = migrated(leading)
-        record = cls(**leading)
+        record = cls(**record_fields(cls, leading))
         check_record(record)
         return _move_axis(record, 0, axis)
 

@@ -5,6 +5,7 @@ import inspect
 from typing import Any
 
 from mvjax._src.core.records import Record
+from mvjax._src.io.save.migration import wrapper_state
 from mvjax._src.io.save.shapes import check_record, check_struct
 
 _REQUESTS = "_metadata_request"  # where scikit-learn keeps what ``set_fit_request`` sets
@@ -49,8 +50,6 @@ def state_of(wrapper: object) -> dict[str, Any]:
 def restore(name: str, state: dict[str, Any]) -> object:
     """The wrapper for which :func:`name_of` and :func:`state_of` gave these."""
     wrapper = _classes()[name]()  # built first, so arguments newer than the file get their defaults
-    if hasattr(type(wrapper), "target"):  # but this default is not what such a file was fitted with
-        wrapper.target = type(wrapper).target
     if _REQUESTS in state:
         requests = wrapper._get_metadata_request()
         for method, aliases in state[_REQUESTS].items():
@@ -59,7 +58,8 @@ def restore(name: str, state: dict[str, Any]) -> object:
         state[_REQUESTS] = requests
     if "model_" in state:
         _check_fitted(state)
-    wrapper.__setstate__(state)
+    vars(wrapper).update(wrapper_state(name, state))
+    wrapper._name_records(wrapper._feature_names())
     return wrapper
 
 

@@ -4,7 +4,6 @@ import copy
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -14,7 +13,7 @@ from mvjax._src.linalg.structures import Covariances, Diagonal, Full
 from mvjax._src.models.discriminant.kinds import Kind, moments_needed
 from mvjax._src.models.gaussian.support import noise_after
 
-_BEHIND_SLOPES = {"means", "centre", "structure", "covariances", "whiteners"}
+_BEHIND_SLOPES = {"means", "centre", "structure"}
 
 
 class Discriminant(Record):
@@ -63,8 +62,17 @@ class Discriminant(Record):
     def __deepcopy__(self, _: object) -> Self:
         return jax.tree.map(copy.copy, self)
 
-    def replace(self, **changes: object) -> Self:
-        """A copy with some fields changed. ``slopes`` follow the others, unless they are given."""
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed. ``slopes`` follow the others, unless they are given.
+
+        ``covariances`` come only with their ``whiteners``.
+        """
+        if given := changes.keys() & {"covariances", "whiteners"}:
+            if len(given) < 2:
+                raise ValueError("covariances and whiteners must agree: use from_parameters.")
+            pair = changes.pop("covariances"), changes.pop("whiteners")
+            kind, means = (changes.get(name, getattr(self, name)) for name in ("kind", "means"))
+            changes |= fields_for(kind, means, *pair)
         model = super().replace(**changes)
         if model.slopes is None or "slopes" in changes or not changes.keys() & _BEHIND_SLOPES:
             return model
@@ -84,26 +92,15 @@ class Discriminant(Record):
             slopes = jax.vmap(slopes)
         return model.replace(slopes=slopes(*operands))
 
-    @classmethod
-    def _from_released_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Hold any ``covariances`` and ``whiteners`` as a structure, and derive newer fields."""
-        if fields.keys() & {"covariances", "whiteners"}:
-            if not fields.keys() >= {"covariances", "whiteners"}:
-                raise ValueError("covariances and whiteners must agree: use from_parameters.")
-            covariances, whiteners = fields.pop("covariances"), fields.pop("whiteners")
-            structure: Covariances
-            if moments_needed(fields["kind"]).diagonal:
-                structure = Diagonal(values=covariances, scales=whiteners)
-            else:
-                structure = Full.from_whiteners(covariances, whiteners)
-            fields |= {"structure": structure, "null_space": None}
-            fields.pop("noise", None)
-        if "noise" not in fields:
-            fields["noise"] = noise_after(1, fields["means"], fields["structure"])
-        if "is_plain" not in fields:
-            is_own = fields["kind"] == "quadratic" and isinstance(fields["structure"], Full)
-            fields["is_plain"] = jnp.full(jnp.shape(fields["priors"]), is_own, jnp.int32)
-        return fields
+
+def fields_for(kind: Kind, means: Array, covariances: Array, whiteners: Array) -> dict[str, Any]:
+    """The internal fields of a classifier, or of a stack of them, that is known by these arrays."""
+    structure: Covariances
+    if moments_needed(kind).diagonal:
+        structure = Diagonal(values=covariances, scales=whiteners)
+    else:
+        structure = Full.from_whiteners(covariances, whiteners)
+    return {"structure": structure, "null_space": None, "noise": noise_after(1, means, structure)}
 
 
 def _slopes(structure: Covariances, means: Array, centre: Array) -> Float[Array, "k d"]:

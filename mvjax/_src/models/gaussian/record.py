@@ -58,22 +58,22 @@ class Gaussian(Record):
     def __deepcopy__(self, _: object) -> Self:
         return jax.tree.map(copy.copy, self)
 
-    @classmethod
-    def _from_released_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Hold any ``covariance`` and ``whitener`` as a structure, and derive the newer fields."""
-        if fields.keys() & {"covariance", "whitener"}:
-            if not fields.keys() >= {"covariance", "whitener"}:
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed. A ``covariance`` comes only with its ``whitener``."""
+        if given := changes.keys() & {"covariance", "whitener"}:
+            if len(given) < 2:
                 raise ValueError("covariance and whitener must agree: use from_covariance.")
-            covariance, whitener = fields.pop("covariance"), fields.pop("whitener")
-            full = Full.from_whiteners(covariance[..., None, :, :], whitener[..., None, :, :])
-            fields |= {"structure": with_nan_if_faulty(full, fields["fault"]), "null_space": None}
-            fields.pop("noise", None)
-        if "noise" not in fields:
-            fields["noise"] = noise_after(1, fields["mean"][..., None, :], fields["structure"])
-        if "is_plain" not in fields:
-            is_full = isinstance(fields["structure"], Full)
-            fields["is_plain"] = jnp.full(jnp.shape(fields["mean"])[:-1], is_full, jnp.int32)
-        return fields
+            pair = changes.pop("covariance"), changes.pop("whitener")
+            fault, mean = (changes.get(name, getattr(self, name)) for name in ("fault", "mean"))
+            changes |= fields_for(mean, *pair, fault)
+        return super().replace(**changes)
+
+
+def fields_for(mean: Array, covariance: Array, whitener: Array, fault: Fault) -> dict[str, Any]:
+    """The internal fields of a normal, or of a stack of them, that is known by these arrays."""
+    structure = Full.from_whiteners(covariance[..., None, :, :], whitener[..., None, :, :])
+    noise = noise_after(1, mean[..., None, :], structure)
+    return {"structure": with_nan_if_faulty(structure, fault), "null_space": None, "noise": noise}
 
 
 def with_nan_if_faulty(structure: Covariances, fault: Fault) -> Covariances:

@@ -225,7 +225,7 @@ def precision(g: Gaussian) -> Float[Array, "d d"]:
     inverse = g.structure.first().precision()
     if g.null_space is not None or isinstance(g.structure, LowRank):
         return inverse
-    drops_columns = g.rank < len(inverse)  # as singular normals of the first release do
+    drops_columns = g.rank < len(inverse)  # as singular normals of format 1 do
     return lax.cond(
         drops_columns,
         lambda: jnp.linalg.pinv(finite_or_zero(g.covariance), hermitian=True),

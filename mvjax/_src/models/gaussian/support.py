@@ -73,7 +73,7 @@ def may_be_singular(structure: Covariances, noise: Array | None) -> bool:
 def far_if_off(values: Array, far: float, support: Support, X: Array, missing: Policy) -> Array:
     """Each point's ``values``, or ``far`` if it is off the subspace. A NaN stays as it is."""
     if isinstance(support.structure, Full) and support.null_space is None:
-        return values  # the first release dropped columns, and its models are of the others alone
+        return values  # a model of format 1 dropped columns, and is of the others alone
     fixed, support, X = lax.stop_gradient((values, support, X))
 
     def marked() -> Array:
