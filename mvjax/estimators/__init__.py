@@ -1,4 +1,6 @@
-"""scikit-learn's estimators, on mvjax's functions. Changing the import is the whole migration.
+"""scikit-learn's estimators, on mvjax's functions.
+
+They take the same arguments. docs/migration.md lists what they refuse, and where results differ.
 
 >>> from mvjax.estimators import LinearDiscriminantAnalysis
 >>> LinearDiscriminantAnalysis().fit(X, y).score(X, y)
@@ -12,7 +14,8 @@ from mvjax.estimators._discriminant_analysis import (
     LinearDiscriminantAnalysis,
     QuadraticDiscriminantAnalysis,
 )
-from mvjax.estimators._gaussian import GaussianDiscriminant, GaussianDiscriminantCV, GaussianNB
+from mvjax.estimators._gaussian_discriminant import GaussianDiscriminant, GaussianDiscriminantCV
+from mvjax.estimators._gaussian_nb import GaussianNB
 from mvjax.estimators._impute import GaussianImputer
 from mvjax.estimators._mixture import GaussianMixture
 from mvjax.estimators._regression import LinearRegression, Ridge, RidgeCV

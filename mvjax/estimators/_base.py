@@ -30,6 +30,7 @@ from mvjax._src.io.arrays import column_names, in_standard_types, native_frame
 from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.moments.rows import summarise, summarise_after
+from mvjax._src.solvers.refinement import resolved_directions
 from mvjax.moments import Moments
 
 Method = TypeVar("Method", bound=Callable[..., object])
@@ -331,11 +332,11 @@ def warn_of_small_weights(moments: Moments) -> None:
         )
 
 
-def warn_if_unresolved(model: Record, directions: tuple[jax.Array, jax.Array] | None) -> None:
-    """Warn if a fit from moments alone kept ``directions`` whose variance it knows only roughly."""
-    if directions is None or status_of(model) != Status.OK:
+def warn_if_unresolved(model: Any, moments: Moments, whiteners: jax.Array) -> None:
+    """Warn if a fit from ``moments`` alone kept directions whose variance it knows only roughly."""
+    if status_of(model) != Status.OK:
         return
-    resolved, kept = jax.device_get(directions)
+    resolved, kept = jax.device_get(resolved_directions(moments, whiteners, model.rank))
     if resolved < kept:
         warn(
             f"Only {resolved} of {kept} directions have a variance that moments resolve to 5% at "

@@ -14,7 +14,7 @@ from mvjax._src.io.staging import HostBatch
 from mvjax._src.models.discriminant.centroids import shrunken_centroids
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import attribute, raise_unsupported
-from mvjax.estimators._gaussian import GaussianClassifier
+from mvjax.estimators._gaussian_classifier import GaussianClassifier
 
 
 class NearestCentroid(GaussianClassifier):

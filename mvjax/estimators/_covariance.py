@@ -7,7 +7,7 @@ import numpy as np
 
 from mvjax import gaussian, moments
 from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._src.models.gaussian.fitting import fit_on_host
+from mvjax._src.models.gaussian.fitting import from_scatter
 from mvjax._src.models.gaussian.scores import precision, projected_mahalanobis_sq
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
@@ -93,12 +93,13 @@ class EmpiricalCovariance(Estimator):
         with self._precision_scope():
             self._merge_into("moments_", self._moments_of(rows, read_once=not final))
             again, centred = rows if final else None, not self.assume_centered
-            fit = fit_on_host(again, self.moments_, self._shrinkage, centred=centred)
-            if fit.shrinkage is not None:
+            model, shrinkage = from_scatter(again, self.moments_, self._shrinkage, centred=centred)
+            if shrinkage is not None:
                 warn_of_small_weights(self.moments_)
-                self.shrinkage_ = float(np.asarray(fit.shrinkage))
-            self._set_model(fit.model, final=final)
-            warn_if_unresolved(fit.model, fit.directions)
+                self.shrinkage_ = float(np.asarray(shrinkage))
+            self._set_model(model, final=final)
+            if not final:
+                warn_if_unresolved(model, self.moments_, model.whitener)
         return self
 
     def _inverse_covariance(self) -> jax.Array:

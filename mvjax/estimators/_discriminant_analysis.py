@@ -30,7 +30,7 @@ from mvjax.estimators._base import (
     status_of,
 )
 from mvjax.estimators._classifier import fitted_priors
-from mvjax.estimators._gaussian import GaussianClassifier
+from mvjax.estimators._gaussian_classifier import GaussianClassifier
 from mvjax.moments import Moments
 
 Solver = Literal["svd", "lsqr", "eigen"]

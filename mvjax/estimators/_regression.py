@@ -22,12 +22,13 @@ from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.io.staging import HostBatch, pad_rows, put_beside, stays_on_device
 from mvjax._src.models.regression.dual import singular_values, singular_values_of_moments
 from mvjax._src.models.regression.errors import fold_errors
-from mvjax._src.models.regression.fitting import fit_on_host, solves_dual
+from mvjax._src.models.regression.fitting import solve, solves_dual
 from mvjax._src.models.regression.inference import Weighting
 from mvjax._src.models.regression.path import path_errors
 from mvjax._src.models.regression.units import target_units
 from mvjax._src.ops.class_sums import lean_targets
 from mvjax._src.ops.runtime.batch import Batch
+from mvjax._src.solvers.problem import Task
 from mvjax.estimators._base import (
     Estimator,
     Folds,
@@ -98,17 +99,18 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
                     "Number of targets and number of penalties do not correspond: "
                     f"{len(ridges)} != {t}. alpha must be a number, or one for each target."
                 )
-            fit = fit_on_host(
-                batch if final else None,
+            model, reread, _ = solve(
+                Task(centred=self.fit_intercept, n_targets=t),
                 vars(self).get("moments_"),
-                t,
+                batch if final else None,
                 ridges if len(ridges) > 1 else ridges[0],
-                intercept=self.fit_intercept,
+                None,
                 vector=self._has_vector_output(y),
             )
-            self._passes_, self._target_columns_ = fit.passes, y.ndim == 2
-            self._set_model(fit.model, final=final)
-            warn_if_unresolved(fit.model, fit.directions)
+            self._passes_, self._target_columns_ = 1 + int(jax.device_get(reread)), y.ndim == 2
+            self._set_model(model, final=final)
+            if not final and model.whitener is not None:
+                warn_if_unresolved(model, self.moments_, model.whitener)
         return self
 
     def _choose_ridges(self, rows: HostBatch) -> NumbersLike:

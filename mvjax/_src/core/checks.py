@@ -169,3 +169,14 @@ def size_limit(what: str, shape: tuple[int, ...], dtype: DTypeLike, remedy: str)
             f"({gigabytes:,.1f} GB of memory), past the limit of {limit:,}. {remedy}, "
             "or raise the limit with mvjax.options(max_entries=...)."
         )
+
+
+def mean_and_matrix(mean: ArrayLike, matrix: ArrayLike, name: str) -> tuple[Array, Array]:
+    """The parameters of one normal, as floats of one type. ``name`` is the matrix's argument."""
+    mean, matrix = floats(**{"mean": mean, name: matrix})
+    if mean.ndim != 1 or matrix.shape != mean.shape * 2:
+        raise ValueError(
+            f"Expected mean of shape (d,) and {name} of shape (d, d); got {mean.shape} and "
+            f"{matrix.shape}. Use jax.vmap for a batch of them."
+        )
+    return mean, matrix

@@ -1,9 +1,8 @@
-"""The conditions that weights, labels, options and given parameters must meet."""
+"""The conditions that sums, weights, labels and options must meet."""
 
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from mvjax._src.core.faults import Checks, flag, flag_column
@@ -39,12 +38,4 @@ def of_options(*, blends: Sequence[Array] = (), penalties: Sequence[Array] = ())
     return [
         *(flag(~((x >= 0) & (x <= 1)), Status.BAD_BLEND) for x in blends),
         *(flag(~((x >= 0) & (x < jnp.inf)), Status.BAD_PENALTY) for x in penalties),
-    ]
-
-
-def of_parameters(means: Array, symmetric: ArrayLike) -> Checks:
-    """Check that the means that a user gave are finite, and the covariances ``symmetric``."""
-    return [
-        flag(~jnp.isfinite(means), Status.NOT_FINITE),
-        flag(jnp.logical_not(symmetric), Status.BAD_COVARIANCE),
     ]

@@ -57,17 +57,14 @@ def from_statistics(
     # The statistics of no rows are often given as NaN.
     mean = jnp.where(weight[..., None] == 0, 0, mean)
     covariance = jnp.where(divisor == 0, 0, covariance)
-    if diagonal:
-        variances, symmetric = covariance, jnp.isfinite(covariance)
-    else:
-        variances = arithmetic.diagonal(covariance)
-        symmetric = jax.vmap(is_symmetric)(covariance.reshape(-1, *full[-2:]))
-        covariance = covariance / 2 + covariance.mT / 2
+    given, variances = parameter_checks(mean, covariance), covariance
+    if not diagonal:
+        variances, covariance = arithmetic.diagonal(covariance), covariance / 2 + covariance.mT / 2
     stack = covariance.reshape(-1, *mean.shape[-1:] * (1 if diagonal else 2))
     noise = 32 * rank.rounding_noise(jnp.abs(variances), 0 * variances).reshape(stack.shape[:2])
     fault = faults.first(
         validators.of_weights(weight),
-        validators.of_parameters(mean, symmetric),
+        given,
         faults.flag_column(variances < 0, Status.INDEFINITE),
         faults.flag_class(rank.is_indefinite(stack, noise), Status.INDEFINITE),
         faults.flag(~(freedom >= 0), Status.TOO_FEW_ROWS),
@@ -76,6 +73,18 @@ def from_statistics(
         *map(Compensated.exactly, (jnp.ceil(weight), weight, mean, divisor * covariance))
     )
     return from_totals(totals, fault, diagonal=diagonal, pooled=pooled)
+
+
+def parameter_checks(means: jax.Array, covariances: jax.Array) -> Checks:
+    """Check that given means are finite, and so are their variances or symmetric covariances."""
+    if covariances.ndim == means.ndim:
+        sound = jnp.isfinite(covariances)
+    else:
+        sound = (is_symmetric if means.ndim == 1 else jax.vmap(is_symmetric))(covariances)
+    return [
+        faults.flag(~jnp.isfinite(means), Status.NOT_FINITE),
+        faults.flag(~sound, Status.BAD_COVARIANCE),
+    ]
 
 
 def as_moments(

@@ -9,16 +9,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Real
 
-from mvjax._src.core import checks, faults, validators
+from mvjax._src.core import checks, faults
 from mvjax._src.core.checks import Labels, PerClass, Rows, Weights
 from mvjax._src.core.compiled import staged
-from mvjax._src.linalg.cholesky import is_symmetric
 from mvjax._src.models.discriminant.kinds import KINDS, MEANS_ONLY, Kind, moments_needed, task_of
 from mvjax._src.models.discriminant.record import Discriminant
 from mvjax._src.models.gaussian.support import noise_of
 from mvjax._src.models.priors import priors_of
 from mvjax._src.moments.record import Moments, check_form
-from mvjax._src.moments.statistics import as_moments
+from mvjax._src.moments.statistics import as_moments, parameter_checks
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers import estimator
 from mvjax._src.solvers.expectation import Rereadable
@@ -177,10 +176,7 @@ def _as_given(means: ArrayLike, covariances: ArrayLike, kind: Kind) -> tuple[Mom
     means, given = checks.floats(means=means, covariances=covariances)
     (k, d), form = means.shape, moments_needed(kind)
     given = jnp.broadcast_to(given, (1 if form.pooled else k, d) + (() if form.diagonal else (d,)))
-    symmetric = jnp.isfinite(given) if form.diagonal else jax.vmap(is_symmetric)(given)
-    moments = as_moments(
-        means, given, validators.of_parameters(means, symmetric), pooled=form.pooled
-    )
+    moments = as_moments(means, given, parameter_checks(means, given), pooled=form.pooled)
     return moments, Blend.as_given(given)
 
 

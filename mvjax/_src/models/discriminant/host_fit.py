@@ -16,7 +16,6 @@ from mvjax._src.models.discriminant.record import Discriminant
 from mvjax._src.moments.record import Moments
 from mvjax._src.solvers import estimator
 from mvjax._src.solvers.intensity import Scatters, moments_of, shrink_standardised
-from mvjax._src.solvers.refinement import resolved_directions
 from mvjax._src.solvers.regularisation import Regularisation
 from mvjax._src.solvers.wide import WideScatter
 
@@ -28,15 +27,12 @@ class HostFit(NamedTuple):
         moments: Those of the classes. After a low-rank fit they are only diagonal.
         shrinkage: The one used, which is a number even if it was asked for by name.
         floor: The share of its variance that each column had to gain, or 0.
-        directions: If full covariances came from moments alone, in how many directions those
-            resolve the variance, and in how many there may be any.
     """
 
     model: Discriminant
     moments: Moments
     shrinkage: PerClass | str | None
     floor: float = 0.0
-    directions: tuple[Array, Array] | None = None
 
     @property
     def is_low_rank(self) -> bool:
@@ -94,10 +90,7 @@ def fit_on_host(
     floor = floor if _has_status(model, Status.ZERO_VARIANCE) else 0.0
     if floor:
         model = from_scatters(scatters, rows, kind, priors, options.replace(smoothing=floor))
-    directions = None
-    if rows is None and isinstance(scatters, Moments) and not task.diagonal:
-        directions = resolved_directions(scatters, model.whiteners, model.rank)
-    return HostFit(model, moments, options.shrinkage, floor, directions)
+    return HostFit(model, moments, options.shrinkage, floor)
 
 
 def _has_status(model: Discriminant, status: Status) -> bool:

@@ -29,7 +29,7 @@ def from_cholesky(mean: Real[ArrayLike, " d"], lower: Real[ArrayLike, "d d"]) ->
     >>> mv.gaussian.from_cholesky(jnp.zeros(2), [[2.0, 0.0], [1.0, 1.0]]).covariance.tolist()
     [[4.0, 2.0], [2.0, 2.0]]
     """
-    mean, lower = _checked(mean, lower, "factor")
+    mean, lower = checks.mean_and_matrix(mean, lower, "lower")
     lower = jnp.tril(lower)
     lower = jnp.where(diagonal(lower)[None] < 0, -lower, lower)
     return _of_lower(mean, lower, faults.flag_column(diagonal(lower) == 0, Status.BAD_FACTOR))
@@ -49,23 +49,13 @@ def from_precision(mean: Real[ArrayLike, " d"], precision: Real[ArrayLike, "d d"
     >>> mv.gaussian.from_precision(jnp.zeros(2), 4 * jnp.eye(2)).covariance.tolist()
     [[0.25, 0.0], [0.0, 0.25]]
     """
-    mean, precision = _checked(mean, precision, "precision")
+    mean, precision = checks.mean_and_matrix(mean, precision, "precision")
     # With the features reversed, the precision's whitener is the transpose of Σ's Cholesky factor.
     backward = jnp.flip(precision)
     whitener = inverse_cholesky(backward)
     definite = rank.is_definite(whitener, rank.last_digit_noise(diagonal(backward)))
     fault = faults.flag(~(definite & is_symmetric(precision)), Status.BAD_PRECISION)
     return _of_lower(mean, jnp.flip(whitener).T, fault)
-
-
-def _checked(mean: ArrayLike, matrix: ArrayLike, name: str) -> tuple[Array, Array]:
-    mean, matrix = checks.floats(**{"mean": mean, name: matrix})
-    if mean.ndim != 1 or matrix.shape != mean.shape * 2:
-        raise ValueError(
-            f"Expected a mean of shape (d,) and a {name} of shape (d, d); got {mean.shape} "
-            f"and {matrix.shape}. Use jax.vmap for a batch of them."
-        )
-    return mean, matrix
 
 
 def _of_lower(mean: Array, lower: Array, causes: Checks) -> Gaussian:

@@ -1,14 +1,14 @@
 """The ways to make a normal: from rows, from moments and from parameters."""
 
 import functools
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Real
 
-from mvjax._src.core import checks, faults, validators
+from mvjax._src.core import checks, faults
 from mvjax._src.core import options as settings
 from mvjax._src.core.branching import refine_if
 from mvjax._src.core.checks import Rows, Weights
@@ -18,17 +18,16 @@ from mvjax._src.core.status import Fault, Status
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.linalg import lapack, rank
 from mvjax._src.linalg.arithmetic import diagonal, from_diagonal
-from mvjax._src.linalg.cholesky import inverse_cholesky, is_symmetric
+from mvjax._src.linalg.cholesky import inverse_cholesky
 from mvjax._src.linalg.structures import Full
 from mvjax._src.models.gaussian.record import Gaussian, with_nan_if_faulty
 from mvjax._src.models.gaussian.support import noise_of
 from mvjax._src.moments.doubled import is_doubled
 from mvjax._src.moments.record import Moments, check_form, with_class_axis
-from mvjax._src.moments.statistics import as_moments
+from mvjax._src.moments.statistics import as_moments, parameter_checks
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers import estimator
 from mvjax._src.solvers.problem import Estimate, Task, with_usable_weights
-from mvjax._src.solvers.refinement import resolved_directions
 from mvjax._src.solvers.regularisation import Blend, Regularisation
 from mvjax._src.solvers.summarised import Summarised
 from mvjax._src.solvers.targets import Target
@@ -130,38 +129,25 @@ def from_covariance(
     return _of_estimate(estimator.estimate(_NORMAL, blend, None, moments), True).replace(mean=mean)
 
 
-class HostFit(NamedTuple):
-    """A normal, and what its caller must keep or warn about.
-
-    Attributes:
-        shrinkage: The intensity that was estimated, if any.
-        directions: If the rows could not be read again, in how many directions the moments
-            resolve the variance, and in how many the model has any.
-    """
-
-    model: Gaussian
-    shrinkage: ArrayLike | str | None
-    directions: tuple[Array, Array] | None
-
-
-def fit_on_host(
+def from_scatter(
     rows: HostBatch | None,
     moments: Moments,
     shrinkage: Literal["auto", "oas"] | None,
     *,
     centred: bool,
-) -> HostFit:
-    """The normal, singular or not, for ``moments``. Unless it is ``centred``, its mean is zero.
+) -> tuple[Gaussian, ArrayLike | str | None]:
+    """The normal, singular or not, for ``moments``; and the intensity of its shrinkage, if any.
 
-    ``rows`` are behind the moments, if they can be read again.
+    ``rows`` are behind the moments, if they can be read again. Unless the normal is ``centred``,
+    its mean is zero.
     """
     task, scatters = Task(orthogonal=True, centred=centred), with_class_axis(moments)
     options = estimator.resolve_shrinkage(task, Regularisation(shrinkage=shrinkage), rows, scatters)
     stands_in = rows is None and not (centred or is_doubled(moments))
     source = Summarised(moments) if stands_in else rows
-    model = _of_estimate(estimator.estimate(task, options, source, scatters), True)
-    directions = resolved_directions(scatters, model.whitener, model.rank) if rows is None else None
-    return HostFit(model, options.shrinkage, directions)
+    return _of_estimate(
+        estimator.estimate(task, options, source, scatters), True
+    ), options.shrinkage
 
 
 @functools.partial(jax.jit, static_argnames="allow_singular")
@@ -236,10 +222,5 @@ def _as_given(mean: ArrayLike, cov: ArrayLike) -> tuple[Array, Moments, Blend]:
 
 
 def _checked(mean: ArrayLike, cov: ArrayLike) -> tuple[Array, Array, Checks]:
-    mean, cov = checks.floats(mean=mean, cov=cov)
-    if mean.ndim != 1 or cov.shape != mean.shape * 2:
-        raise ValueError(
-            f"Expected a mean of shape (d,) and a covariance of shape (d, d); got {mean.shape} "
-            f"and {cov.shape}. Use jax.vmap for a batch of them."
-        )
-    return mean, cov, validators.of_parameters(mean, is_symmetric(cov))
+    mean, cov = checks.mean_and_matrix(mean, cov, "cov")
+    return mean, cov, parameter_checks(mean, cov)

@@ -14,13 +14,13 @@ from mvjax._src.core import checks, faults, validators
 from mvjax._src.core.compiled import staged
 from mvjax._src.core.records import Record
 from mvjax._src.io.staging import HostBatch
-from mvjax._src.linalg.cholesky import is_symmetric
 from mvjax._src.models.discriminant.fitting import of_estimate
 from mvjax._src.models.discriminant.kinds import Kind, moments_needed, task_of
 from mvjax._src.models.discriminant.record import Discriminant
 from mvjax._src.models.priors import nan_slope_where
 from mvjax._src.moments.record import Moments
 from mvjax._src.moments.rows import from_sums
+from mvjax._src.moments.statistics import parameter_checks
 from mvjax._src.ops.class_sums import Sums
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.sample import extents
@@ -166,8 +166,7 @@ def _as_moments(
     weights = nan_slope_where(weights == 0, weights)
     scales = weights.sum(keepdims=True) if form.pooled else weights
     covariances = jnp.broadcast_to(covariances, (len(scales), *one))
-    symmetric = jnp.isfinite(covariances) if form.diagonal else jax.vmap(is_symmetric)(covariances)
-    fault = faults.first(validators.of_weights(weights), validators.of_parameters(means, symmetric))
+    fault = faults.first(validators.of_weights(weights), parameter_checks(means, covariances))
     second = lax.expand_dims(scales, range(1, covariances.ndim)) * covariances
     sums = Sums(jnp.sign(weights), weights, jnp.zeros_like(means), second)
     return from_sums(means, sums, fault, **form._asdict())

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,6 @@ from mvjax._src.moments.rows import summarise
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers import estimator, least_squares
 from mvjax._src.solvers.problem import Estimate, Task
-from mvjax._src.solvers.refinement import resolved_directions
 from mvjax._src.solvers.regularisation import Penalty, Regularisation
 from mvjax._src.solvers.summarised import Summarised
 
@@ -128,46 +127,9 @@ def from_moments(
     return solve(task, moments, None, ridge, penalty_factor, vector=vector).model
 
 
-class HostFit(NamedTuple):
-    """A regression, and what its caller must keep or warn about.
-
-    Attributes:
-        passes: How often the rows were read.
-        directions: If the rows could not be read again, in how many directions the moments
-            resolve the variance, and in how many there may be any. None too with several ridges.
-    """
-
-    model: Regression
-    passes: int
-    directions: tuple[Array, Array] | None
-
-
 def solves_dual(rows: Batch | HostBatch) -> bool:
     """Whether a fit to these rows alone solves the dual problem, and so needs no moments."""
     return len(rows.X) < rows.X.shape[1]
-
-
-def fit_on_host(
-    rows: HostBatch | None,
-    moments: Moments | None,
-    n_targets: int,
-    ridge: ArrayLike,
-    *,
-    intercept: bool,
-    vector: bool,
-) -> HostFit:
-    """The regression for ``rows``, which have n × t targets, for their joint moments, or for both.
-
-    Args:
-        ridge: One, or one for each target.
-        vector: Whether to drop the axis of a single target.
-    """
-    task = Task(centred=intercept, n_targets=n_targets)
-    model, reread, _ = solve(task, moments, rows, ridge, None, vector=vector)
-    directions = None
-    if rows is None and moments is not None and model.whitener is not None:
-        directions = resolved_directions(moments, model.whitener, model.rank)
-    return HostFit(model, 1 + int(jax.device_get(reread)), directions)
 
 
 def solve(

@@ -1,107 +1,29 @@
-"""Gaussian classifiers: the shared base, mvjax's own, and naive Bayes."""
+"""A Gaussian classifier of any kind, with its regularisation given or cross-validated."""
 
-import functools
 from typing import Literal, Self
 
 import numpy as np
 from jax.typing import ArrayLike
 from sklearn.model_selection import check_cv
 
-from mvjax import discriminant, moments
+from mvjax import discriminant
 from mvjax._src.core import checks
-from mvjax._src.core.checks import PerClass, Policy
+from mvjax._src.core.checks import Policy
 from mvjax._src.io.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.io.staging import HostBatch
-from mvjax._src.linalg.low_rank import LowRank
-from mvjax._src.models.discriminant.host_fit import fit_on_host
 from mvjax._src.models.discriminant.kinds import Kind, moments_needed
 from mvjax._src.moments.selection import renumber
 from mvjax._src.solvers.regularisation import Regularisation
 from mvjax._src.solvers.targets import Target
-from mvjax._src.solvers.wide import WideScatter, full_moments
-from mvjax.estimators import _conventions
 from mvjax.estimators._base import (
     Folds,
     atomic,
     attribute,
     raise_unsupported,
     warn,
-    warn_if_unresolved,
-    warn_of_small_weights,
 )
 from mvjax.estimators._classifier import fitted_priors, read_labels
-from mvjax.estimators._explanations import ExplanationsMixin
-
-
-class GaussianClassifier(ExplanationsMixin):
-    """A classifier of class moments, which it holds as ``moments_``."""
-
-    _functions = discriminant
-    priors: NumbersLike | None
-    _wide_scatter_: WideScatter  # after a low-rank fit, in place of d × d moments
-
-    @functools.cached_property
-    def moments_(self) -> moments.Moments:
-        """The class moments. After a low-rank fit, they are formed only when they are wanted."""
-        if "_wide_scatter_" not in vars(self):
-            raise AttributeError(f"This {type(self).__name__} has no moments_: call fit first.")
-        with self._precision_scope():
-            return full_moments(self._wide_scatter_)
-
-    def _add_moments(self, rows: HostBatch, **form: bool) -> None:
-        """Merge the class moments of ``rows`` into ``moments_``."""
-        self._form_moments()
-        self._merge_into("moments_", self._moments_of(rows, len(self.classes_), **form))
-
-    def _form_moments(self) -> None:
-        """After a low-rank fit, hold ``moments_`` as any other fit does, ready to change."""
-        if "_wide_scatter_" in vars(self):
-            self.__dict__.update(moments_=self.moments_)
-            del self._wide_scatter_
-
-    def _fit_model(
-        self,
-        rows: HostBatch | None,
-        summary: moments.Moments | None,
-        kind: Kind,
-        options: Regularisation,
-        *,
-        final: bool,
-        floor: float = 1e-4,
-        standardise: bool = False,
-    ) -> PerClass | str | None:
-        """Fit ``model_`` to ``rows``, their moments or both, and return the shrinkage used."""
-        k, priors = len(self.classes_), self._validate_priors(self.priors)
-        fit = fit_on_host(
-            rows, summary, k, kind, priors, options, floor=floor, standardise=standardise
-        )
-        self._raise_if_faulty(fit.moments)
-        if rows is not None and fit.is_low_rank:
-            assert isinstance(fit.model.structure, LowRank)
-            self._wide_scatter_ = WideScatter.behind(fit.model.structure, fit.moments, rows)
-        elif summary is None:
-            self.moments_ = fit.moments
-        if standardise or isinstance(options.shrinkage, str):
-            warn_of_small_weights(fit.moments)
-        if fit.floor:
-            warn(
-                "There is zero variance within classes in a direction where their means differ, as "
-                "when features outnumber rows, or partial_fit cannot resolve it. Each column gains "
-                f"{fit.floor:g} of its overall variance, so probabilities will be overconfident: "
-                "prefer to set shrinkage."
-            )
-        self._set_model(fit.model, final=final)
-        warn_if_unresolved(fit.model, fit.directions)
-        return fit.shrinkage
-
-    def _rows_or_moments(
-        self, rows: HostBatch, *, final: bool, **form: bool
-    ) -> tuple[HostBatch | None, moments.Moments | None]:
-        """What to fit from: ``rows`` if they are ``final``, or ``moments_`` with them added."""
-        if final:
-            return rows, None
-        self._add_moments(rows, read_once=True, **form)
-        return None, self.moments_
+from mvjax.estimators._gaussian_classifier import GaussianClassifier
 
 
 class _DiscriminantOfAnyKind(GaussianClassifier):
@@ -321,60 +243,3 @@ class GaussianDiscriminantCV(_DiscriminantOfAnyKind):
             )
         longest = max(map(len, tests))
         return np.stack([np.pad(t, (0, longest - len(t)), constant_values=-1) for t in tests])
-
-
-class GaussianNB(GaussianClassifier):
-    """Gaussian naive Bayes.
-
-    Args:
-        priors: A probability for each class; by default its share of the rows.
-        var_smoothing: The share of the largest column variance that every variance gains. By
-            default 1e-9, but no column gains more than 1e-4 of its own overall variance.
-        missing: Whether NaN in a row to score is an ``"error"``, or left out (``"marginalize"``).
-    """
-
-    _negative_priors = "Priors must be non-negative"
-
-    def __init__(
-        self,
-        *,
-        priors: NumbersLike | None = None,
-        var_smoothing: float | None = None,
-        missing: Policy = "error",
-    ) -> None:
-        self.priors = priors
-        self.var_smoothing = var_smoothing
-        self.missing = missing
-
-    theta_ = attribute(lambda self: self.moments_.mean)
-    var_ = attribute(lambda self: self.model_.covariances)
-    class_count_ = attribute(lambda self: self.moments_.weight)
-    class_prior_ = fitted_priors
-
-    @attribute
-    def epsilon_(self) -> NumpyOrJax:
-        """What each column's variances gained."""
-        if self.var_smoothing is not None and self._is_of_format_1():
-            return self.var_smoothing * moments.total(self.moments_).variance()
-        return self._epsilon_
-
-    def predict_joint_log_proba(self, X: RowsLike) -> NumpyOrJax:
-        """log p(x | k) + log P(k)."""
-        return self._score_classes(discriminant.log_joint, X)
-
-    def _is_of_format_1(self) -> bool:
-        """Whether this was loaded from format 1, which smooths by each column's own variance."""
-        return self.__sklearn_is_fitted__() and "_epsilon_" not in vars(self)
-
-    def _fit_batch(self, rows: HostBatch, *, final: bool) -> None:
-        share = self.var_smoothing
-        if share is not None and not 0 <= share < np.inf:
-            raise ValueError(f"var_smoothing must be finite and not negative; got {share!r}.")
-        self._add_moments(rows, diagonal=True)
-        summary = self.moments_
-        if share is None or not self._is_of_format_1():
-            summary, self._epsilon_ = _conventions.smoothed(summary, share)
-            # Any smoothing above zero lifts variances clear of rounding, which ε alone may not.
-            share = 0.0 if share == 0 else 1e-30
-        options = Regularisation.given(smoothing=share).without_plain_zeros()
-        self._fit_model(None, summary, "naive_bayes", options, final=final, floor=0)
