@@ -63,8 +63,8 @@ def variants(small: bool) -> Iterator[Variant]:
         label = name if size == case else f"{name}, {size}"
         return Variant(label, by, function, (name, size, *args))
 
-    def in_forms(name: str, size: Case) -> list[Variant]:
-        """Each form with its default config, XLA's first. The tuner tries the other configs."""
+    def implementations(name: str, size: Case) -> list[Variant]:
+        """Each implementation with its default config, XLA's first."""
         firsts: dict[str, Choice] = {}
         for choice in PASSES[JOBS[name].pass_name].choices():
             firsts.setdefault(choice.form, choice)
@@ -77,12 +77,12 @@ def variants(small: bool) -> Iterator[Variant]:
         for library in PLAIN_JAX, "PyTorch", "CuPy":
             for by in (library + suffix for suffix in plain.FORMULAS[JOBS[name]]):
                 yield variant(name, size, by, timed, by)
-    yield from (in_forms(*problem)[0] for problem in usual)
+    yield from (implementations(*problem)[0] for problem in usual)
     yield from (variant(*problem, "mvjax, auto", by_mvjax) for problem in long)
     yield Variant("ceilings", "", ceilings, (64 if small else 8192,))
     for name in "covariance", "least-squares", "naive-bayes-fit":
         yield variant(name, case, "cuML", timed, "cuML")
-    yield from (each for problem in usual + long for each in in_forms(*problem)[1:])
+    yield from (each for problem in usual + long for each in implementations(*problem)[1:])
     for name, size in few:
         for products in () if JOBS[name].is_fit else ("tf32", "bf16x6"):
             by_products = functools.partial(by_mvjax, kernels="xla", products=products)

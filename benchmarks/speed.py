@@ -73,7 +73,7 @@ def wrapper_over_function(case: Case) -> list[str]:
     """A wrapper's time on NumPy rows, over its function's on rows that are on the device."""
     seconds = [row.best_seconds for row in compared(case, MVJAX, WRAPPER).rows]
     pairs = zip(seconds[::2], seconds[1::2], strict=True)
-    return [f"{wrapped / bare:.2f} ({ms(wrapped)})" for bare, wrapped in pairs]
+    return [f"{wrapped / direct:.2f} ({ms(wrapped)})" for direct, wrapped in pairs]
 
 
 def kernels(case: Case) -> list[str]:

@@ -34,7 +34,7 @@ class Fault(NamedTuple):
 
 
 def xla_form(case):
-    return f"tests/ops/test_implementations.py::test_xla_form[{case}]"
+    return f"tests/ops/test_implementations.py::test_xla[{case}]"
 
 
 FAULTS = [
@@ -139,7 +139,7 @@ FAULTS = [
     Fault(
         "the estimator reports nothing when it may not refine",
         "solvers/estimator.py",
-        "[] if may_refine else",
+        "[] if refine else",
         "[] if True else",
         "tests/solvers/test_estimator.py::test_without_refining_a_fit_is_right_or_names_the_option[deficient-normal]",
     ),
@@ -174,7 +174,7 @@ FAULTS = [
     ),
     Fault(
         "regression's guard on null directions is gone",
-        "solvers/least_squares.py",
+        "models/regression/normal_equations.py",
         "return (null & (explained",
         "return (False & (explained",
         "tests/models/regression/test_fitting.py::test_moments_of_a_small_direction_that_the_target_follows_have_a_status",

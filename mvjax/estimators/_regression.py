@@ -25,10 +25,10 @@ from mvjax._src.models.regression.errors import fold_errors
 from mvjax._src.models.regression.fitting import solve, solves_dual
 from mvjax._src.models.regression.inference import Weighting
 from mvjax._src.models.regression.path import path_errors
+from mvjax._src.models.regression.problem import LeastSquares
 from mvjax._src.models.regression.units import target_units
 from mvjax._src.ops.class_sums import lean_targets
 from mvjax._src.ops.runtime.batch import Batch
-from mvjax._src.solvers.problem import Task
 from mvjax.estimators._base import (
     Estimator,
     Folds,
@@ -100,7 +100,7 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
                     f"{len(ridges)} != {t}. alpha must be a number, or one for each target."
                 )
             model, reread, _ = solve(
-                Task(centred=self.fit_intercept, n_targets=t),
+                LeastSquares(t, self.fit_intercept),
                 vars(self).get("moments_"),
                 batch if final else None,
                 ridges if len(ridges) > 1 else ridges[0],

@@ -1,4 +1,4 @@
-"""Check mvjax's GPU forms against float64 on this card, time them, and record the winners.
+"""Check each implementation against float64 on this GPU, time it, and record the winners.
 
 `kernels="auto"` then uses the winners, in processes that start afterwards. A run needs no network
 and stops itself within 3 minutes. The next run goes on from where it stopped.
@@ -70,7 +70,7 @@ def tune(worker: Worker, names: list[str], fresh: bool, rehearsal: bool) -> bool
 
 
 def main() -> None:
-    """Run the command. Its status is 1 if any form was wrong or failed; no such form is used."""
+    """Run the command. Its status is 1 if any implementation was wrong or failed."""
     arguments = parse_arguments()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if arguments.rehearse:

@@ -1,4 +1,4 @@
-"""The order in which forms are tried, and the rule by which one becomes the winner."""
+"""The order in which implementations are tried, and the rule by which one becomes the winner."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,8 +15,8 @@ MARGIN = 0.97
 def schedule(jobs: dict[str, Workload], chip: str, every_config: bool) -> list[tuple[str, Choice]]:
     """Each job's name with each choice to try on it.
 
-    A better form gains far more than a better config. So each form's default comes first, on every
-    job; then each form's second config, and so on.
+    A better implementation gains far more than a better config. So each implementation's default
+    comes first, on every job; then each implementation's second config, and so on.
     """
     ranked = []
     for name, (job, _) in jobs.items():

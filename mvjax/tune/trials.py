@@ -1,4 +1,4 @@
-"""What the worker does: check one form and config against float64, and time it."""
+"""What the worker does: check one implementation and config against float64, and time it."""
 
 import functools
 import statistics
@@ -14,7 +14,7 @@ from mvjax.bench.timing import IN_FLIGHT, warm_calls
 from mvjax.tune.workloads import PASSES, Workload
 
 WRONG = "WRONG"
-"""How the note of a form that disagrees with float64 begins."""
+"""How the note of an implementation that disagrees with float64 begins."""
 
 
 class Outcome(NamedTuple):
@@ -30,8 +30,8 @@ def trial(job: Workload, choice: Choice, seconds_to_beat: float | None, rehearsa
 
     Args:
         job: The call to make.
-        choice: The form and config to make it with.
-        seconds_to_beat: None for the default form, which is the yardstick.
+        choice: The implementation and config to make it with.
+        seconds_to_beat: None for the default implementation, which is the yardstick.
         rehearsal: Whether to run Pallas kernels in the interpreter, and make every check.
     """
     with options.pinned(_interpreted(choice) if rehearsal else choice), jax.enable_x64(False):
@@ -40,7 +40,8 @@ def trial(job: Workload, choice: Choice, seconds_to_beat: float | None, rehearsa
         if run is None:
             return Outcome("does not serve this job")
         error = job.error(run(*arguments), job.case, "none")
-        # A rehearsal's times mean nothing, so it takes none, and every form counts as faster.
+        # A rehearsal's times mean nothing, so it takes none, and every implementation counts as
+        # faster.
         if rehearsal:
             seconds, speed = seconds_to_beat or 1.0, "not timed"
         else:
@@ -60,7 +61,7 @@ def trial(job: Workload, choice: Choice, seconds_to_beat: float | None, rehearsa
 
 
 def _error_on_hard_inputs(job: Workload, choice: Choice, problem: str) -> float | None:
-    """The worst error at odd sizes; None if those are not this form's, or not this problem's."""
+    """The worst error at odd sizes; None if another implementation or problem has those."""
     case, hardships = job.odd_case(), list[Hardship](["offset", "far class"])
     arguments = {hardship: job.arguments(case, hardship) for hardship in hardships}
     run, odd_problem = _compile(job, case, choice, arguments["offset"])
@@ -72,7 +73,7 @@ def _error_on_hard_inputs(job: Workload, choice: Choice, problem: str) -> float 
 def _compile(
     job: Workload, case: Case, choice: Choice, arguments: tuple[Any, ...]
 ) -> tuple[Callable[..., Any] | None, str]:
-    """The job's program, or None if another form took the chosen one's place; and its problem."""
+    """The job's program, or None if the chosen implementation gave way; and its problem."""
     with options.marking_plans():
         traced = jax.jit(job.function(case)).trace(*arguments)
     ours = [plan for plan in options.plans_in(traced.jaxpr) if plan.pass_name == choice.pass_name]

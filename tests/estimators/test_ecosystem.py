@@ -121,10 +121,11 @@ def test_errors_have_both_libraries_types():
     assert isinstance(caught.value, ValueError)
 
 
-def test_wrappers_take_only_the_options_from_the_shared_mathematics():
+def test_wrappers_reach_the_estimator_only_through_a_model():
     for path in Path(E.__file__).parent.glob("*.py"):
-        for line in path.read_text(encoding="utf-8").splitlines():
-            assert "mvjax._src.solvers" not in line or line.endswith("import Regularisation"), path
+        text = path.read_text(encoding="utf-8")
+        assert "solvers.estimator" not in text, path
+        assert "solvers import" not in text, path
 
 
 def test_priors_may_be_a_series():

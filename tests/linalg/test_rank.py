@@ -336,7 +336,7 @@ def test_an_indefinite_covariance_says_so():
 
 def test_well_conditioned_data_is_factored_once():
     arguments = task_of("linear", 3), Regularisation(), Batch(IRIS, SPECIES)
-    assert not estimate(*arguments).doubtful
+    assert not estimate(*arguments).ill_conditioned
     with mv.options(refine=False):
         program = jax.jit(estimate).lower(*arguments).as_text()
     assert program.count("potrf") == 1

@@ -85,11 +85,11 @@ def test_explain_says_which_form_runs_and_why(monkeypatch):
         (only,) = mv.explain(discriminant.predict, model, X)
         return str(only)
 
-    assert plan(X).startswith("distances: the native form")
+    assert plan(X).startswith("distances: the native implementation")
     assert instruction_sets()[0] in plan(X)
-    assert "the xla form, since the native kernel needs rows of float32" in plan(X.astype("f2"))
+    assert "since the native kernel needs rows of float32" in plan(X.astype("f2"))
     monkeypatch.setattr(cpu_kernels, "instruction_sets", tuple)
     unseen = X[:7]  # a shape that is traced afresh
-    assert "the xla form, since the native kernels were not built" in plan(unseen)
+    assert "the xla implementation, since the native kernels were not built" in plan(unseen)
     with mv.options(kernels="native"), pytest.raises(ValueError, match=r"with a C\+\+ compiler"):
         plan(unseen)

@@ -497,7 +497,7 @@ def check(case, form, config):
     [pytest.param(c, marks=[getattr(pytest.mark, m) for m in c.marks]) for c in CASES],
     ids=str,
 )
-def test_xla_form(case, config):
+def test_xla(case, config):
     shrunk = XLA_CONFIGS[config]._replace(block_entries=case.block_entries, gap_run_rows=16)
     check(case, "xla", shrunk)
 

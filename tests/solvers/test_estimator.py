@@ -1,4 +1,4 @@
-"""The one estimator: its closed-form derivative, its option to take no care, and its weight."""
+"""The one estimator: its closed-form derivative, its option not to refine, and its weight."""
 
 import functools
 
@@ -228,12 +228,12 @@ SIZES = {
 @pytest.mark.parametrize("name", STEPS)
 def test_a_training_step_stays_small_and_has_one_branch(name):
     with jax.enable_x64(False):
-        careful, lean = (
+        refining, lean = (
             live_operations(STEPS[name].function(way), STEPS[name].task())
             for way in ("default", "refine=False")
         )
-    assert [sum(map(waits_for_a_value, program)) for program in (careful, lean)] == [1, 0]
-    assert len(careful) <= SIZES[name][0]
+    assert [sum(map(waits_for_a_value, program)) for program in (refining, lean)] == [1, 0]
+    assert len(refining) <= SIZES[name][0]
     assert len(lean) <= SIZES[name][1]
 
 

@@ -45,7 +45,7 @@ def _(size: int, batched: Sequence[bool], level: Array) -> tuple[Array, bool]:
 def worst_case(level: Array) -> Array:
     """A boolean or integer ``level``, which ``vmap`` replaces by its maximum over the batch.
 
-    A branch on a batched condition runs every arm. Where a higher level is a more careful way to
+    A branch on a batched condition runs every arm. Where a higher level is a more accurate way to
     the same answer, branching on this instead runs only the one that the batch needs.
     """
     return _batch_maximum(lax.stop_gradient(level))

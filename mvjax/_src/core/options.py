@@ -16,7 +16,7 @@ Kernels = Literal["auto", "xla", "native", "mosaic", "split"]
 
 
 class Choice(NamedTuple):
-    """One way to run a pass over rows: the pass, the name of one of its forms, and a config."""
+    """One way to run a pass over rows: the pass, an implementation's name, and a config."""
 
     pass_name: str
     form: str
@@ -36,7 +36,7 @@ class Plan(NamedTuple):
     problem: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.pass_name}: the {self.form} form, since {self.reason}"
+        return f"{self.pass_name}: the {self.form} implementation, since {self.reason}"
 
 
 class Options(NamedTuple):
@@ -79,18 +79,20 @@ def options(**changes: Unpack[_Changes]) -> Iterator[None]:
             has ``Status.UNRESOLVED`` if one factorisation cannot resolve the data. Only the EM of
             ``impute.fit`` still loops until it converges.
         kernels: Which code visits the rows. With ``"auto"`` (the default), a CPU runs the native
-            kernels wherever they are the faster, and a GPU runs the XLA form unless tuning has
-            found another right and faster on its kind of card. ``"xla"`` is the XLA form, always.
-            ``"native"`` is like ``"auto"`` on a CPU, but raises a ``ValueError`` if the kernels
-            were not built. ``"mosaic"`` demands the Hopper kernels, and ``"split"`` the float16
-            split product: a call that has such a form, and that it cannot serve, raises a
+            kernels wherever they are the faster, and a GPU runs the XLA implementation unless
+            tuning has found another right and faster on its kind of card. ``"xla"`` is the XLA
+            implementation, always. ``"native"`` is like ``"auto"`` on a CPU, but raises a
+            ``ValueError`` if the kernels were not built. ``"mosaic"`` demands the Hopper kernels,
+            and ``"split"`` the float16
+            split product: a call that has such an implementation, and that it cannot serve, raises
+                a
             ``ValueError`` with the reason. But ``top_k``, and a fit's rare second pass, take the
-            XLA form.
-        products: How a GPU multiplies float32 rows when scoring in the XLA form. ``"float32"`` is
-            one plain product. ``"bf16x6"`` is six on the matrix units of Ampere and later, and as
-            accurate. ``"auto"`` (the default) takes those for wide products on the cards where
-            they pay. ``"tf32"`` keeps three digits. Fits use float32, since their rank depends on
-            it. With any value but the default, scoring ignores a tuning record.
+            XLA implementation.
+        products: How a GPU multiplies float32 rows when scoring in the XLA implementation.
+            ``"float32"`` is one plain product. ``"bf16x6"`` is six on the matrix units of Ampere
+            and later, and as accurate. ``"auto"`` (the default) takes those for wide products on
+            the cards where they pay. ``"tf32"`` keeps three digits. Fits use float32, since their
+            rank depends on it. With any value but the default, scoring ignores a tuning record.
         fused: Score with a Hopper kernel wherever it can serve, tuned or not. Fits are unaffected.
         max_entries: The largest table or feature expansion that mvjax agrees to allocate.
 
@@ -120,10 +122,10 @@ def options(**changes: Unpack[_Changes]) -> Iterator[None]:
 
 @contextmanager
 def pinned(*choices: Choice) -> Iterator[None]:
-    """Run some passes in a given form and config, on any device. It serves tuning and tests.
+    """Run some passes by a given implementation and config on any device, for tuning and tests.
 
-    A kernel gives way to the XLA form on operands that it does not support. Passes that are not
-    pinned take no native kernel, since it might stand in for one that is.
+    A kernel gives way to the XLA implementation on operands that it does not support. Passes that
+    are not pinned take no native kernel, since it might stand in for one that is.
     """
     with _current(current()._replace(pinned=choices + current().pinned)):
         yield
@@ -166,12 +168,12 @@ def explain(function: Callable[..., object], *args: object, **kwargs: object) ->
 
     Returns:
         A plan for each distinct pass over the rows, in the order of tracing. Each has a
-        ``pass_name``, a ``form``, a ``config`` and a ``reason``. The XLA form finds every
+        ``pass_name``, a ``form``, a ``config`` and a ``reason``. The XLA implementation finds every
         derivative, and may take a kernel's place under ``vmap``, whatever the plan says.
 
     >>> with mv.options(kernels="xla"):
     ...     print(*mv.explain(mv.discriminant.predict, mv.discriminant.fit(X, y, 3), X))
-    distances: the xla form, since it was asked for
+    distances: the xla implementation, since it was asked for
     """
     watched_files.notice_changes()
     with marking_plans():

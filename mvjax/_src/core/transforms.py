@@ -14,19 +14,22 @@ from mvjax._src.core import options
 Result = TypeVar("Result")
 
 
-def with_jvp(find: Callable[..., Result], plain: Callable[..., Result]) -> Callable[..., Result]:
-    """``find(*args)``, with the derivative in ``args`` of ``plain(result, *args)``.
+def with_jvp(
+    compute: Callable[..., Result], linearise: Callable[..., Result]
+) -> Callable[..., Result]:
+    """``compute(*args)``, with the derivative in ``args`` of ``linearise(result, *args)``.
 
-    ``find`` is never differentiated, so it may branch, loop and guard its digits as it likes. The
-    value of ``plain`` is never used: it need only have the right first derivative when it is shown
-    the result. That result has derivatives itself, so higher ones are right too. Neither function
-    may close over a traced value.
+    ``compute`` is never differentiated, so it may branch, loop and guard its digits as it likes.
+    The value of ``linearise`` is never used: it need only have the right first derivative when it
+    is shown the result. That result has derivatives itself, so higher ones are right too. Neither
+    function may close over a traced value.
     """
 
     def call(*args: PyTree) -> Result:
         if not is_traced(args):
-            return find(*args)
-        return _with_rule(with_present_options(find), with_present_options(plain))(*_in_jax(args))
+            return compute(*args)
+        pair = map(with_present_options, (compute, linearise))
+        return _with_rule(*pair)(*_in_jax(args))
 
     return call
 
@@ -46,16 +49,23 @@ def with_present_options(function: Callable[..., Result]) -> Callable[..., Resul
     return call
 
 
-_identity = jax.jit(lambda array: array, inline=True)
+_identity = jax.jit(lambda arrays: arrays, inline=True)
 
 
 def _in_jax(args: PyTree) -> PyTree:
-    """``args``, with no NumPy array inside a tracer of ``vmap``: JAX 0.10's rules fail on one."""
-    return jax.tree.map(lambda a: _identity(a) if type(a).__name__ == "BatchTracer" else a, args)
+    """``args``, with no NumPy array inside a tracer, as ``vmap`` leaves one.
+
+    JAX 0.10's custom rules fail on that, and an inlined ``jit`` converts it at no cost.
+    """
+    leaves, tree = jax.tree.flatten(args)
+    traced = _identity({i: a for i, a in enumerate(leaves) if isinstance(a, jax.core.Tracer)})
+    return jax.tree.unflatten(tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
-def _with_rule(find: Callable[..., Result], plain: Callable[..., Result]) -> Callable[..., Result]:
-    function = jax.custom_jvp(find)
+def _with_rule(
+    compute: Callable[..., Result], linearise: Callable[..., Result]
+) -> Callable[..., Result]:
+    function = jax.custom_jvp(compute)
 
     def rule(primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> tuple[Result, Result]:
         result = function(*primals)
@@ -68,7 +78,7 @@ def _with_rule(find: Callable[..., Result], plain: Callable[..., Result]) -> Cal
 
         def moved(values: dict[int, Array]) -> Result:
             args = jax.tree.unflatten(tree, [values.get(i, leaf) for i, leaf in enumerate(leaves)])
-            return plain(result, *args)
+            return linearise(result, *args)
 
         return result, jax.jvp(moved, ({i: leaves[i] for i in moving},), (moving,))[1]
 

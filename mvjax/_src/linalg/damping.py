@@ -19,7 +19,7 @@ class Damped(NamedTuple):
     """Solutions, and for each whether its δ is too far from α to keep most of its digits."""
 
     values: Float[Array, "d t"]
-    blurred: Bool[Array, " t"]
+    needs_refit: Bool[Array, " t"]
 
 
 def damp(

@@ -35,7 +35,7 @@ Matrix = Float[Array, "d d"]
 
 
 def resolution(variance: Array) -> float:
-    """The share of these variances that summing and factoring their scatter can blur."""
+    """The share of these variances that summing and factoring their scatter may lose."""
     return (32 + 4 * math.sqrt(variance.shape[-1])) * epsilon(variance)
 
 

@@ -1,6 +1,6 @@
 """Moments that hold all that their float32 rows did, for rows that can be read only once.
 
-A fit that doubts its first pass reads the rows again. A stream cannot, so if its first rows are
+An ill-conditioned fit reads the rows again. A stream cannot, so if its first rows are
 nearly collinear, or too few to show that they are not, it sums them in float64 and keeps each sum
 as a pair of float32. Such *doubled* moments stand in for the rows in a second pass.
 """

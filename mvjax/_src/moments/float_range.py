@@ -135,17 +135,17 @@ def of_merged(a: Fault, b: Fault, spread: Spread, steps: Float[Array, "k d"]) ->
 
     A fault of range is none once the other rows outweigh it.
     """
-    found_faults, columns = jnp.stack([a, b]), jnp.arange(spread.squares.shape[1], dtype=a.dtype)
+    each_fault, columns = jnp.stack([a, b]), jnp.arange(spread.squares.shape[1], dtype=a.dtype)
 
     def is_still(code: Status, holds: Array) -> Array:
-        named = (found_faults[:, :1] == int(code)) & (found_faults[:, 2:] == columns[None])
+        named = (each_fault[:, :1] == int(code)) & (each_fault[:, 2:] == columns[None])
         return holds & named.any(0, keepdims=True)
 
     is_coarse = spread.is_within(_SPACINGS * spread.spacing)
     rounded = are_rounded(spread, fades=True) | is_still(Status.LARGE_INTEGERS, is_coarse)
     small = are_small(spread.weight, spread.count)
     faint = underflow(spread, steps) | is_still(Status.UNDERFLOW, spread.is_faint)
-    others = found_faults
+    others = each_fault
     for code in Status.LARGE_INTEGERS, Status.SMALL_WEIGHTS, Status.UNDERFLOW:
         others = faults.unless(others, code, True)
     return faults.first(
@@ -153,7 +153,7 @@ def of_merged(a: Fault, b: Fault, spread: Spread, steps: Float[Array, "k d"]) ->
         others[1],
         faults.flag_column(~jnp.isfinite(spread.squares), Status.OVERFLOW),
         faults.flag(
-            small.any() & (found_faults[:, 0] == Status.SMALL_WEIGHTS.value), Status.SMALL_WEIGHTS
+            small.any() & (each_fault[:, 0] == Status.SMALL_WEIGHTS.value), Status.SMALL_WEIGHTS
         ),
         faults.flag_column(rounded, Status.LARGE_INTEGERS),
         faults.flag_column(faint, Status.UNDERFLOW),

@@ -44,9 +44,9 @@ def on_this_cpu(
     return call
 
 
-def _run_eagerly(*leaves: Array, **forms: Any) -> list[Array]:
+def _run_eagerly(*leaves: Array, **implementations: Any) -> list[Array]:
     with jax.disable_jit(False):
-        return jax.jit(functools.partial(_on_this_cpu.bind, **forms))(*leaves)
+        return jax.jit(functools.partial(_on_this_cpu.bind, **implementations))(*leaves)
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, kernel: ClosedJaxpr, elsewhere: Flat) -> Any:

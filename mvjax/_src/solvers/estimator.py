@@ -1,11 +1,13 @@
 """The one estimator: from rows or moments to means, factored covariances and a fault.
 
 It first finds the answer, as a constant: one pass, one Cholesky factorisation, and more of each
-only if those leave doubt. It then gives that answer its derivative by one closed form, which has
-no branch or loop on a value and is the same however the answer was found.
+only if the data is ill-conditioned. It then gives that answer its derivative by one closed form,
+which has no branch or loop on a value and is the same however the answer was found.
 """
 
 import functools
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +16,9 @@ from jaxtyping import Array, Bool
 from mvjax._src.core import faults
 from mvjax._src.core import options as settings
 from mvjax._src.core.branching import refine_if
-from mvjax._src.core.dtypes import epsilon
 from mvjax._src.core.faults import Checks
 from mvjax._src.core.records import is_concrete
-from mvjax._src.core.status import Fault, Status
+from mvjax._src.core.status import Status
 from mvjax._src.core.transforms import is_traced, with_jvp, with_tangent_of
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.linalg.arithmetic import diagonal, matmul
@@ -25,21 +26,23 @@ from mvjax._src.linalg.cholesky import whitener_change
 from mvjax._src.linalg.structures import Diagonal, Full
 from mvjax._src.moments.algebra import about_origin
 from mvjax._src.moments.doubled import is_doubled
-from mvjax._src.moments.record import Moments, check_form, diagonal_of, moving_with, with_class_axis
+from mvjax._src.moments.record import Moments, check_form, diagonal_of, moving_with
 from mvjax._src.moments.rows import summarise
 from mvjax._src.moments.selection import pool
-from mvjax._src.ops.class_sums import SumsAbout, lean_targets
+from mvjax._src.ops.class_sums import SumsAbout
 from mvjax._src.ops.runtime.batch import Batch
-from mvjax._src.solvers import least_squares, wide
+from mvjax._src.solvers import wide
 from mvjax._src.solvers.absent_classes import undefined_in_absent_classes
 from mvjax._src.solvers.expectation import Rereadable, RowsByPosterior, sums_about
-from mvjax._src.solvers.factoring import factor_diagonal, factor_full
+from mvjax._src.solvers.factoring import factor_diagonal, factor_full, outweighs_underflow
 from mvjax._src.solvers.intensity import Scatters, with_intensity
 from mvjax._src.solvers.layout import locate
 from mvjax._src.solvers.problem import Estimate, Factors, Problem, Task
 from mvjax._src.solvers.products import Products
 from mvjax._src.solvers.refinement import factor_by_refinement
 from mvjax._src.solvers.regularisation import Blend, Regularisation, blend_of
+
+Answer = TypeVar("Answer")
 
 Options = Regularisation | Blend
 """How to make covariances of the scatters: as a user's options say, or by a blend that is known."""
@@ -56,15 +59,24 @@ def estimate(
         assert isinstance(options, Regularisation)
         return wide.estimate_in_span(scatters, options, task.pooled)
     if rows is None and scatters is not None and is_doubled(scatters) and not task.diagonal:
-        rows = scatters if scatters.weight.ndim else with_class_axis(scatters)
+        rows = scatters
+    return with_closed_form(_find, _closed_form, task, options, scatters, rows)
+
+
+def with_closed_form(
+    find: Callable[..., Answer],
+    closed_form: Callable[..., Answer],
+    task: object,
+    options: object,
+    moments: Moments | None,
+    rows: Rereadable | None,
+) -> Answer:
+    """``find(task, options, moments, rows)``, with the derivative of ``closed_form``."""
     if isinstance(rows.rows if isinstance(rows, RowsByPosterior) else rows, HostBatch):
         # Rows on the host cannot be traced, so any derivative comes through their moments.
-        find, closed_form = (
-            functools.partial(_find, rows=rows),
-            functools.partial(_closed_form, rows=None),
-        )
-        return with_jvp(find, closed_form)(task, options, scatters)
-    return with_jvp(_find, _closed_form)(task, options, scatters, rows)
+        on_host = functools.partial(find, rows=rows), functools.partial(closed_form, rows=None)
+        return with_jvp(*on_host)(task, options, moments)
+    return with_jvp(find, closed_form)(task, options, moments, rows)
 
 
 def _prepare(
@@ -78,10 +90,9 @@ def _prepare(
             scatters = scatters_for(task, options, rows)
     if named and scatters is not None:
         options = resolve_shrinkage(task, options, rows, scatters)
-    # A bare call compiles once for all values, zero included.
-    return options.without_plain_zeros() if is_traced(
-        (options, rows, scatters)
-    ) else options, scatters
+    if is_traced((options, rows, scatters)):  # an eager call compiles once for all values
+        options = options.without_plain_zeros()
+    return options, scatters
 
 
 def scatters_for(task: Task, options: Regularisation, rows: Batch | HostBatch) -> Scatters:
@@ -92,10 +103,7 @@ def scatters_for(task: Task, options: Regularisation, rows: Batch | HostBatch) -
 
 
 def _summarise(task: Task, rows: Batch | HostBatch) -> Moments:
-    lean = lean_targets(rows)
-    return summarise(
-        rows, task.n_classes, diagonal=task.diagonal, pooled=task.pooled, n_targets=lean
-    )
+    return summarise(rows, task.n_classes, diagonal=task.diagonal, pooled=task.pooled)
 
 
 def resolve_shrinkage(
@@ -107,7 +115,7 @@ def resolve_shrinkage(
 
 
 def _takes_low_rank(task: Task, options: Regularisation, rows: Batch | HostBatch) -> bool:
-    if task.diagonal or task.n_targets or not wide.is_wide(rows):
+    if task.diagonal or not wide.is_wide(rows):
         return False
     # A floor that is traced may turn out to be zero, and only the full form can then be singular.
     fits = rows.X.shape[1] ** 2 <= settings.current().max_entries
@@ -117,68 +125,50 @@ def _takes_low_rank(task: Task, options: Regularisation, rows: Batch | HostBatch
 def _find(
     task: Task, options: Options, moments: Moments | None, rows: Rereadable | None
 ) -> Estimate:
-    """The answer. It is compiled in stages, so a bare call compiles care only if it needs it."""
+    """The answer. An eager call compiles the second pass only for ill-conditioned data."""
     unread = rows if moments is None else None
-    found, needs_refinement = _first_attempt(task, options, moments, unread, rows is not None)
-    if needs_refinement is None:
+    found, needed = _first_attempt(task, options, moments, unread, rows is not None)
+    if needed is None:
         return found
     first = found.factors
-    if rows is not None and task.refinements:
-        return found._replace(factors=factor_by_refinement(first, found.problem, rows, task))
-    if rows is not None and not is_concrete(
-        needs_refinement
-    ):  # both arms must give the same arrays
+    if rows is not None and not is_concrete(needed):  # both arms must give the same arrays
         assert first.products is not None
         first = first._replace(products=first.products.in_identity_frame())
-    return found._replace(
-        factors=refine_if(needs_refinement, factor_by_refinement, first, found.problem, rows, task)
-    )
+    refined = refine_if(needed, factor_by_refinement, first, found.problem, rows, task)
+    return found._replace(factors=refined)
 
 
 @functools.partial(jax.jit, static_argnames="can_reread")
 def _first_attempt(
     task: Task, options: Options, moments: Moments | None, rows: Batch | None, can_reread: bool
 ) -> tuple[Estimate, Bool[Array, ""] | None]:
-    """The answer from one pass and one factorisation; and whether it needs care, if it may."""
+    """The answer from one pass and one factorisation; and whether to refine it, if allowed."""
     if moments is None:
         assert rows is not None
         moments = _summarise(task, rows)
     moments = _in_form(task, moments)
     problem, causes = _build_problem(task, options, diagonal_of(moments))
-    inherited = _unless_padded(moments.fault, problem, task)
+    padded = outweighs_underflow(problem.blend.added)
+    inherited = faults.unless(moments.fault, Status.UNDERFLOW, padded)
     if task.diagonal:
         variances, checks = _diagonal(task, problem)
         factors = Factors(variances, faults.first(inherited, causes, checks))
         return Estimate(problem, factors, jnp.array(False)), None
 
-    products, solution = Products.of_moments(moments, task.n_targets), None
-    matrices = problem.blend.covariances(products.scatter)
-    structure, null_space, doubts, checks = factor_full(matrices, problem.layout)
-    if task.n_targets:
-        solution = least_squares.solve(problem, products, structure.whiteners[0])
-        doubts = least_squares.with_conditioning(doubts, structure, solution)
-    may_refine = settings.current().refine or task.refinements > 0
-    unresolved = [] if may_refine else [faults.flag_class(doubts.unresolved, Status.UNRESOLVED)]
-    fault = faults.first(inherited, causes, checks, unresolved)
-    # Care also shows whether a singular class is the effect of a singular pooled covariance.
+    matrices, refine = problem.blend.covariances(moments.scatter), settings.current().refine
+    structure, null_space, (improvable, unresolved), checks = factor_full(matrices, problem.layout)
+    unrefined = [] if refine else [faults.flag_class(unresolved, Status.UNRESOLVED)]
+    fault = faults.first(inherited, causes, checks, unrefined)
+    # Refinement also shows whether a singular class is the effect of a singular pooled covariance.
     mendable = (fault[0] == 0) | (fault[0] == Status.SINGULAR_CLASS.value)
-    doubtful = faults.anywhere(doubts.improvable) & (
+    ill_conditioned = faults.anywhere(improvable) & (
         mendable | (fault[0] == Status.UNRESOLVED.value)
     )
-    found = Estimate(problem, Factors(structure, fault, null_space, products, solution), doubtful)
-    if not may_refine:
+    factors = Factors(structure, fault, null_space, Products(moments.scatter))
+    found = Estimate(problem, factors, ill_conditioned)
+    if not refine:
         return found, None
-    return found, doubtful if can_reread else faults.anywhere(doubts.unresolved) & mendable
-
-
-def _unless_padded(fault: Fault, problem: Problem, task: Task) -> Fault:
-    """The fault of the moments, unless it is an underflow that a ridge or shrinkage outweighs."""
-    # With any weights that are not themselves too small, underflow costs a variance at most eps².
-    least = 1024 * epsilon(problem.blend.added) ** 2
-    padded = problem.blend.added.min() > least
-    if task.n_targets:
-        padded &= problem.moments.scatter[0, -task.n_targets :].min() > least
-    return faults.unless(fault, Status.UNDERFLOW, padded)
+    return found, ill_conditioned if can_reread else faults.anywhere(unresolved) & mendable
 
 
 @jax.jit
@@ -190,7 +180,7 @@ def _closed_form(
     With A = W dΣ Wᵀ, a log-determinant changes by tr A, and a whitener by −Φ(A)W. After a second
     pass, A is summed from rows that are whitened first, so they are never squared as given.
     """
-    structure, _, null, products, solution = factors = found.factors
+    structure, _, null, products = factors = found.factors
     in_a_frame = products is not None and products.basis is not None
     from_rows = rows is not None and (moments is None or in_a_frame)
     if rows is not None and from_rows:
@@ -198,24 +188,22 @@ def _closed_form(
     else:
         assert moments is not None
         moments = _in_form(task, moments)
-        products = None if task.diagonal else Products.of_moments(moments, task.n_targets)
+        products = None if task.diagonal else Products(moments.scatter)
     problem, _ = _build_problem(task, options, diagonal_of(moments))
     if products is None:
         factors = factors._replace(structure=_diagonal(task, problem)[0])
         return found._replace(problem=problem, factors=factors)
 
     assert isinstance(structure, Full)
-    if solution is not None:
-        solution = least_squares.closed_form(found, problem, products)
     whiteners, matrices = structure.whiteners, problem.blend.covariances(products.in_given_units())
-    may_be_redundant = settings.current().refine and not (task.n_targets or task.orthogonal)
+    may_be_redundant = settings.current().refine and not task.orthogonal
     if may_be_redundant:
         whiteners, log_dets, null = _turning(found, problem, products)
     else:
         change = problem.blend.along(whiteners, products)
         whiteners, log_dets = whitener_change(whiteners, change), diagonal(change).sum(1)
     structure = structure.replace(matrices=matrices, whiteners=whiteners, log_dets=log_dets)
-    factors = factors._replace(structure=structure, null_space=null, solution=solution)
+    factors = factors._replace(structure=structure, null_space=null)
     if from_rows or not in_a_frame:  # second derivatives read the products, so they move too
         factors = factors._replace(products=products)
     return found._replace(problem=problem, factors=factors)
@@ -250,30 +238,19 @@ def _sums_for_jvp(found: Estimate, task: Task, rows: Rereadable) -> tuple[Moment
     """The diagonal moments and the products that were found, as functions of the rows."""
     moments, products = found.problem.moments, found.factors.products
     frame = None if products is None else products.frame
-    lean = lean_targets(rows) if isinstance(rows, Batch | HostBatch) else 0
-    about = SumsAbout(
-        centres=moments.mean,
-        frame=frame,
-        diagonal=task.diagonal,
-        pooled=task.pooled,
-        n_targets=lean,
-    )
+    about = SumsAbout(centres=moments.mean, frame=frame, diagonal=task.diagonal, pooled=task.pooled)
     sums = sums_about(about, rows)
     squares = sums.second
     if products is not None:
-        products = jax.tree.map(with_tangent_of, products, products.from_sums(sums, None))
+        products = products._replace(scatter=with_tangent_of(products.scatter, sums.second))
         squares = diagonal(products.in_given_units())
-        if task.n_targets:
-            squares = jnp.hstack([squares, least_squares.squares_of_targets(products)])
     first = sums.first if task.centred else jnp.zeros_like(sums.first)
     return moving_with(moments, sums._replace(first=first, second=squares)), products
 
 
 def _in_form(task: Task, moments: Moments) -> Moments:
     """Class moments, with no more in them than ``task`` uses."""
-    if task.n_targets and not moments.weight.ndim:  # here, the new axis costs no copy
-        moments = with_class_axis(moments)
-    check_form(moments, classes=True, full=not task.diagonal, regression=task.n_targets > 0)
+    check_form(moments, classes=True, full=not task.diagonal)
     if moments.pooled and not task.pooled:
         raise ValueError("This kind needs each class's scatter: use pooled=False.")
     moments = diagonal_of(moments) if task.diagonal else moments
@@ -283,15 +260,13 @@ def _in_form(task: Task, moments: Moments) -> Moments:
 
 def _build_problem(task: Task, options: Options, moments: Moments) -> tuple[Problem, Checks]:
     """The problem for some diagonal class moments, and the checks of its options."""
-    d = moments.mean.shape[1] - task.n_targets
-    layout = locate(moments.weight, moments.mean[:, :d], moments.scatter[:, :d])
+    layout = locate(moments.weight, moments.mean, moments.scatter)
     if task.given:  # no rows were rounded to make these variances
         layout = layout._replace(sizes=jnp.zeros_like(layout.sizes))
     if isinstance(options, Blend):
         return Problem(moments, layout, options), []
     blend, checks = blend_of(moments, options)
-    problem = Problem(moments, layout, blend, options.penalty)
-    return least_squares.per_unit_weight(problem) if task.n_targets else problem, checks
+    return Problem(moments, layout, blend), checks
 
 
 def _diagonal(task: Task, problem: Problem) -> tuple[Diagonal, Checks]:

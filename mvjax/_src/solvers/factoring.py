@@ -2,7 +2,7 @@
 
 All models share one rule. A direction with no variance within the classes is left out, provided
 that the class means agree in it. If they do not, the classes are separated with no variance at all,
-and no normal model describes them. Here that is settled for constant columns. Any other doubt goes
+and no normal model describes them. Here that is settled for constant columns. Any other case goes
 to `refinement`.
 """
 
@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mvjax._src.core import faults
+from mvjax._src.core.dtypes import epsilon
 from mvjax._src.core.faults import Checks
 from mvjax._src.core.status import Status
 from mvjax._src.linalg import rank
@@ -44,13 +45,13 @@ def factor_diagonal(variances: Float[Array, "#k d"], layout: Layout) -> tuple[Di
 def factor_full(
     matrices: Float[Array, "#k d d"], layout: Layout
 ) -> tuple[Full, Float[Array, "d d"], Conditioning, Checks]:
-    """One Cholesky factorisation of each covariance; their null space; and what is in doubt."""
+    """One Cholesky factorisation of each covariance; their null space; and their conditioning."""
     variances = diagonal(matrices)
     varies, checks = varying_columns(variances, layout)
     whiteners = whitener_of(matrices, varies)
-    doubts = conditioning_of(whiteners, layout.class_columns(variances))
+    conditioning = conditioning_of(whiteners, layout.class_columns(variances))
     null_space = from_diagonal((~varies).astype(variances.dtype))
-    return Full.from_whiteners(matrices, whiteners), null_space, doubts, checks
+    return Full.from_whiteners(matrices, whiteners), null_space, conditioning, checks
 
 
 def conditioning_of(whiteners: Float[Array, "#k d d"], columns: rank.Columns) -> Conditioning:
@@ -79,3 +80,9 @@ def varying_columns(
         flat = columns.varies[None] & ~layout.class_columns(variances).varies
         checks.append(faults.flag_column(flat, Status.SINGULAR_CLASS, by_class=True))
     return columns.varies, checks
+
+
+def outweighs_underflow(variances: Array) -> Bool[Array, ""]:
+    """Whether all ``variances`` are so large that what a pass lost to underflow does not matter."""
+    # With any weights that are not themselves too small, underflow costs a variance at most eps².
+    return variances.min() > 1024 * epsilon(variances) ** 2

@@ -13,7 +13,7 @@ from mvjax._src.moments.record import Moments
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers.layout import Layout
 from mvjax._src.solvers.products import Products
-from mvjax._src.solvers.regularisation import Blend, Penalty, Regularisation
+from mvjax._src.solvers.regularisation import Blend, Regularisation
 
 
 @jax.tree_util.register_static
@@ -27,9 +27,6 @@ class Task:
         centred: Whether rows are measured from their means, and not from the origin.
         orthogonal: Whether a row off a singular covariance's subspace is projected on it
             orthogonally, as by a pseudo-inverse. Otherwise the projection is free of units.
-        n_targets: How many columns, after the features, are regressed on them. The ridge is then
-            a penalty on the slopes, and so is added to the scatter and not to the covariance.
-        refinements: How often to read the rows again in any case, and not only if in doubt.
         given: Whether the classes' covariances were given, so that only their last digit is noise.
         may_be_singular: Whether the model accepts a singular covariance.
     """
@@ -39,8 +36,6 @@ class Task:
     pooled: bool = True
     centred: bool = True
     orthogonal: bool = False
-    n_targets: int = 0
-    refinements: int = 0
     given: bool = False
     may_be_singular: bool = False
 
@@ -58,46 +53,16 @@ def with_usable_weights(options: Regularisation, rows: Batch) -> tuple[Regularis
     return options.replace(ddof=ddof), rows._replace(weights=weights)
 
 
-class Sharing(NamedTuple):
-    """How redundant columns share a slope: with the least norm under a diagonal ``metric``.
-
-    Attributes:
-        null: The redundant directions, as rows that are orthonormal in the metric; zeros if none.
-        per_square: The metric over the column's sum of squares; 0 where it follows the penalty.
-    """
-
-    null: Float[Array, "d d"]
-    metric: Float[Array, " d"]
-    per_square: Float[Array, " d"]
-
-
-class Solution(NamedTuple):
-    """The least-squares slopes, the prediction at the mean row, and the sums of squares.
-
-    Attributes:
-        blurred: Whether each target's own ridge is too far above the one that was factored.
-    """
-
-    coef: Float[Array, "d t"]
-    level: Float[Array, " t"]
-    residual_ss: Float[Array, " t"]
-    total_ss: Float[Array, " t"]
-    sharing: Sharing
-    blurred: Bool[Array, " t"] | None = None
-
-
 class Problem(NamedTuple):
     """The covariances to factor: a blend of scatters, about the means of a layout.
 
     Attributes:
-        moments: The diagonal moments of the classes, targets included.
-        penalty: A regression's, with its extra ridges on the scale of the covariance.
+        moments: The diagonal moments of the classes.
     """
 
     moments: Moments
     layout: Layout
     blend: Blend
-    penalty: Penalty | None = None
 
 
 class Factors(NamedTuple):
@@ -113,16 +78,15 @@ class Factors(NamedTuple):
     fault: Fault
     null_space: Float[Array, "d d"] | None = None
     products: Products | None = None
-    solution: Solution | None = None
 
 
 class Estimate(NamedTuple):
     """The estimator's answer.
 
     Attributes:
-        doubtful: Whether one pass left so much noise that reading the rows again would help.
+        ill_conditioned: Whether one pass left so much noise that reading the rows again would help.
     """
 
     problem: Problem
     factors: Factors
-    doubtful: Bool[Array, "*k"]
+    ill_conditioned: Bool[Array, "*k"]

@@ -84,7 +84,7 @@ def _squared_covariances(
 def _are_indicators(problem: Problem) -> Bool[Array, " d"]:
     """Whether each column has the moments of zeros and ones, whose mean square is their mean."""
     layout, moments = problem.layout, problem.moments
-    within = safe_divide(moments.scatter.sum(0)[: len(layout.centre)], moments.weight.sum())
+    within = safe_divide(moments.scatter.sum(0), moments.weight.sum())
     mean_square = within + matmul(layout.shares, jnp.square(layout.means))
     return jnp.abs(mean_square - layout.centre) < 1e-4 * within
 

@@ -27,18 +27,18 @@ from mvjax._src.linalg.arithmetic import (
 from mvjax._src.linalg.structures import Full
 from mvjax._src.moments.doubled import is_doubled
 from mvjax._src.moments.record import Moments, diagonal_of
-from mvjax._src.ops.class_sums import Sums, SumsAbout, lean_targets
+from mvjax._src.ops.class_sums import Sums, SumsAbout
 from mvjax._src.ops.runtime.sample import steps_finer_than
-from mvjax._src.solvers import least_squares, redundancy
+from mvjax._src.solvers import redundancy
 from mvjax._src.solvers.expectation import Rereadable, RowsByPosterior, sums_about
 from mvjax._src.solvers.layout import Layout
-from mvjax._src.solvers.problem import Factors, Problem, Sharing, Task
+from mvjax._src.solvers.problem import Factors, Problem, Task
 from mvjax._src.solvers.products import Basis, Products
 from mvjax._src.solvers.regularisation import Blend
 from mvjax._src.solvers.summarised import Summarised
 
 
-class _Rough(NamedTuple):
+class Rough(NamedTuple):
     """What the first pass says of the rank.
 
     Attributes:
@@ -57,31 +57,31 @@ class _Rough(NamedTuple):
     products: Products
 
 
-class _SecondPass(NamedTuple):
+class SecondPass(NamedTuple):
+    """The rows' sums in a rough whitener's frame.
+
+    Attributes:
+        hidden_steps: Above zero for a column whose values differ by less than even this pass sees.
+        summarised: What stood in for the rows, if it keeps the noise of one pass.
+    """
+
     sums: Sums
-    hidden_steps: Float[Array, " d"] | None
-    summarised: Summarised | None = None  # what stood in for the rows, if anything did
+    hidden_steps: Float[Array, " d"] | None = None
+    summarised: Summarised | None = None
 
 
 def factor_by_refinement(
     first: Factors, problem: Problem, rows: Rereadable | None, task: Task
 ) -> Factors:
     """Resolve all that ``rows`` hold or, without them, all that the first pass's products do."""
+    assert isinstance(first.structure, Full)
+    assert first.products is not None
+    (moments, layout, blend), matrices = problem, first.structure.matrices
+    rough = whiten_roughly(matrices, layout, blend, first.products, rows is not None)
     if rows is None:
-        return _resolve(first, problem, _whiten_roughly(first, problem, rereads=False), None, task)
-    unlabelled = rows.rows if isinstance(rows, RowsByPosterior) else rows
-    for done in range(max(task.refinements, 1)):
-        rough = _whiten_roughly(first, problem, rereads=True, refined=done > 0)
-        frame = rough.products.frame
-        about = SumsAbout(centres=problem.moments.mean, frame=frame, pooled=task.pooled)
-        if isinstance(unlabelled, Moments | Summarised):
-            summarised = unlabelled if isinstance(unlabelled, Summarised) else None
-            second = _SecondPass(sums_about(about, rows), None, summarised)
-        else:
-            about = about.replace(n_targets=lean_targets(unlabelled))
-            second = _SecondPass(sums_about(about, rows), steps_finer_than(rough.step, unlabelled))
-        first = _resolve(first, problem, rough, second, task)
-    return first
+        return _resolve(first, problem, rough, None, task)
+    about = SumsAbout(centres=moments.mean, frame=rough.products.frame, pooled=task.pooled)
+    return _resolve(first, problem, rough, second_pass(about, rough, rows), task)
 
 
 @jax.jit
@@ -94,30 +94,19 @@ def resolved_directions(moments: Moments, whiteners: Array, found: Array) -> tup
     squares = jnp.atleast_2d(diagonal_of(moments).scatter).sum(0)[:d]
     variance = safe_divide(squares, moments.weight.sum())
     noise = rank.resolution(variance) ** (2 if is_doubled(moments) else 1) * variance
-    blurred = (rank.noise_share(whiteners.reshape(-1, d), noise) > 0.05).reshape(-1, d)
-    return found - blurred.sum(1, dtype=jnp.int32).max(), found
+    noisy = (rank.noise_share(whiteners.reshape(-1, d), noise) > 0.05).reshape(-1, d)
+    return found - noisy.sum(1, dtype=jnp.int32).max(), found
 
 
-@functools.partial(jax.jit, static_argnames=("rereads", "refined"))
-def _whiten_roughly(
-    first: Factors, problem: Problem, *, rereads: bool, refined: bool = False
-) -> _Rough:
-    assert isinstance(first.structure, Full)
-    assert first.products is not None
-    (_, layout, blend, _), products, matrices = problem, first.products, first.structure.matrices
-    if first.solution is not None and products.targets is not None:
-        negligible = least_squares.negligible_penalty(problem, products)
-        blend, matrices = (
-            blend._replace(added=blend.added - negligible),
-            matrices - from_diagonal(negligible),
-        )
-        # Slopes along a direction that only rounding or such a penalty holds up are no start.
-        noise = negligible + rank.rounding_noise(*layout.class_columns(diagonal(matrices)))
-        usable = refined | rank.is_definite(first.structure.whiteners[0], 2 * noise[0])
-        start = jnp.where(usable, first.solution.coef, 0)
-        products = products._replace(
-            targets=products.targets._replace(coef=start if rereads else None)
-        )
+@functools.partial(jax.jit, static_argnames="rereads")
+def whiten_roughly(
+    matrices: Float[Array, "#k d d"],
+    layout: Layout,
+    blend: Blend,
+    products: Products,
+    rereads: bool,
+) -> Rough:
+    """Whiten the covariances plus their noise, which are definite however singular they are."""
     variances = diagonal(matrices)
     whitener, columns = rank.rough_whitener(layout.pool(matrices), layout.columns(variances))
     if rereads:
@@ -126,76 +115,99 @@ def _whiten_roughly(
             each, _ = rank.rough_whitener(matrices, layout.class_columns(variances))
             basis = Basis(each, lapack.invert_triangle(each))
         products = products._replace(basis=basis, common=None if basis is common else common)
-    return _Rough(blend, variances, whitener, columns, rank.least_visible_step(columns), products)
+    return Rough(blend, variances, whitener, columns, rank.least_visible_step(columns), products)
 
 
-@jax.jit
-def _resolve(
-    first: Factors, problem: Problem, rough: _Rough, second: _SecondPass | None, task: Task
-) -> Factors:
-    layout, columns, products, passes = problem.layout, rough.columns, rough.products, 1
-    if second is not None:
-        # A covariance is about the mean that is stored. Slopes would feel that mean's rounding.
-        exact = task.centred and task.n_targets
-        shift = safe_divide(second.sums.first, second.sums.weight) if exact else None
-        products, passes = products.from_sums(second.sums, shift), 2
+def second_pass(about: SumsAbout, rough: Rough, rows: Rereadable) -> SecondPass:
+    """Read the rows again, or whatever stands in for them."""
+    sums, source = sums_about(about, rows), rows.rows if isinstance(rows, RowsByPosterior) else rows
+    if isinstance(source, Summarised):
+        return SecondPass(sums, summarised=source)
+    if isinstance(source, Moments):
+        return SecondPass(sums)
+    return SecondPass(sums, steps_finer_than(rough.step, source))
 
-    # Find the null directions of the pooled covariance, and a basis of the rest.
-    varies = columns.varies
+
+def find_directions(
+    rough: Rough, layout: Layout, products: Products, second: SecondPass | None
+) -> tuple[rank.Directions, Float[Array, "#k #d"]]:
+    """The pooled covariance's principal directions; and the noise that no second pass removes."""
+    varies = rough.columns.varies
     varying = jnp.where(varies[None], rough.whitener, 0)
     along_rough = layout.pool(rough.blend.along(varying[None], products))
-    # No second pass sharpens a target that was given as a matrix.
-    in_target = rank.resolution(varying) * rough.blend.target_variances()
-    if summarised := second and second.summarised:  # nor a scatter that stood in for the rows
-        in_target += rank.resolution(varying) * summarised.variances[None, : len(varying)]
-    pooled_noise = columns.noise(passes) + layout.pool(in_target)
-    directions = rank.principal_directions(along_rough, rough.whitener, pooled_noise, varies)
-    subspace = _subspace(directions, columns, passes, problem, task)
+    # That is the noise of a target given as a matrix, and of a scatter that stood in for the rows.
+    lasting = rank.resolution(varying) * rough.blend.target_variances()
+    if second is not None and second.summarised:
+        lasting += rank.resolution(varying) * second.summarised.variances[None, : len(varying)]
+    noise = rough.columns.noise(1 if second is None else 2) + layout.pool(lasting)
+    return rank.principal_directions(along_rough, rough.whitener, noise, varies), lasting
 
-    # Whiten each class on that subspace: roughly, as a triangle; then exactly.
-    unit_on_null = from_diagonal(directions.is_null.astype(varying.dtype))[None]
-    noise = rank.rounding_noise(*layout.class_columns(rough.variances), passes) + in_target
-    bases, several = subspace.basis[None], len(rough.variances) > 1
-    if several:
-        along = problem.blend.along(bases, products)
-        padding = from_diagonal(rank.resolution(noise) * diagonal(along)) + unit_on_null
-        bases = matmul(
-            lapack.inverse_cholesky(along + padding + diagonal_along(bases, noise)), bases
-        )
-    bases = lapack.as_lower_triangle(bases)
-    last = lapack.inverse_cholesky(problem.blend.along(bases, products) + unit_on_null)
-    # With null rows this is no triangle, and elimination picks its pivots by size, not by unit.
-    units = subspace.units
-    log_scale = lapack.log_abs_det((bases + subspace.null[None]) * units[None, None])
-    log_scale += jnp.log(diagonal(last) / units[None]).sum(1)
-    assert isinstance(first.structure, Full)
-    structure = first.structure.replace(
-        whiteners=(whiteners := matmul(last, bases)),
-        log_dets=-2 * (log_scale - subspace.log_null_volume),
-        ranks=jnp.full(len(bases), (~directions.is_null).sum(dtype=jnp.int32)),
-    )
 
-    involved = rank.involved_columns(subspace.null, columns)
+def split_at_null(
+    directions: rank.Directions, columns: rank.Columns, units: Float[Array, "m d"]
+) -> tuple[Float[Array, "m d d"], Float[Array, "m d d"]]:
+    """In each of some ``units``: orthonormal null directions, and the rest at right angles to them.
+
+    Each of the two is zero in the other's rows.
+    """
+    nulls = rank.orthonormalise(directions.rows, directions.is_null, units)
+    kept = jnp.where(directions.is_null[:, None], 0, directions.rows)
+    bases = jax.vmap(rank.without_null_parts, (None, 0, 0))(kept, nulls, units)
+    return nulls, jnp.where(columns.varies[None, None], bases, 0)
+
+
+def whiten_on(
+    bases: Float[Array, "#k d d"], directions: rank.Directions, blend: Blend, products: Products
+) -> tuple[Float[Array, "#k d d"], Float[Array, "#k d d"]]:
+    """Lower triangles with the spans of rough whiteners, and the factors that make them exact."""
+    triangles = lapack.as_lower_triangle(bases)
+    along = blend.along(triangles, products) + _unit_on_null(directions)
+    return triangles, lapack.inverse_cholesky(along)
+
+
+def hidden_variation(
+    involved: Bool[Array, " d"], columns: rank.Columns, second: SecondPass | None
+) -> list[Checks]:
+    """Check that no column ``involved`` in a null direction varies where the passes cannot see."""
     faint = columns.variance < rank.full_precision_variance(columns.variance)
     checks: list[Checks] = [faults.flag_column(involved & faint, Status.UNDERFLOW)]
     if second is not None and second.hidden_steps is not None:
         checks.append(faults.flag_column(involved & (second.hidden_steps > 0), Status.SWAMPED))
-    if task.n_targets:
-        solution = least_squares.solve(
-            problem, products, matmul(last, products.coordinates(bases))[0]
-        )
-        assert subspace.sharing is not None
-        solution = solution._replace(sharing=subspace.sharing)
-        lost = ~jnp.isfinite(diagonal(whiteners))
-        if second is None:
-            lost |= least_squares.is_past_one_pass(structure)
-            lost |= least_squares.depends_on_null(directions, products, problem.moments.weight)
-        elif summarised:
-            solution, lost = least_squares.within_one_pass(
-                solution, structure, directions, summarised
-            )
-        fault = faults.first(first.fault, checks, faults.flag_class(lost, Status.ILL_CONDITIONED))
-        return Factors(structure, fault, subspace.null, products, solution)
+    return checks
+
+
+@jax.jit
+def _resolve(
+    first: Factors, problem: Problem, rough: Rough, second: SecondPass | None, task: Task
+) -> Factors:
+    (_, layout, blend), columns = problem, rough.columns
+    products, passes = rough.products, 1
+    if second is not None:
+        products, passes = products._replace(scatter=second.sums.second), 2
+
+    directions, lasting = find_directions(rough, layout, products, second)
+    null, basis = _subspace(directions, columns, passes, task.orthogonal)
+    noise = rank.rounding_noise(*layout.class_columns(rough.variances), passes) + lasting
+    bases, several = basis[None], len(rough.variances) > 1
+    if several:  # the pooled whitener is too rough for each class
+        along = blend.along(bases, products)
+        padding = from_diagonal(rank.resolution(noise) * diagonal(along))
+        along += padding + _unit_on_null(directions)
+        bases = matmul(lapack.inverse_cholesky(along + diagonal_along(bases, noise)), bases)
+    bases, last = whiten_on(bases, directions, blend, products)
+    # With null rows this is no triangle, and elimination picks its pivots by size, not by unit.
+    units = columns.own_units()
+    log_scale = lapack.log_abs_det((bases + null[None]) * units[None, None])
+    log_scale += jnp.log(diagonal(last) / units[None]).sum(1)
+    assert isinstance(first.structure, Full)
+    structure = first.structure.replace(
+        whiteners=(whiteners := matmul(last, bases)),
+        log_dets=-2 * (log_scale - rank.log_null_volume(null, directions, units, passes)),
+        ranks=jnp.full(len(bases), (~directions.is_null).sum(dtype=jnp.int32)),
+    )
+
+    involved = rank.involved_columns(null, columns)
+    checks = hidden_variation(involved, columns, second)
     if second is None:
         checks.append(faults.flag_class(~jnp.isfinite(diagonal(bases)), Status.INDEFINITE))
     if len(layout.means) > 1:
@@ -209,9 +221,7 @@ def _resolve(
     )
     if not task.given:
         if second is None:
-            hides = redundancy.may_hide_variation(
-                problem, products, directions, columns, subspace.null
-            )
+            hides = redundancy.may_hide_variation(problem, products, directions, columns, null)
             # To a shared covariance, all that matters is that the means differ there.
             shared = len(layout.means) > 1 and not several
             checks.append(
@@ -223,53 +233,26 @@ def _resolve(
     # A class may be singular only because the pooled covariance is, which is then the cause.
     is_effect = first.fault[0] == Status.SINGULAR_CLASS.value
     is_cause = (first.fault[0] == 0) | (is_effect & (found[0] == Status.ZERO_VARIANCE.value))
-    return Factors(structure, jnp.where(is_cause, found, first.fault), subspace.null, products)
-
-
-class _Subspace(NamedTuple):
-    """The directions that have variance and those that have none, each zero in the other's rows.
-
-    Attributes:
-        units: The columns' own, in which ``null`` is orthonormal.
-        log_null_volume: That of ``null`` in the columns' given units, for pseudo-determinants.
-            A regression needs none.
-    """
-
-    basis: Float[Array, "d d"]
-    null: Float[Array, "d d"]
-    units: Float[Array, " d"]
-    log_null_volume: Float[Array, ""] | float
-    sharing: Sharing | None
+    return Factors(structure, jnp.where(is_cause, found, first.fault), null, products)
 
 
 def _subspace(
-    directions: rank.Directions, columns: rank.Columns, passes: int, problem: Problem, task: Task
-) -> _Subspace:
-    is_null, own, varies = directions.is_null, columns.own_units(), columns.varies
-    may_project = task.orthogonal or task.n_targets > 0
-    factors = problem.penalty and problem.penalty.factors
-    units = jnp.stack([own, columns.common_units(factors)] if may_project else [own])
-    nulls = rank.orthonormalise(directions.rows, is_null, units)
-    kept = jnp.where(is_null[:, None], 0, directions.rows)
-    null, (basis, *others) = (
-        nulls[0],
-        jax.vmap(rank.without_null_parts, (None, 0, 0))(kept, nulls, units),
-    )
-    sharing = None
-    if may_project:
-        (projected,) = others
-        wanted: Bool[Array, ""]
-        if task.n_targets:  # a ridge gives the slopes the least penalty
-            wanted = (problem.blend.added > 0).any()
-            chosen = jnp.where(wanted, nulls[1], null), jnp.where(wanted, units[1], own)
-            sharing = least_squares.sharing_in(*chosen, wanted, columns, problem)
-        else:  # null directions may hold variance up to their noise, which projecting mixes in
-            noise = jnp.where(varies, rank.rounding_noise(*columns, passes), 0)
-            wanted = rank.noise_share(projected - basis, noise).sum() < 0.25
-        basis = jnp.where(wanted, projected, basis)
-    basis = jnp.where(varies[None], basis, 0)
-    volume = 0.0 if task.n_targets else rank.log_null_volume(null, directions, own, passes)
-    return _Subspace(basis, null, own, volume, sharing)
+    directions: rank.Directions, columns: rank.Columns, passes: int, orthogonal: bool
+) -> tuple[Float[Array, "d d"], Float[Array, "d d"]]:
+    """The null directions, orthonormal in the columns' own units, and a basis of the rest."""
+    own = columns.own_units()
+    units = jnp.stack([own, columns.common_units()] if orthogonal else [own])
+    nulls, bases = split_at_null(directions, columns, units)
+    if not orthogonal:
+        return nulls[0], bases[0]
+    # Null directions may hold variance up to their noise, which projecting mixes in.
+    noise = jnp.where(columns.varies, rank.rounding_noise(*columns, passes), 0)
+    is_harmless = rank.noise_share(bases[1] - bases[0], noise).sum() < 0.25
+    return nulls[0], jnp.where(is_harmless, bases[1], bases[0])
+
+
+def _unit_on_null(directions: rank.Directions) -> Float[Array, "1 d d"]:
+    return from_diagonal(directions.is_null.astype(directions.noise.dtype))[None]
 
 
 def _separates(directions: rank.Directions, layout: Layout, columns: rank.Columns) -> Array:

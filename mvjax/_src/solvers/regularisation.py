@@ -34,22 +34,12 @@ from mvjax._src.solvers.targets import (
 )
 
 
-class Penalty(NamedTuple):
-    """How a regression's ridge varies: slope i of target j has factors[i]·(ridge + extra[j]).
-
-    None stands for factors of one, or for no extra.
-    """
-
-    factors: Float[Array, " d"] | None = None
-    extra: Float[Array, " t"] | None = None
-
-
 class Regularisation(Struct):
     """The options of :func:`mvjax.discriminant.fit` that shape covariances, in their order.
 
     Attributes:
         scale: A factor on each covariance before it is shrunk, for scikit-learn's ``reg_param``.
-        extents: For a mixture, each column's extent without its voids. ``smoothing`` is then a
+        extents: For a mixture, a robust range of each column. ``smoothing`` is then a
             share of the variance within components, or of this extent's square if that is less.
     """
 
@@ -61,7 +51,6 @@ class Regularisation(Struct):
     ridge: PerClass | None = 0.0
     smoothing: ArrayLike | None = None
     extents: Float[Array, " d"] | None = None
-    penalty: Penalty | None = None
 
     @classmethod
     def given(cls, **options: object) -> "Regularisation":

@@ -205,9 +205,9 @@ def _change_basis(wide: WideScatter, options: Regularisation) -> tuple[Problem, 
 def whitened(unfactored: LowRank, fault: Fault) -> tuple[Factors, Bool[Array, ""]]:
     """The covariances, whitened in their basis; and whether a Cholesky factor was too rough."""
     fixed, refine = lax.stop_gradient(unfactored), options.current().refine
-    roots, first, doubtful = _by_cholesky(fixed.coordinates, fixed.shares, fixed.levels)
-    found = refine_if(doubtful, _by_qr, first, roots, fixed.levels) if refine else first
-    return _as_factors(unfactored, found, fault, refine), doubtful
+    roots, first, ill_conditioned = _by_cholesky(fixed.coordinates, fixed.shares, fixed.levels)
+    found = refine_if(ill_conditioned, _by_qr, first, roots, fixed.levels) if refine else first
+    return _as_factors(unfactored, found, fault, refine), ill_conditioned
 
 
 class _Inner(NamedTuple):
@@ -222,9 +222,9 @@ def _by_cholesky(coordinates: Array, shares: Array, levels: Array) -> tuple[Arra
     roots, r = safe_sqrt(shares)[..., None] * coordinates, coordinates.shape[2]
     matrices = gram(roots.mT) + from_diagonal(jnp.repeat(levels[:, None], r, 1))
     variances, whiteners = diagonal(matrices), whitener_of(matrices, jnp.ones(r, bool))
-    doubts = conditioning_of(whiteners, rank.Columns(variances, jnp.zeros_like(variances)))
-    doubtful = faults.anywhere(doubts.improvable & jnp.isfinite(variances))
-    return roots, _Inner(whiteners, doubts.unresolved.any(1)), doubtful
+    conditioning = conditioning_of(whiteners, rank.Columns(variances, jnp.zeros_like(variances)))
+    ill_conditioned = faults.anywhere(conditioning.improvable & jnp.isfinite(variances))
+    return roots, _Inner(whiteners, conditioning.unresolved.any(1)), ill_conditioned
 
 
 @jax.jit

@@ -176,7 +176,7 @@ def test_the_wrapper_follows_scikit_learn_from_the_same_start(covariance_type, s
     close(ours.covariances_, theirs.covariances_, 1e-7)
 
 
-@pytest.mark.parametrize("way", ["bare", "jit", "no_refining", "memory_map"])
+@pytest.mark.parametrize("way", ["eager", "jit", "no_refining", "memory_map"])
 def test_every_way_to_run_the_loop_stops_where_the_textbook_does(way, tmp_path):
     X = IRIS + np.random.default_rng(0).uniform(-0.05, 0.05, IRIS.shape)
     starts = [mixture.init(key, X, 4, smoothing=0.0) for key in jax.random.split(KEY, 3)]

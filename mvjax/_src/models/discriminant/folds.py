@@ -108,10 +108,10 @@ def cross_validate(
     search = _Search(
         rows=rows, folds=folds, priors=priors, grid=grid, kind=kind, n_classes=n_classes
     )
-    result, doubtful = _run(search, careful=False)
+    result, ill_conditioned = _run(search, refine=False)
     if moments_needed(kind).diagonal or not current().refine:
         return result
-    return refine_if(doubtful, _run_with_refinement, result, search)
+    return refine_if(ill_conditioned, _run_with_refinement, result, search)
 
 
 class _Search(Struct):
@@ -124,13 +124,13 @@ class _Search(Struct):
 
 
 def _run_with_refinement(_: CrossValidation, search: _Search) -> CrossValidation:
-    result, _doubtful = _run(search, careful=True)
+    result, _ = _run(search, refine=True)
     return result
 
 
-@functools.partial(jax.jit, static_argnames="careful")
-def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array, ""]]:
-    """The scores, and whether some model was near singular. If ``careful``, such are refined."""
+@functools.partial(jax.jit, static_argnames="refine")
+def _run(search: _Search, *, refine: bool) -> tuple[CrossValidation, Bool[Array, ""]]:
+    """The scores, and whether some model was near singular. With ``refine``, it is refined."""
     rows, folds, kind, pooling = search.rows, search.folds, search.kind, search.grid.pooling
     (n, d), dtype = rows.X.shape, working_dtype(rows.X)
     values = _Candidate._make(getattr(search.grid, name) for name in _Candidate._fields)
@@ -157,7 +157,7 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
     target = search.grid.target
     keeps_axes = isinstance(target, str) and target in ("scaled", "spherical")
     keeps_axes &= grid.smoothing is None
-    if kind == "quadratic" and keeps_axes and worth_axes and not careful and current().refine:
+    if kind == "quadratic" and keeps_axes and worth_axes and not refine and current().refine:
         score = with_jvp(_tally_by_axes, lambda _, *args: _tally_by_models(kind, *args))
 
     def rows_outside(fold: Array) -> Batch:
@@ -166,7 +166,7 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
 
     def score_fold(each: tuple[Array, Moments]) -> _Scores:
         numbers, training = each
-        training_rows = rows_outside(numbers) if careful else None
+        training_rows = rows_outside(numbers) if refine else None
         fold = _Fold(
             training,
             training_rows,
@@ -195,7 +195,9 @@ def _run(search: _Search, *, careful: bool) -> tuple[CrossValidation, Bool[Array
         )
         for a in scores.tally
     )
-    return CrossValidation(accuracy=accuracy, log_loss=loss, fault=fault), scores.doubtful.any()
+    return CrossValidation(
+        accuracy=accuracy, log_loss=loss, fault=fault
+    ), scores.ill_conditioned.any()
 
 
 def _merge_all_but_each(parts: Moments) -> tuple[Moments, Moments]:
@@ -238,7 +240,7 @@ class _Fold(NamedTuple):
 
 class _Scores(NamedTuple):
     tally: HeldOutScores
-    doubtful: Bool[Array, "*candidates"]
+    ill_conditioned: Bool[Array, "*candidates"]
 
 
 def _each_model(
@@ -252,9 +254,9 @@ def _each_model(
         chosen = Regularisation(ddof=fold.ddof, target=fold.target, **candidate._asdict())
         with options(refine=fold.training_rows is not None):
             found = estimate(task, chosen, fold.training_rows, fold.training)
-        # No care mends a class with a constant column, though it might name another cause.
+        # No refinement mends a class with a constant column, though it might name another cause.
         mendable = found.factors.fault[0] != Status.SINGULAR_CLASS.value
-        return use(of_estimate(found, kind, fold.priors)), found.doubtful & mendable
+        return use(of_estimate(found, kind, fold.priors)), found.ill_conditioned & mendable
 
     return lax.map(jax.checkpoint(one), family)
 
@@ -319,7 +321,7 @@ def _tally_by_axes(fold: _Fold, family: _Candidate) -> _Scores:
         )
         return _OnAxes(precisions, offsets, sound & aligned.all(), own_tally)
 
-    each, doubtful = _each_model(on_axes, "quadratic", fold, family)
+    each, ill_conditioned = _each_model(on_axes, "quadratic", fold, family)
     candidates = CandidatesOnAxes(
         means=fold.training.mean,
         axes=to_coordinates,
@@ -328,4 +330,4 @@ def _tally_by_axes(fold: _Fold, family: _Candidate) -> _Scores:
     )
     together = held_out_scores(candidates, fold.held_out)
     where_served = functools.partial(jnp.where, each.served)
-    return _Scores(jax.tree.map(where_served, together, each.own_tally), doubtful)
+    return _Scores(jax.tree.map(where_served, together, each.own_tally), ill_conditioned)

@@ -1,8 +1,8 @@
 """The subspace on which singular normals have all their mass. A row off it is infinitely far.
 
-Rounding blurs that subspace in three ways. A null direction may hide variance up to its noise. The
-row is itself rounded. And the direction is tilted a little, which shows in rows that lie far along
-the subspace.
+Rounding moves rows off that subspace in three ways. A null direction may hide variance up to its
+noise. The row is itself rounded. And the direction is tilted a little, which shows in rows that lie
+far along the subspace.
 """
 
 from typing import NamedTuple

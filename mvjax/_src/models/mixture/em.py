@@ -262,9 +262,9 @@ def _is_finished(model: Mixture) -> Bool[ArrayLike, ""]:
 
 @jax.jit
 def _likeliest(
-    found_faults: Array | list[Array], log_likelihoods: Array | list[Array]
+    each_fault: Array | list[Array], log_likelihoods: Array | list[Array]
 ) -> Int[Array, ""]:
-    usable = jnp.asarray(found_faults)[:, 0] == 0
+    usable = jnp.asarray(each_fault)[:, 0] == 0
     return jnp.where(usable, jnp.asarray(log_likelihoods), -jnp.inf).argmax()
 
 

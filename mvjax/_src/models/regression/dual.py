@@ -30,12 +30,12 @@ from mvjax._src.linalg.cholesky import inverse_cholesky, solve
 from mvjax._src.linalg.damping import damp
 from mvjax._src.linalg.lapack import finite_or_zero
 from mvjax._src.models.regression.model import Regression, finished
+from mvjax._src.models.regression.problem import Penalty
 from mvjax._src.models.regression.ridges import Fit
 from mvjax._src.moments.algebra import about_origin
 from mvjax._src.moments.record import Moments, totals_of
 from mvjax._src.moments.rows import summarise
 from mvjax._src.ops.runtime.batch import Batch
-from mvjax._src.solvers.regularisation import Penalty
 
 
 class Unweighted(NamedTuple):
@@ -136,7 +136,7 @@ class _Solution(NamedTuple):
     residual_ss: Float[Array, " t"]
     gram_rank: Int[Array, ""]
     condition: Float[Array, ""]
-    blurred: Bool[Array, " t"] | None
+    needs_refit: Bool[Array, " t"] | None
     checks: Checks
     factored: _Factored
 
@@ -176,7 +176,7 @@ def solve_dual(
             found.checks,
         ),
     )
-    return Fit(finished(model, penalty.factors, vector=vector), False, found.blurred)
+    return Fit(finished(model, penalty.factors, vector=vector), False, found.needs_refit)
 
 
 def _as_found(found: _Solution, given: Unweighted, *_: object) -> tuple[Array, Array, Array]:
@@ -299,11 +299,11 @@ def _solve(given: Unweighted, ridge: Float[Array, ""], penalty: Penalty) -> _Sol
     condition = rank.noise_share(trial, diagonal(gram)).max()
 
     def by_cholesky() -> tuple[Array, Array, Array, Array | None]:
-        targets, blurred = _damped(trial, extra, B)
+        targets, needs_refit = _damped(trial, extra, B)
         dual = solve(trial, targets)
         coef = matmul(A.T, dual)
         correction = solve(trial, targets - matmul(A, coef) - ridge * dual)
-        return coef + matmul(A.T, correction), trial, jnp.int32(n), blurred
+        return coef + matmul(A.T, correction), trial, jnp.int32(n), needs_refit
 
     def by_svd() -> tuple[Array, Array, Array, Array | None]:
         padding = from_diagonal(safe_sqrt(ridge + jnp.where(root == 0, size, 0)))
@@ -312,19 +312,21 @@ def _solve(given: Unweighted, ridge: Float[Array, ""], penalty: Penalty) -> _Sol
         kept = values > rank.resolution(scale) / 2 * values[0]
         whitener = safe_divide(left.T, jnp.where(kept, values, 0))
         inverse = matmul(right.T, whitener)
-        targets, blurred = _damped(whitener, extra, B)
+        targets, needs_refit = _damped(whitener, extra, B)
         solution = matmul(inverse, targets)
         for _ in range(2):  # an explicit inverse leaves a residual of eps times its own size
             solution += matmul(inverse, targets - matmul(wide, solution))
-        return solution[:d], whitener, kept.sum(dtype=jnp.int32), blurred
+        return solution[:d], whitener, kept.sum(dtype=jnp.int32), needs_refit
 
-    doubtful = ~(condition < eps**-0.5)
+    ill_conditioned = ~(condition < eps**-0.5)
     unresolved: Checks = []
     if options.current().refine:
-        coef, whitener, gram_rank, blurred = lax.cond(worst_case(doubtful), by_svd, by_cholesky)
+        coef, whitener, gram_rank, needs_refit = lax.cond(
+            worst_case(ill_conditioned), by_svd, by_cholesky
+        )
     else:
-        coef, whitener, gram_rank, blurred = by_cholesky()
-        unresolved = [faults.flag(doubtful, Status.UNRESOLVED)]
+        coef, whitener, gram_rank, needs_refit = by_cholesky()
+        unresolved = [faults.flag(ill_conditioned, Status.UNRESOLVED)]
     residuals, total_ss = B - matmul(A, coef), jnp.square(given.B).sum(0)
     # Whichever way it came, the solution must satisfy the normal equations.
     ridges = ridge if extra is None else ridge + extra[None]
@@ -333,14 +335,17 @@ def _solve(given: Unweighted, ridge: Float[Array, ""], penalty: Penalty) -> _Sol
     lengths = safe_sqrt(jnp.square(A).sum(0) + ridge)  # of the columns, with the penalty's rows
     slack = jnp.outer(lengths, eps ** (1 / 3) * jnp.sqrt(total_ss) + 4 * eps * cancelled)
     missed = ~(unmet <= slack)
-    if extra is not None and blurred is not None:  # another fit, at its own ridge, may serve it
-        blurred, missed = blurred | (missed.any(0) & (extra > 0)), missed & (extra == 0)[None]
+    if extra is not None and needs_refit is not None:  # another fit, at its own ridge, may serve it
+        needs_refit, missed = (
+            needs_refit | (missed.any(0) & (extra > 0)),
+            missed & (extra == 0)[None],
+        )
     coef, residual_ss = slopes(coef * scale[:, None]), jnp.square(residuals).sum(0)
-    found_faults: Checks = [unresolved, faults.flag(missed, Status.ILL_CONDITIONED)]
+    causes: Checks = [unresolved, faults.flag(missed, Status.ILL_CONDITIONED)]
     if factors is not None:
         scale *= safe_divide(1.0, safe_sqrt(factors))
     factored = _Factored(problem, scale, whitener)
-    return _Solution(coef, residual_ss, gram_rank, condition, blurred, found_faults, factored)
+    return _Solution(coef, residual_ss, gram_rank, condition, needs_refit, causes, factored)
 
 
 @compiled("intercept")

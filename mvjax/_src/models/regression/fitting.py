@@ -21,17 +21,16 @@ from mvjax._src.core.records import is_concrete
 from mvjax._src.core.transforms import is_traced
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.linalg.arithmetic import matmul
-from mvjax._src.linalg.structures import Full
 from mvjax._src.models.regression.dual import solve_dual
 from mvjax._src.models.regression.model import Regression, Targets, checked_batch, finished
+from mvjax._src.models.regression.normal_equations import inflation
+from mvjax._src.models.regression.primal import Primal, solve_primal
+from mvjax._src.models.regression.problem import LeastSquares, Penalty
 from mvjax._src.models.regression.ridges import Fit, checked_factors, checked_ridge, fit_own_ridges
 from mvjax._src.models.regression.units import target_units
 from mvjax._src.moments.record import Moments, check_form
 from mvjax._src.moments.rows import summarise
 from mvjax._src.ops.runtime.batch import Batch
-from mvjax._src.solvers import estimator, least_squares
-from mvjax._src.solvers.problem import Estimate, Task
-from mvjax._src.solvers.regularisation import Penalty, Regularisation
 from mvjax._src.solvers.summarised import Summarised
 
 
@@ -68,7 +67,7 @@ def fit(
     checks.choice("solver", solver, ("normal", "qr"))
     rows = checked_batch(X, y, weights)
     t, refinements = np.size(y) // len(rows.X), 2 if solver == "qr" else 0
-    task = Task(centred=intercept, n_targets=t, refinements=refinements)
+    task = LeastSquares(t, intercept, refinements)
     return solve(task, None, rows, ridge, penalty_factor, vector=jnp.ndim(y) == 1).model
 
 
@@ -123,7 +122,7 @@ def from_moments(
     checks.whole_number("n_targets", t, 1, len(moments.mean) - 1)
     if moments.n_targets not in (0, t):
         raise ValueError(f"n_targets is {t}, but the moments are of {moments.n_targets} targets.")
-    task, vector = Task(centred=intercept, n_targets=t), n_targets is None and t == 1
+    task, vector = LeastSquares(t, intercept), n_targets is None and t == 1
     return solve(task, moments, None, ridge, penalty_factor, vector=vector).model
 
 
@@ -133,7 +132,7 @@ def solves_dual(rows: Batch | HostBatch) -> bool:
 
 
 def solve(
-    task: Task,
+    task: LeastSquares,
     moments: Moments | None,
     rows: Batch | HostBatch | None,
     ridge: ArrayLike,
@@ -154,32 +153,31 @@ def solve(
         penalty = Penalty(factors, extra)
         if moments is None and rows is not None and solves_dual(rows):
             batch = Batch._make(map(as_jit_argument, rows))  # host rows are read in one piece
-            return solve_dual(batch, ridge, penalty, task.centred, vector)
-        return _solve_primal(
-            task, Regularisation(ridge=ridge, penalty=penalty), rows, moments, vector
-        )
+            return solve_dual(batch, ridge, penalty, task.intercept, vector)
+        return _fit_primal(task, ridge, penalty, rows, moments, vector)
 
     if np.ndim(ridge):
         return fit_own_ridges(with_ridge, checks.real("ridge", ridge).astype(dtype))
     return with_ridge(ridge)
 
 
-def _solve_primal(
-    task: Task,
-    penalty: Regularisation,
+def _fit_primal(
+    task: LeastSquares,
+    ridge: ArrayLike,
+    penalty: Penalty,
     rows: Batch | HostBatch | None,
     moments: Moments | None,
     vector: bool,
 ) -> Fit:
-    """The estimator's solution. An eager call tries again for residuals that it did not resolve."""
+    """The primal solution. An eager call tries again for residuals that it did not resolve."""
 
     def attempt(
-        task: Task, source: Batch | HostBatch | Summarised | None, moments: Moments | None
+        task: LeastSquares, source: Batch | HostBatch | Summarised | None, moments: Moments | None
     ) -> tuple[Fit, Array]:
-        found = estimator.estimate(task, penalty, source, moments)
-        return _of_estimate(found, penalty.ridge, task.centred, rows is not None, vector)
+        found = solve_primal(task, ridge, penalty, source, moments)
+        return _of_primal(found, ridge, task.intercept, rows is not None, vector)
 
-    source = rows if rows is not None or moments is None or task.centred else Summarised(moments)
+    source = rows if rows is not None or moments is None or task.intercept else Summarised(moments)
     fit, unresolved = attempt(task, source, moments)
     may_retry = source is not None and options.current().refine and is_concrete(unresolved)
     if not (may_retry and not is_traced((fit, source)) and jax.device_get(unresolved)):
@@ -209,13 +207,11 @@ def _in_units(model: Regression, units: Array) -> Regression:
 
 
 @functools.partial(jax.jit, static_argnames=("intercept", "had_rows", "vector"))
-def _of_estimate(
-    found: Estimate, ridge: ArrayLike, intercept: bool, had_rows: bool, vector: bool
+def _of_primal(
+    found: Primal, ridge: ArrayLike, intercept: bool, had_rows: bool, vector: bool
 ) -> tuple[Fit, Bool[Array, ""]]:
     """The regression, and whether its sums of squares have lost digits."""
-    (moments, layout, *_), (structure, fault, null, _, solution) = found.problem, found.factors
-    assert isinstance(structure, Full)
-    assert solution is not None
+    (moments, layout, *_), (structure, fault, null, _, solution) = found.problem, found.solved
     model = Regression(
         coef=solution.coef,
         intercept=solution.level - matmul(layout.centre, solution.coef),
@@ -223,7 +219,7 @@ def _of_estimate(
         level=solution.level,
         whitener=structure.whiteners[0],
         rank=structure.ranks[0],
-        condition=jnp.fmax(lax.stop_gradient(least_squares.inflation(structure).max()), 1),
+        condition=jnp.fmax(lax.stop_gradient(inflation(structure).max()), 1),
         count=moments.count[0],
         weight=moments.weight[0],
         residual_ss=solution.residual_ss,
@@ -234,8 +230,8 @@ def _of_estimate(
         variances=structure.variances[0],
         fault=fault,
     )
-    model = finished(model, (found.problem.penalty or Penalty()).factors, vector=vector)
+    model = finished(model, found.problem.penalty.factors, vector=vector)
     squares = lax.stop_gradient(model.residual_ss)
     least = model.count * float(jnp.finfo(squares.dtype).tiny / epsilon(squares))
     unresolved = ~((squares == 0) | (squares > lax.stop_gradient(least))).all()
-    return Fit(model, found.doubtful & had_rows, solution.blurred), unresolved
+    return Fit(model, found.ill_conditioned & had_rows, solution.needs_refit), unresolved

@@ -27,6 +27,7 @@ from mvjax._src.models.regression.dual import Unweighted, evenly_penalised, unwe
 from mvjax._src.models.regression.fitting import solve, solves_dual
 from mvjax._src.models.regression.leverage import errors_by_qr
 from mvjax._src.models.regression.model import Targets, checked_batch
+from mvjax._src.models.regression.problem import LeastSquares
 from mvjax._src.models.regression.ridges import checked_factors
 from mvjax._src.moments.algebra import about_origin
 from mvjax._src.moments.record import Moments
@@ -35,7 +36,6 @@ from mvjax._src.ops.class_sums import lean_targets
 from mvjax._src.ops.ridge_errors import RidgeFits, ridge_errors
 from mvjax._src.ops.ridge_errors.xla import squared_residuals
 from mvjax._src.ops.runtime.batch import Batch
-from mvjax._src.solvers.problem import Task
 
 _TRACED_QR_ENTRIES = 2**20  # under jit, a branch's memory is set aside even if it is not taken
 
@@ -147,15 +147,18 @@ class _Solutions(NamedTuple):
 
 
 def _solutions(problem: _Problem) -> _Solutions:
-    solutions, doubtful = _solve(problem)
+    solutions, ill_conditioned = _solve(problem)
     if not options.current().refine:
         return solutions
-    if is_concrete(doubtful) and not jax.device_get(doubtful):
+    if is_concrete(ill_conditioned) and not jax.device_get(ill_conditioned):
         return solutions
-    solutions, (n, d) = refine_if(doubtful, _solve_again, solutions, problem), problem.rows.X.shape
+    solutions, (n, d) = (
+        refine_if(ill_conditioned, _solve_again, solutions, problem),
+        problem.rows.X.shape,
+    )
     if problem.held_out is not None or solves_dual(problem.rows):
         return solutions
-    if is_concrete(doubtful) or n <= 4 * d or n * d <= _TRACED_QR_ENTRIES:
+    if is_concrete(ill_conditioned) or n <= 4 * d or n * d <= _TRACED_QR_ENTRIES:
         return refine_if(_is_lost(solutions), _leave_out_by_qr, solutions, problem)
     return solutions
 
@@ -188,7 +191,7 @@ def _solve_again(first: _Solutions, problem: _Problem) -> _Solutions:
         return first._replace(coef=coef, errors=errors)
 
     def one(ridge: Array) -> tuple[Array, Array, Fault]:
-        task = Task(centred=problem.intercept, n_targets=first.errors.shape[1])
+        task = LeastSquares(first.errors.shape[1], problem.intercept)
         model = solve(task, first.moments, problem.rows, ridge, problem.factors).model
         assert model.whitener is not None
         # Past a condition number of 100, the fit read its rows again, which takes the root.
@@ -207,18 +210,18 @@ def _solve_again(first: _Solutions, problem: _Problem) -> _Solutions:
         coef, errors = problem.evaluate(fits)
         return coef[0], errors[0], model.fault
 
-    coef, errors, found_faults = lax.map(jax.checkpoint(one), problem.float_ridges)
+    coef, errors, each_fault = lax.map(jax.checkpoint(one), problem.float_ridges)
     return _Solutions(
         first.moments,
         coef,
         errors,
-        faults.first(first.fault, found_faults[found_faults[:, 0].argmax()]),
+        faults.first(first.fault, each_fault[each_fault[:, 0].argmax()]),
     )
 
 
-def _least_kept(blur: Array) -> Array:
-    """The least 1 − leverage that keeps its digits, if ``blur`` bounds the leverages' noise."""
-    return jnp.minimum(blur / (8 * rank.tolerable_share(blur)), 0.5)
+def _least_kept(noise: Array) -> Array:
+    """The least 1 − leverage that keeps its digits, if ``noise`` bounds the leverages' noise."""
+    return jnp.minimum(noise / (8 * rank.tolerable_share(noise)), 0.5)
 
 
 @jax.jit
@@ -274,7 +277,7 @@ def _primal(problem: _Problem) -> tuple[Moments, Array, Array]:
     second = safe_divide(about.scatter[:d], about.weight)
 
     def evaluate(
-        basis: Array, gains: Array, blur: Array, _: Array, given: PyTree
+        basis: Array, gains: Array, noise: Array, _: Array, given: PyTree
     ) -> tuple[Array, Array]:
         cross, mean, weight, problem = given
         fits = RidgeFits(
@@ -284,7 +287,7 @@ def _primal(problem: _Problem) -> tuple[Moments, Array, Array]:
             centre=mean[:d],
             level=mean[d:],
             weight=weight,
-            least=_least_kept(blur),
+            least=_least_kept(noise),
             has_intercept=problem.intercept,
         )
         return problem.evaluate(fits)
@@ -353,7 +356,7 @@ def _along(
     factors: Array | None,
     problem: PyTree,
 ) -> PyTree:
-    """``evaluate(basis, gains, blur, ...)``, with ``blur`` the share of each inverse that is noise.
+    """``evaluate(basis, gains, noise, ...)``, with ``noise`` as a share of each inverse.
 
     The inverse of each penalised matrix is basisᵀ diag(gains) basis.
     """
@@ -370,13 +373,15 @@ def _along(
         basis = matmul(axes.T, rough)
         gains = 1 / (1 + (penalties - middle)[:, None] * values[None])
         variance = diagonal(matrix) + middle * factors
-        blur = gains * rank.noise_share(basis, rank.rounding_noise(variance, 0 * variance))[None]
+        noise = gains * rank.noise_share(basis, rank.rounding_noise(variance, 0 * variance))[None]
         # The eigenvalues are good to eps of the largest, which tells most far from the middle.
-        blur += gains * (epsilon(values) * (1 + jnp.abs(penalties - middle) * values[-1]))[:, None]
-        usable = ((gains > 0) & (rough[0, 0] > 0) & (blur < rank.tolerable_share(blur))).all(
+        noise += gains * (epsilon(values) * (1 + jnp.abs(penalties - middle) * values[-1]))[:, None]
+        usable = ((gains > 0) & (rough[0, 0] > 0) & (noise < rank.tolerable_share(noise))).all(
             1, keepdims=True
         )
-        coef, errors = evaluate(basis, jnp.where(usable, gains, 0), blur.max(1), penalties, problem)
+        coef, errors = evaluate(
+            basis, jnp.where(usable, gains, 0), noise.max(1), penalties, problem
+        )
         return coef, jnp.where(usable, errors, jnp.nan)
 
     def one_by_one(

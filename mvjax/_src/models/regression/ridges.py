@@ -30,7 +30,7 @@ class Fit(NamedTuple):
 
     model: Regression
     reread: Bool[Array, ""] | bool
-    blurred: Bool[Array, " t"] | None
+    needs_refit: Bool[Array, " t"] | None
 
 
 def checked_ridge(ridge: ArrayLike, t: int) -> ArrayLike:
@@ -94,10 +94,10 @@ def _take(so_far: _Progress | None, fit: Fit, ridges: Array) -> _Progress:
     """The new fit's results for the targets that were waiting, and which of them still are."""
     model = fit.model.replace(whitener=None, null_space=None, variances=None)
     reread = jnp.asarray(fit.reread)
-    assert fit.blurred is not None
+    assert fit.needs_refit is not None
     # With no ridge, slopes that are not unique are chosen by another rule.
     unlike = (model.ridge == 0) & (ridges > 0) & (model.rank < len(model.centre))
-    waiting = (fit.blurred | unlike) & (model.status == 0)
+    waiting = (fit.needs_refit | unlike) & (model.status == 0)
     if so_far is None:
         return _Progress(model, reread, waiting)
     names = "coef", "intercept", "level", "residual_ss"

@@ -1,4 +1,4 @@
-"""The pass of class moments. Its XLA form chooses centres, and takes class sums about them.
+"""Class moments in XLA: choose centres, and take class sums about them.
 
 Sums about a fixed centre simply add up across blocks, and lose no digits while that centre is
 within a few deviations of the mean. A centre starts at one of its class's own rows, and each pass
@@ -39,7 +39,7 @@ class CentredSums(NamedTuple):
 
 
 def run(wanted: MomentsOf, batch: Batch, config: XlaConfig) -> ClassMoments:
-    """The class sums choose their own form and config, so one trace serves every ``config``."""
+    """The class sums are dispatched on their own, so one trace serves every ``config``."""
     return _moments(wanted, batch)
 
 

@@ -39,7 +39,7 @@ def squared_distances(x: Array, means: Array, stack: LowRank) -> Float[Array, "n
 def _about_nearest(x: Array, means: Array, stack: LowRank) -> tuple[Array, Array, Array]:
     """Scaled steps: to the rows from their nearest means, and to the means from a central one.
 
-    Any means would do but for rounding, so choosing them needs no care. The last result marks them.
+    Any means would do but for rounding, so a rough choice serves. The last result marks them.
     """
     fixed, scales, origin = lax.stop_gradient(means), stack.scales, stack.origin_among(means)[None]
     slopes = (fixed - origin) * jnp.square(lax.stop_gradient(scales))

@@ -23,10 +23,10 @@ from mvjax._src.ops.runtime.outputs import argmax_and_max, from_best, from_score
 from mvjax._src.ops.runtime.panels import strips
 
 CANCELLATION = 32
-"""A distance is in doubt when the terms of its expansion are this many times its size."""
+"""A distance has cancelled when the terms of its expansion are this many times its size."""
 
 _MOST_REDONE = 8
-"""With more distances than this in doubt in one row, its block subtracts every whitened mean."""
+"""With more cancelled distances than this in one row, its block subtracts every whitened mean."""
 
 _FAR = 500.0
 """Whitening about the centre spoils a distance that is this many times shorter than the row."""
@@ -85,14 +85,14 @@ def expand_and_check(
     config: XlaConfig,
     by_subtraction: Callable[[Array, Array, Covariances], Array],
 ) -> Array:
-    """Score one block, taking again every distance that is in doubt."""
+    """Score one block, taking again every distance that has cancelled."""
     whitened, x = promote(whitened, x)
     classes, z = whitened.classes, _whiten_rows(whitened, x, config)
     squared = _expand(whitened, z, config)
     in_doubt = CANCELLATION * squared < jnp.square(z).sum(1)[:, None] + whitened.sizes[None]
     norms = jnp.where(in_doubt, whitened.sizes[None], 0).max(1)
     count = in_doubt.sum(1, dtype=jnp.int32)
-    # One distance in doubt is the least, which has been taken again already.
+    # One cancelled distance is the least, which has been taken again already.
     most = worst_case(jnp.where((count > 1) | (norms > _FAR**2), count, 0).max(initial=0))
 
     def subtract_whitened() -> tuple[Array, Array, Array]:

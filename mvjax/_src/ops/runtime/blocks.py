@@ -50,23 +50,23 @@ def sum_blocks(
 
 def map_blocks_either(
     needs_refinement: Array,
-    careful: BlockFunction[Operands, Rows, Result],
+    accurate: BlockFunction[Operands, Rows, Result],
     quick: BlockFunction[Operands, Rows, Result],
     operands: Operands,
     rows: Rows,
     size: int,
     unrolled: int = 1,
 ) -> Result:
-    """:func:`map_blocks` of ``careful`` if ``needs_refinement``, and of ``quick`` otherwise.
+    """:func:`map_blocks` of ``accurate`` if ``needs_refinement``, and of ``quick`` otherwise.
 
     If blocks may be ``unrolled``, ``quick`` runs in any case. Inside a branch, a GPU would not fuse
     the centring of rows into their product.
     """
     if unrolled > 1:
         result = map_blocks(quick, operands, rows, size, unrolled)
-        arms = lambda: map_blocks(careful, operands, rows, max(size // 4, 1)), lambda: result
+        arms = lambda: map_blocks(accurate, operands, rows, max(size // 4, 1)), lambda: result
         return lax.cond(worst_case(needs_refinement), *arms)
-    each = (functools.partial(map_blocks, arm, size=size) for arm in (careful, quick))
+    each = (functools.partial(map_blocks, arm, size=size) for arm in (accurate, quick))
     return lax.cond(worst_case(needs_refinement), *each, operands, rows)
 
 

@@ -1,4 +1,4 @@
-"""Everything about the XLA forms that differs from one kind of device to another."""
+"""Everything about the XLA implementations that differs from one kind of device to another."""
 
 import os
 import re

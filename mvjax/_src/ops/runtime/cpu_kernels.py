@@ -1,4 +1,4 @@
-"""What the native forms of all passes share. The kernels themselves are in `mvjax/_src/native`."""
+"""What every pass's `cpu.py` shares. The kernels themselves are in `mvjax/_src/native`."""
 
 import functools
 from collections.abc import Callable

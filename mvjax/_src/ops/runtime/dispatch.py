@@ -1,4 +1,4 @@
-"""The one place that decides which form of a pass runs, and with which config."""
+"""The one place that decides which implementation of a pass runs, and with which config."""
 
 import dataclasses
 import functools
@@ -35,7 +35,7 @@ _MOST_SLICED = 2**21
 
 @dataclasses.dataclass(frozen=True)
 class Kernel(Generic[Operands, Rows, Result]):
-    """A faster form of a pass for some shapes and chips. It needs no rule for `grad` or `vmap`.
+    """A faster implementation for some shapes and chips. It needs no rule for `grad` or `vmap`.
 
     Attributes:
         name: What ``options(kernels=)`` calls it.
@@ -61,12 +61,14 @@ class Kernel(Generic[Operands, Rows, Result]):
 
 @dataclasses.dataclass(frozen=True)
 class Pass(Generic[Operands, Rows, Result]):
-    """A computation over rows, in all its forms.
+    """A computation over rows, in all its implementations.
 
     Attributes:
-        reference: A few plain lines that define the result. Tests hold every form to them.
-        xla: The form that runs everywhere, and supplies every form's derivatives and batching.
-        kernels: Faster forms for some shapes and chips.
+        reference: A few plain lines that define the result. Tests hold every implementation to
+            them.
+        xla: The implementation that runs everywhere, and supplies every implementation's
+            derivatives and batching.
+        kernels: Faster implementations for some shapes and chips.
         sums: Whether the result is a sum over the rows. Otherwise it has an entry for each.
         linearise: ``linearise(result, operands, rows, config)`` has the pass's derivative at a
             kernel's result. Without it, a derivative computes the result again by XLA.
@@ -91,7 +93,7 @@ class Pass(Generic[Operands, Rows, Result]):
         return jax.tree.map(lambda a: a.reshape(X.shape[:-1] + a.shape[1:]), result)
 
     def choices(self, chip: str | None = None) -> list[Choice]:
-        """Every form and config for a GPU, the default first; or those that ``chip`` can run."""
+        """Every implementation and config for a GPU, or for ``chip`` alone; the default first."""
         forms: dict[str, tuple[Hashable, ...]] = {"xla": xla_configs.GPU_CANDIDATES}
         for_gpus = (kernel for kernel in self.kernels if kernel.name != "native")
         forms |= {k.name: k.configs for k in for_gpus if chip is None or k.runs_on(chip)}
@@ -108,11 +110,11 @@ class Pass(Generic[Operands, Rows, Result]):
             problem = kind_of_problem(self.name, operands, rows)
             rows = options.marked(rows, plan._replace(problem=problem))
         if on_cpu[:3] == on_gpu[:3] or (on_cpu.form == "native" and target_chip() == "cpu"):
-            return self._form(on_cpu.form, on_cpu.config)(operands, rows)
+            return self._implementation(on_cpu.form, on_cpu.config)(operands, rows)
         # The platform is known only when the program is lowered.
-        cpu, gpu = (self._form(plan.form, plan.config) for plan in (on_cpu, on_gpu))
+        cpu, gpu = (self._implementation(plan.form, plan.config) for plan in (on_cpu, on_gpu))
         if (kernel := self.kernel(on_gpu.form)) and kernel.needs_cuda:
-            elsewhere = self._form("xla", xla_configs.GPU)
+            elsewhere = self._implementation("xla", xla_configs.GPU)
             return lax.platform_dependent(operands, rows, cpu=cpu, cuda=gpu, default=elsewhere)
         return lax.platform_dependent(operands, rows, cpu=cpu, default=gpu)
 
@@ -151,7 +153,7 @@ class Pass(Generic[Operands, Rows, Result]):
         return Plan(self.name, "xla", config, reason)
 
     def _plan_for_gpu(self, operands: Operands, rows: Rows) -> Plan:
-        """The form that the options ask for, or else the one that the evidence supports."""
+        """The implementation that the options ask for, or else a tuning record's."""
         wanted, chip = options.current(), target_chip()
         if wanted.kernels == "xla":
             return self._default("it was asked for")
@@ -202,8 +204,12 @@ class Pass(Generic[Operands, Rows, Result]):
             return self._default(f"the tuning record does not cover {problem}")
         known = {(choice.form, repr(choice.config)): choice for choice in self.choices(chip)}
         if (choice := known.get((winner.form, winner.config))) is None:
-            tuning_records.warn_ignored(f"the tuned form of {problem}", f"{chip} has no such form")
-            return self._default("the tuning record names a form that this chip does not have")
+            tuning_records.warn_ignored(
+                f"the tuned implementation of {problem}", f"{chip} has no such form"
+            )
+            return self._default(
+                "the tuning record names an implementation that this chip does not have"
+            )
         if (kernel := self.kernel(choice.form)) and not kernel.supports(operands, rows):
             return self._default(f"the tuned {kernel.name} kernel needs {kernel.needs}")
         if choice == self.choices()[0]:
@@ -212,10 +218,10 @@ class Pass(Generic[Operands, Rows, Result]):
         return Plan(*choice, f"tuning on {chip} found it right, and {gain:.1f} times as fast")
 
     def _default(self, reason: str) -> Plan:
-        """The XLA form for a GPU that has not been tuned."""
+        """The XLA implementation for a GPU that has not been tuned."""
         return Plan(self.name, "xla", _gpu_config(), reason)
 
-    def _form(self, name: str, config: Hashable) -> Callable[[Operands, Rows], Result]:
+    def _implementation(self, name: str, config: Hashable) -> Callable[[Operands, Rows], Result]:
         if name == "xla":
             return functools.partial(self.xla, config=config)  # type: ignore[call-arg]
         (kernel,) = (kernel for kernel in self.kernels if kernel.name == name)

@@ -1,7 +1,8 @@
-"""The coarse kinds of problem by which evidence about a form is kept.
+"""The coarse kinds of problem by which tuning records are kept.
 
-A form that was right and fast on one problem is trusted on the others of its kind, and on no other.
-The passes import the dispatcher, which imports this module, so their operands are typed as Any.
+An implementation that was right and fast on one problem is trusted on the others of its kind, and
+on no other. The passes import the dispatcher, which imports this module, so their operands are
+typed as Any.
 """
 
 from typing import Any

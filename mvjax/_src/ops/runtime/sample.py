@@ -27,7 +27,7 @@ def steps_finer_than(step: Float[Array, " d"], rows: Batch | HostBatch) -> Float
 def extents(rows: Batch | HostBatch) -> Float[Array, " d"]:
     """The range that each column would have if all its gaps were the median one; NaN if constant.
 
-    Neither far rows nor the voids between clusters raise it.
+    Neither far rows nor the gaps between clusters raise it.
     """
     return _extents(_on_device(rows))
 

@@ -1,4 +1,4 @@
-"""The split form of a scoring pass: its XLA form, with every product made from float16 halves.
+"""The split kernel of a scoring pass: its XLA code, with every product made from float16 halves.
 
 It keeps float32's accuracy on any GPU with matrix units. Unlike in a fused kernel, the products
 go through memory, which matters less the wider the rows are.
@@ -26,7 +26,7 @@ class Config(NamedTuple):
 def split_kernel(
     xla: Callable[[Operands, Array, XlaConfig], Array],
 ) -> Kernel[Operands, Array, Array]:
-    """The split form of the pass whose XLA form is ``xla``."""
+    """The split implementation of the pass whose XLA implementation is ``xla``."""
 
     def run(operands: Operands, X: Array, config: Config) -> Array:
         return xla(operands, X, GPU._replace(block_entries=config.block_entries, products="split"))

@@ -1,7 +1,8 @@
-"""Tuning records: which forms one chip has shown to be right and fastest.
+"""Tuning records: which implementations one chip has shown to be right and fastest.
 
 ``python -m mvjax.tune`` writes the user's record, and the dispatcher reads it. A record only names
-forms and configs that the package already has, so nothing in one is ever run or evaluated.
+implementations and configs that the package already has, so nothing in one is ever run or
+evaluated.
 
 The verdict on a kernel lapses when that kernel's own source changes, and leaves the others alone.
 """
@@ -24,7 +25,7 @@ from mvjax._src.core import watched_files
 from mvjax._src.ops.runtime import hopper
 
 MIN_ROWS, MIN_ENTRIES = 2**15, 2**21
-"""Forms are timed on large batches, which say nothing about fewer rows a device than this."""
+"""The tuner times large batches, which say nothing about fewer rows a device than this."""
 
 SHIPPED = Path(__file__).with_name("records")
 """The folder for records that come with the package."""
@@ -43,16 +44,17 @@ SOURCES: dict[str, tuple[str, ...]] = {
     "linear_decisions mosaic": (*_AFFINE, "ops/linear_decisions/hopper.py"),
     "linear_decisions split": _SPLIT,
 }
-"""Each GPU kernel's files in :data:`PACKAGE`, by the names of its pass and of its form."""
+"""Each GPU kernel's files in :data:`PACKAGE`, by its pass's name and its own."""
 
 
 class Winner(NamedTuple):
-    """The fastest form that passed its checks on a kind of problem.
+    """The fastest implementation that passed its checks on a kind of problem.
 
     Attributes:
         job: The tuner's name for the call that stood for this kind of problem.
-        form, config: The form's name, and the ``repr`` of its config.
-        seconds, default_seconds: What that call took in this form, and in the default one.
+        form, config: The implementation's name, and the ``repr`` of its config.
+        seconds, default_seconds: What that call took in this implementation, and in the default
+            one.
     """
 
     job: str
@@ -68,7 +70,7 @@ class TuningRecord(NamedTuple):
     Attributes:
         chip, jax: The chip's name, and the version of JAX that last added to the record.
         kernels: The :func:`fingerprint` that each kernel had when it was tried.
-        winners: The winner for each kind of problem, which may be the default form.
+        winners: The winner for each kind of problem, which may be the default implementation.
         tried: The outcome of each finished trial, so that a later run can go on from there.
     """
 
@@ -196,7 +198,7 @@ def winners_at(path: Path, chip: str, written_at: int = 0) -> dict[str, Winner]:
 
 
 def warn_ignored(what: str, why: str) -> None:
-    """Tell the user that some evidence is not being used, and how to replace it."""
+    """Tell the user that a tuning record is not being used, and how to replace it."""
     remedy = "`python -m mvjax.tune --fresh` makes a new record."
     warnings.warn(f"mvjax is ignoring {what}: {why}. {remedy}", stacklevel=2)
 

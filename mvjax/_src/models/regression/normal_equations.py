@@ -6,6 +6,8 @@ first solution. This is the shifted Cholesky QR factorisation of Fukaya et al. (
 iterative refinement.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -15,61 +17,85 @@ from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import diagonal, matmul, safe_divide
 from mvjax._src.linalg.damping import damp
 from mvjax._src.linalg.structures import Full
+from mvjax._src.models.regression.problem import JointProducts, Problem
 from mvjax._src.ops.class_sums import Frame
 from mvjax._src.solvers.factoring import Conditioning
-from mvjax._src.solvers.problem import Estimate, Problem, Sharing, Solution
-from mvjax._src.solvers.products import Products, Targets
-from mvjax._src.solvers.regularisation import Penalty
+from mvjax._src.solvers.products import Products
 from mvjax._src.solvers.summarised import Summarised, sums_about_origin
 
 
-def per_unit_weight(problem: Problem) -> Problem:
-    """``problem``, with its ridges on the slopes turned into what they add to the covariance."""
-    (factors, extra), weight = problem.penalty or Penalty(), problem.moments.weight
-    added = problem.blend.added if factors is None else problem.blend.added * factors[None]
-    return problem._replace(
-        blend=problem.blend._replace(added=safe_divide(added, weight)),
-        penalty=Penalty(factors, None if extra is None else safe_divide(extra, weight[0])),
-    )
+class Sharing(NamedTuple):
+    """How redundant columns share a slope: with the least norm under a diagonal ``metric``.
+
+    Attributes:
+        null: The redundant directions, as rows that are orthonormal in the metric; zeros if none.
+        per_square: The metric over the column's sum of squares; 0 where it follows the penalty.
+    """
+
+    null: Float[Array, "d d"]
+    metric: Float[Array, " d"]
+    per_square: Float[Array, " d"]
 
 
-def solve(problem: Problem, products: Products, whitener: Float[Array, "d d"]) -> Solution:
-    """One Newton step from the slopes behind ``products``. ``whitener`` is in their basis."""
-    targets, d, weight = _targets(products), len(whitener), problem.moments.weight[0]
-    slope = safe_divide(targets.cross, weight)
-    if targets.coef is not None and products.basis is not None:
-        slope -= matmul(products.basis.forward[0], _ridges(problem) * targets.coef)
+class Solution(NamedTuple):
+    """The least-squares slopes, the prediction at the mean row, and the sums of squares.
+
+    Attributes:
+        needs_refit: Whether each target's own ridge is too far above the one that was factored.
+    """
+
+    coef: Float[Array, "d t"]
+    level: Float[Array, " t"]
+    residual_ss: Float[Array, " t"]
+    total_ss: Float[Array, " t"]
+    sharing: Sharing
+    needs_refit: Bool[Array, " t"] | None = None
+
+
+def solve(problem: Problem, joint: JointProducts, whitener: Float[Array, "d d"]) -> Solution:
+    """One Newton step from the slopes behind ``joint``. ``whitener`` is in its basis."""
+    (products, residuals), d, weight = joint, len(whitener), problem.moments.weight[0]
+    slope = safe_divide(residuals.cross, weight)
+    if residuals.coef is not None and products.basis is not None:
+        slope -= matmul(products.basis.forward[0], _ridges(problem) * residuals.coef)
     as_given = whitener if products.basis is None else matmul(whitener, products.basis.forward[0])
-    whitened, blurred = _with_own_ridges(problem, as_given, matmul(whitener, slope))
+    whitened, needs_refit = _with_own_ridges(problem, as_given, matmul(whitener, slope))
     in_basis = step = matmul(whitener.T, whitened)
     if products.basis is not None:
         step = matmul(products.basis.forward[0].T, in_basis)
-    level = problem.moments.mean[0, d:] + (targets.shift - matmul(targets.row_shift, step))
+    level = problem.moments.mean[0, d:] + (residuals.shift - matmul(residuals.row_shift, step))
     nothing = jnp.zeros_like(whitener, shape=d)
     solution = Solution(
-        coef=step if targets.coef is None else targets.coef + step,
+        coef=step if residuals.coef is None else residuals.coef + step,
         level=level,
-        residual_ss=_squares_after(in_basis, products),
+        residual_ss=_squares_after(in_basis, joint),
         total_ss=problem.moments.scatter[0, d:],
         sharing=Sharing(jnp.zeros_like(whitener), nothing, nothing),
-        blurred=blurred,
+        needs_refit=needs_refit,
     )
-    noise = _cancellation(in_basis, diagonal(products.scatter[0]), targets.squares)
+    noise = _cancellation(in_basis, diagonal(products.scatter[0]), residuals.squares)
     # Squares below the least float are lost, and fewer are so small the larger their mean is.
     least = problem.moments.count[0] * float(jnp.finfo(noise.dtype).tiny)
-    flushed = least * jnp.fmin(jnp.sqrt(least / targets.squares) / 3, 1)
-    return _unless_noise(solution, noise + jnp.where((targets.cross != 0).any(0), flushed, 0))
+    flushed = least * jnp.fmin(jnp.sqrt(least / residuals.squares) / 3, 1)
+    return _unless_noise(solution, noise + jnp.where((residuals.cross != 0).any(0), flushed, 0))
 
 
-def closed_form(estimate: Estimate, problem: Problem, products: Products) -> Solution:
-    """The solution's derivative: Σ⁻¹ times the change in the normal equations at ``estimate``."""
-    at, (structure, _, _, _, found), _ = estimate
-    assert isinstance(structure, Full)
-    assert found is not None
-    whitener = structure.whiteners[0]
-    targets, d, weight = _targets(products), len(whitener), at.moments.weight[0]
-    step = _in_basis(found.coef if targets.coef is None else found.coef - targets.coef, products)
-    cross = targets.cross - matmul(products.scatter[0], step)
+def closed_form(
+    found: Solution,
+    whitener: Float[Array, "d d"],
+    at: Problem,
+    problem: Problem,
+    joint: JointProducts,
+) -> Solution:
+    """A function with the solution's derivative: Σ⁻¹ times the change in the normal equations.
+
+    ``found`` and ``whitener`` are those of the problem ``at``; ``problem`` and ``joint`` move.
+    """
+    (products, residuals), d, weight = joint, len(whitener), at.moments.weight[0]
+    step = _in_basis(
+        found.coef if residuals.coef is None else found.coef - residuals.coef, products
+    )
+    cross = residuals.cross - matmul(products.scatter[0], step)
     pull = _ridges(problem) * problem.moments.weight[0] * found.coef
     whitened = matmul(products.coordinates(whitener[None])[0], cross)
     whitened, _ = _with_own_ridges(at, whitener, whitened - matmul(whitener, pull))
@@ -80,10 +106,10 @@ def closed_form(estimate: Estimate, problem: Problem, products: Products) -> Sol
     return Solution(
         coef=coef,
         level=problem.moments.mean[0, d:],
-        residual_ss=_squares_after(step, products) + by_slopes,
+        residual_ss=_squares_after(step, joint) + by_slopes,
         total_ss=problem.moments.scatter[0, d:],
         sharing=found.sharing,
-        blurred=found.blurred,
+        needs_refit=found.needs_refit,
     )
 
 
@@ -101,8 +127,7 @@ def _sharing(
     """
     coef, (null, metric, per_square) = found.coef, found.sharing
     moving = per_square * problem.moments.scatter[0, : len(coef)]
-    if at.penalty is not None and at.penalty.factors is not None:
-        assert problem.penalty is not None
+    if at.penalty.factors is not None:
         assert problem.penalty.factors is not None
         # A factor of 0 has no ratio to its metric, so the least of the others' serves for all.
         follows = (per_square == 0) & (at.penalty.factors > 0) & (null != 0).any(0)
@@ -132,17 +157,17 @@ def sharing_in(
     )
 
 
-def squares_of_targets(products: Products) -> Float[Array, "1 t"]:
+def squares_of_targets(joint: JointProducts) -> Float[Array, "1 t"]:
     """The sums of squares of the targets themselves, from the products of their residuals."""
-    targets = _targets(products)
-    if targets.coef is None:
-        return targets.squares[None]
-    return _squares_after(-_in_basis(targets.coef, products), products)[None]
+    products, residuals = joint
+    if residuals.coef is None:
+        return residuals.squares[None]
+    return _squares_after(-_in_basis(residuals.coef, products), joint)[None]
 
 
-def with_conditioning(doubts: Conditioning, structure: Full, solution: Solution) -> Conditioning:
+def conditioning_of(of_factor: Conditioning, structure: Full, solution: Solution) -> Conditioning:
     """Slopes lose digits sooner than densities do, and so does a small residual sum of squares."""
-    unresolved = doubts.unresolved | is_past_one_pass(structure)
+    unresolved = of_factor.unresolved | is_past_one_pass(structure)
     from_a_small_difference = ~(solution.residual_ss >= 1e-4 * solution.total_ss).all()
     return Conditioning(
         unresolved | (inflation(structure) > 100) | from_a_small_difference, unresolved
@@ -160,23 +185,23 @@ def is_past_one_pass(structure: Full) -> Bool[Array, "1 d"]:
     return ~(noise <= rank.tolerable_share(noise))
 
 
-def negligible_penalty(problem: Problem, products: Products) -> Float[Array, "1 d"]:
+def negligible_penalty(problem: Problem) -> Float[Array, "1 d"]:
     """The penalty on each column beside whose variance it is too small to count toward the rank.
 
     Rounding, and not such a penalty, would decide how redundant columns share their slope.
     """
-    d, ridge = products.scatter.shape[-1], problem.blend.added
+    d, ridge = len(problem.layout.centre), problem.blend.added
     variances = problem.blend.mix(problem.moments.scatter[:, :d])
     return jnp.where(ridge > epsilon(variances) ** 0.5 * variances, 0, ridge)
 
 
 def depends_on_null(
-    directions: rank.Directions, products: Products, weight: Float[Array, " 1"]
+    directions: rank.Directions, joint: JointProducts, weight: Float[Array, " 1"]
 ) -> Bool[Array, ""]:
     """Whether a target correlates with a null direction, which then is small and not redundant."""
-    targets = _targets(products)
-    covariances = matmul(directions.rows, targets.cross / weight[0])
-    return _follows_null(directions, covariances, targets.squares / weight[0])
+    residuals = joint.residuals
+    covariances = matmul(directions.rows, residuals.cross / weight[0])
+    return _follows_null(directions, covariances, residuals.squares / weight[0])
 
 
 def within_one_pass(
@@ -218,14 +243,9 @@ def _unless_noise(solution: Solution, noise: Float[Array, " t"]) -> Solution:
     return solution._replace(residual_ss=jnp.where(holds, squares, jnp.nan))
 
 
-def _targets(products: Products) -> Targets:
-    assert products.targets is not None
-    return products.targets
-
-
 def _ridges(problem: Problem) -> Float[Array, "#d #t"]:
     """The ridge on each slope, on the scale of the covariance."""
-    (factors, extra), shared = problem.penalty or Penalty(), problem.blend.added.T
+    (factors, extra), shared = problem.penalty, problem.blend.added.T
     if extra is None:
         return shared
     return shared + (extra[None] if factors is None else jnp.outer(factors, extra))
@@ -235,7 +255,7 @@ def _with_own_ridges(
     problem: Problem, whitener: Float[Array, "d d"], whitened: Float[Array, "d t"]
 ) -> tuple[Float[Array, "d t"], Bool[Array, " t"] | None]:
     """Whitened slopes under the ridge that was factored, as they are under each target's own."""
-    factors, extra = problem.penalty or Penalty()
+    factors, extra = problem.penalty
     return (whitened, None) if extra is None else damp(whitener, factors, extra, whitened)
 
 
@@ -243,7 +263,9 @@ def _in_basis(coef: Float[Array, "d t"], products: Products) -> Float[Array, "d 
     return products.coordinates(coef.T[None])[0].T
 
 
-def _squares_after(step: Float[Array, "d t"], products: Products) -> Float[Array, " t"]:
+def _squares_after(step: Float[Array, "d t"], joint: JointProducts) -> Float[Array, " t"]:
     """The residuals' sums of squares, once the slopes have moved by ``step`` in the basis."""
-    targets = _targets(products)
-    return targets.squares - (step * (2 * targets.cross - matmul(products.scatter[0], step))).sum(0)
+    products, residuals = joint
+    return residuals.squares - (
+        step * (2 * residuals.cross - matmul(products.scatter[0], step))
+    ).sum(0)
