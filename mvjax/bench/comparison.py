@@ -40,8 +40,9 @@ def compare(
 
     Args:
         X: n × d finite rows, as an array or a data frame.
-        y: Each row's label, of any type. Numbers that are not whole are a target for
-            ``"least-squares"``. ``"covariance"`` and ``"log-density"`` need no ``y``.
+        y: Each row's label, of any type. Numbers that are not whole, or that come under five times
+            each on average, are only a target for ``"least-squares"``. ``"covariance"`` and
+            ``"log-density"`` need no ``y``.
         jobs: Names such as ``"linear-predict"``; by default, every job that ``y`` allows.
         dtype: float32 or float64. By default floats keep their type, and integers are float64.
         seconds: About how long to spend on each contender's warm calls.
@@ -75,7 +76,8 @@ def _labels_and_targets(y: LabelsLike | None, n: int) -> tuple[np.ndarray, np.nd
         raise ValueError("y mixes types of label, or has missing ones.") from error
     if values.dtype.kind not in "fiub":
         return codes, codes
-    return one_class if (values % 1).any() else codes, values
+    is_target = (values % 1).any() or 5 * (codes.max() + 1) > n
+    return one_class if is_target else codes, values
 
 
 def plan(

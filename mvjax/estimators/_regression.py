@@ -26,7 +26,7 @@ from mvjax._src.models.regression.fitting import solve, solves_dual
 from mvjax._src.models.regression.inference import Weighting
 from mvjax._src.models.regression.path import path_errors
 from mvjax._src.models.regression.problem import LeastSquares
-from mvjax._src.models.regression.units import target_units
+from mvjax._src.models.regression.units import target_scales
 from mvjax._src.ops.class_sums import lean_targets
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax.estimators._base import (
@@ -381,7 +381,7 @@ class RidgeCV(_Penalised):
         if alphas.size == 0:
             raise ValueError("alphas must hold one penalty or more.")
         rows = _with_target_matrix(rows)
-        if ((units := target_units(rows)) != 1).any():
+        if ((units := target_scales(rows)) != 1).any():
             rows = rows._replace(targets=_targets(rows) / units[None])
         batch = Batch._make(jax.device_put(tuple(rows)))
         score = self._left_out_scores if self.cv is None else self._fold_scores

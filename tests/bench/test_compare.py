@@ -73,6 +73,7 @@ def test_the_default_jobs_are_those_that_y_allows(monkeypatch, y, jobs):
         ((IRIS,), {"jobs": ["lineer-fit"]}, "no job 'lineer-fit'. The jobs are quadratic-predict"),
         ((IRIS,), {"jobs": "linear-fit"}, "linear-fit needs labels"),
         ((IRIS,), {"jobs": "least-squares"}, "needs a target"),
+        ((IRIS, np.arange(150) % 70), {"jobs": "linear-fit"}, "needs labels"),
         ((IRIS,), {"dtype": "float16"}, "float32 or float64"),
         ((IRIS, SPECIES[1:]), {}, "inconsistent numbers of samples"),
         ((IRIS, [None, *NAMES[1:]]), {}, "missing ones"),

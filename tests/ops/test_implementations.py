@@ -24,7 +24,7 @@ from mvjax._src.linalg.arithmetic import Compensated, matmul
 from mvjax._src.linalg.structures import Diagonal, Full
 from mvjax._src.ops.affine import Affine, affine
 from mvjax._src.ops.class_moments import MomentsOf, class_moments
-from mvjax._src.ops.class_sums import Frame, SumsAbout, class_sums
+from mvjax._src.ops.class_sums import Preconditioner, SumsAbout, class_sums
 from mvjax._src.ops.count_categories import TableLayout, count_categories
 from mvjax._src.ops.departures import Redundancy, Subspace, departures
 from mvjax._src.ops.distances import Classes, distances
@@ -164,13 +164,15 @@ def mapping(rng, d, r, output="values", skip_missing=False, origin=0.0):
 
 
 def summing(rng, k, d, n=ROWS, targets=0, frames=0, weighted=True, **options):
-    frame = None
+    preconditioner = None
     if frames:
-        frame = Frame(
+        preconditioner = Preconditioner(
             bases=near_identity(rng, frames, d),
             coef=rng.normal(size=(d, targets)) if targets else None,
         )
-    about = SumsAbout(centres=rng.normal(size=(k, d + targets)), frame=frame, **options)
+    about = SumsAbout(
+        centres=rng.normal(size=(k, d + targets)), preconditioner=preconditioner, **options
+    )
     return about, batch_of(rng, rng.normal(size=(n, d)), k, targets, weighted)
 
 

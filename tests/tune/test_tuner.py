@@ -18,7 +18,7 @@ from mvjax._src.core.compiled import compiled
 from mvjax._src.core.options import Choice, pinned
 from mvjax._src.io import staging
 from mvjax._src.ops.affine import Affine
-from mvjax._src.ops.class_sums import Frame, SumsAbout
+from mvjax._src.ops.class_sums import Preconditioner, SumsAbout
 from mvjax._src.ops.runtime import tuning_records
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.config import GPU
@@ -203,12 +203,12 @@ class TestAskingForAKernel:
     def test_fits(self, options, second_pass, form):
         kernel = dataclasses.replace(
             KERNEL,
-            supports=lambda about, _: about.frame is None,
+            supports=lambda about, _: about.preconditioner is None,
             run=lambda about, batch, config: PASSES["class_sums"].xla(about, batch, GPU),
         )
         sums = dataclasses.replace(PASSES["class_sums"], kernels=(kernel,))
-        frame = Frame(bases=jnp.eye(2)[None]) if second_pass else None
-        about = SumsAbout(centres=jnp.zeros((1, 2)), frame=frame)
+        preconditioner = Preconditioner(bases=jnp.eye(2)[None]) if second_pass else None
+        about = SumsAbout(centres=jnp.zeros((1, 2)), preconditioner=preconditioner)
         with mv.options(**options), on(CHIP):
             (only,) = mv.explain(lambda: sums(about, Batch(jnp.zeros((300, 2)))))
         assert only.form == form

@@ -29,6 +29,8 @@ def compiled(*static: str, names: Rule | None = None) -> Callable[[Callable[P, R
     """``jax.jit`` that also takes lists, data frames and strings. ``static`` names the rest.
 
     A record that it returns gets its arguments' column names, or what ``names`` makes of them.
+    Call the rows ``X``: that argument is the one whose column names are kept, and whose rounding to
+    float32 is checked, by class if there is an ``n_classes``.
     """
     return lambda function: staged(*static, names=names)(jax.jit(function, static_argnames=static))
 

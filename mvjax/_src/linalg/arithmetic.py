@@ -25,14 +25,19 @@ def from_diagonal(values: Float[Array, "*batch d"]) -> Float[Array, "*batch d d"
     return jnp.where(lax.expand_dims(eye, range(values.ndim - 1)), values[..., None], 0)
 
 
+def row_products(a: Float[Array, "*batch n d"], b: Float[Array, "*batch m d"]) -> Array:
+    """``a bᵀ``. XLA would compile a written transpose as a program of its own."""
+    return einsum("...nd,...md->...nm", a, b)
+
+
 def along(directions: Array, covariance: Array) -> Array:
     """The covariance of directions @ x, if x has this ``covariance``."""
-    return matmul(matmul(directions, covariance), directions.mT)
+    return row_products(matmul(directions, covariance), directions)
 
 
 def diagonal_along(directions: Array, variances: Array) -> Array:
     """:func:`along`, if x has independent entries with these ``variances``."""
-    return matmul(directions * variances[..., None, :], directions.mT)
+    return row_products(directions * variances[..., None, :], directions)
 
 
 @jax.custom_jvp

@@ -27,6 +27,7 @@ from mvjax._src.linalg.arithmetic import (
     diagonal_along,
     from_diagonal,
     matmul,
+    row_products,
     safe_divide,
 )
 from mvjax._src.linalg.cholesky import general_or_entrywise
@@ -207,7 +208,7 @@ def log_null_volume(
 
 def without_null_parts(rows: Matrix, null: Matrix, units: Float[Array, " d"]) -> Matrix:
     """``rows`` less their projections on ``null``, whose rows are orthonormal in ``units``."""
-    return rows - matmul(matmul(rows * units[None], (null * units[None]).T), null)
+    return rows - matmul(row_products(rows * units[None], null * units[None]), null)
 
 
 def least_visible_step(columns: Columns) -> Float[Array, " d"]:

@@ -9,7 +9,7 @@ from jax import lax
 from mvjax._src.core import checks
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.transforms import varying_like, with_jvp
-from mvjax._src.moments.record import Moments, merge, moving_with, sums_about, totals_of
+from mvjax._src.moments.record import Moments, merge, sums_about, totals_of, with_tangents_of_sums
 from mvjax._src.ops.class_moments.empty import split_first_sum
 from mvjax._src.ops.class_sums import Sums
 from mvjax._src.ops.runtime.shards import merge_stack, on_every_device
@@ -54,4 +54,6 @@ def _summed_about(found: Moments, stack: Moments) -> Moments:
     """``found``, with the derivatives of the members' sums about its mean."""
     centre, _ = split_first_sum(totals_of(found).mean)
     each = stack.weight, *jax.vmap(sums_about, (None, 0))(centre, stack)
-    return moving_with(found, Sums(found.count, *(a.sum(0) for a in each)), mergeable=True)
+    return with_tangents_of_sums(
+        found, Sums(found.count, *(a.sum(0) for a in each)), mergeable=True
+    )

@@ -14,10 +14,10 @@ from mvjax._src.moments.record import (
     Totals,
     check_form,
     from_totals,
-    moving_with,
     scatter_settings,
     sums_about,
     totals_of,
+    with_tangents_of_sums,
 )
 from mvjax._src.ops.class_moments import scatter_of_steps
 from mvjax._src.ops.class_moments.empty import split_first_sum, with_first_sum_times
@@ -101,7 +101,7 @@ def _total_with_first_sums(found: Moments, moments: Moments) -> Moments:
     pooled = moments.replace(scatter=moments.scatter.sum(0, keepdims=True), pooled=True)
     first, (scatter,) = sums_about(Compensated(centre.value[None], centre.error[None]), pooled)
     sums = Sums(found.count, moments.weight.sum(), first.sum(0), scatter)
-    return moving_with(found, sums, mergeable=True)
+    return with_tangents_of_sums(found, sums, mergeable=True)
 
 
 @jax.jit

@@ -115,14 +115,14 @@ def sums_of_doubled(about: SumsAbout, moments: Moments) -> Sums:
 def _sums(about: SumsAbout, moments: Moments) -> Sums:
     first, second = sums_about(Compensated.exactly(about.centres), moments)
     second = second.sum(0, keepdims=True) if about.pooled else second
-    if (frame := about.frame) is not None:
-        turn: Array = frame.bases
+    if (preconditioner := about.preconditioner) is not None:
+        turn: Array = preconditioner.bases
         if t := second.shape[-1] - turn.shape[-1]:
             eye = jnp.eye(t, dtype=turn.dtype)
             coef = (
                 jnp.zeros_like(turn, shape=(turn.shape[-1], t))
-                if frame.coef is None
-                else frame.coef
+                if preconditioner.coef is None
+                else preconditioner.coef
             )
             turn = jnp.block([[turn[0], jnp.zeros_like(coef)], [-coef.T, eye]])[None]
         second = along(turn, second)

@@ -237,10 +237,10 @@ def combined_about(found: Moments, a: Moments, b: Moments, *, sign: int = 1) -> 
     centre, _ = split_first_sum(totals_of(found).mean)
     each = ((side.weight, *sums_about(centre, side)) for side in (a, b))
     sums = (left + sign * right for left, right in zip(*each, strict=True))
-    return moving_with(found, Sums(found.count, *sums), mergeable=True)
+    return with_tangents_of_sums(found, Sums(found.count, *sums), mergeable=True)
 
 
-def moving_with(found: Moments, sums: Sums, *, mergeable: bool = False) -> Moments:
+def with_tangents_of_sums(found: Moments, sums: Sums, *, mergeable: bool = False) -> Moments:
     """``found``, with the derivatives of ``sums``, which are those of its rows about its means.
 
     About the means the first sums are zero, so a mean's own change adds nothing to the scatter's.

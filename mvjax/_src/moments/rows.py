@@ -27,7 +27,7 @@ from mvjax._src.moments.record import (
     Totals,
     from_totals,
     merge,
-    moving_with,
+    with_tangents_of_sums,
     without_class_axis,
 )
 from mvjax._src.ops.class_moments import ClassMoments, MomentsOf, class_moments, moments_from_sums
@@ -239,7 +239,7 @@ def _of_batch(
 
     def about_its_means(found: Moments, batch: Batch) -> Moments:
         sums = class_sums(SumsAbout(centres=found.mean, **form), batch)
-        return moving_with(found, sums, mergeable=True)
+        return with_tangents_of_sums(found, sums, mergeable=True)
 
     moments = with_jvp(lambda batch: on_shards(of_shard, None, batch, merge), about_its_means)(
         batch

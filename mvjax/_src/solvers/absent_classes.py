@@ -11,9 +11,9 @@ from mvjax._src.core.dtypes import working_dtype
 from mvjax._src.core.transforms import is_traced, no_derivative_where, with_tangent_of
 from mvjax._src.moments.record import Moments
 from mvjax._src.ops.runtime.batch import Batch
-from mvjax._src.solvers.expectation import Rereadable, RowsByPosterior
 from mvjax._src.solvers.intensity import Scatters
 from mvjax._src.solvers.problem import Task
+from mvjax._src.solvers.sources import Rereadable, RowsByPosterior
 
 
 def undefined_in_absent_classes(

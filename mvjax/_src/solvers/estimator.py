@@ -26,14 +26,13 @@ from mvjax._src.linalg.cholesky import whitener_change
 from mvjax._src.linalg.structures import Diagonal, Full
 from mvjax._src.moments.algebra import about_origin
 from mvjax._src.moments.doubled import is_doubled
-from mvjax._src.moments.record import Moments, check_form, diagonal_of, moving_with
+from mvjax._src.moments.record import Moments, check_form, diagonal_of, with_tangents_of_sums
 from mvjax._src.moments.rows import summarise
 from mvjax._src.moments.selection import pool
 from mvjax._src.ops.class_sums import SumsAbout
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers import wide
 from mvjax._src.solvers.absent_classes import undefined_in_absent_classes
-from mvjax._src.solvers.expectation import Rereadable, RowsByPosterior, sums_about
 from mvjax._src.solvers.factoring import factor_diagonal, factor_full, outweighs_underflow
 from mvjax._src.solvers.intensity import Scatters, with_intensity
 from mvjax._src.solvers.layout import locate
@@ -41,6 +40,7 @@ from mvjax._src.solvers.problem import Estimate, Factors, Problem, Task
 from mvjax._src.solvers.products import Products
 from mvjax._src.solvers.refinement import factor_by_refinement
 from mvjax._src.solvers.regularisation import Blend, Regularisation, blend_of
+from mvjax._src.solvers.sources import Rereadable, RowsByPosterior, sums_about
 
 Answer = TypeVar("Answer")
 
@@ -133,7 +133,7 @@ def _find(
     first = found.factors
     if rows is not None and not is_concrete(needed):  # both arms must give the same arrays
         assert first.products is not None
-        first = first._replace(products=first.products.in_identity_frame())
+        first = first._replace(products=first.products.with_identity_basis())
     refined = refine_if(needed, factor_by_refinement, first, found.problem, rows, task)
     return found._replace(factors=refined)
 
@@ -181,8 +181,8 @@ def _closed_form(
     pass, A is summed from rows that are whitened first, so they are never squared as given.
     """
     structure, _, null, products = factors = found.factors
-    in_a_frame = products is not None and products.basis is not None
-    from_rows = rows is not None and (moments is None or in_a_frame)
+    is_preconditioned = products is not None and products.basis is not None
+    from_rows = rows is not None and (moments is None or is_preconditioned)
     if rows is not None and from_rows:
         moments, products = _sums_for_jvp(found, task, rows)
     else:
@@ -198,18 +198,20 @@ def _closed_form(
     whiteners, matrices = structure.whiteners, problem.blend.covariances(products.in_given_units())
     may_be_redundant = settings.current().refine and not task.orthogonal
     if may_be_redundant:
-        whiteners, log_dets, null = _turning(found, problem, products)
+        whiteners, log_dets, null = _with_null_space_jvp(found, problem, products)
     else:
         change = problem.blend.along(whiteners, products)
         whiteners, log_dets = whitener_change(whiteners, change), diagonal(change).sum(1)
     structure = structure.replace(matrices=matrices, whiteners=whiteners, log_dets=log_dets)
     factors = factors._replace(structure=structure, null_space=null)
-    if from_rows or not in_a_frame:  # second derivatives read the products, so they move too
+    if from_rows or not is_preconditioned:  # second derivatives read the products, so they move too
         factors = factors._replace(products=products)
     return found._replace(problem=problem, factors=factors)
 
 
-def _turning(found: Estimate, problem: Problem, products: Products) -> tuple[Array, Array, Array]:
+def _with_null_space_jvp(
+    found: Estimate, problem: Problem, products: Products
+) -> tuple[Array, Array, Array]:
     """Functions with the derivatives of the whiteners, log-determinants and null directions.
 
     With M the pooled variances, W M Nᵀ = 0 and N M Nᵀ = I. As the null directions turn, by
@@ -237,15 +239,20 @@ def _turning(found: Estimate, problem: Problem, products: Products) -> tuple[Arr
 def _sums_for_jvp(found: Estimate, task: Task, rows: Rereadable) -> tuple[Moments, Products | None]:
     """The diagonal moments and the products that were found, as functions of the rows."""
     moments, products = found.problem.moments, found.factors.products
-    frame = None if products is None else products.frame
-    about = SumsAbout(centres=moments.mean, frame=frame, diagonal=task.diagonal, pooled=task.pooled)
+    preconditioner = None if products is None else products.preconditioner
+    about = SumsAbout(
+        centres=moments.mean,
+        preconditioner=preconditioner,
+        diagonal=task.diagonal,
+        pooled=task.pooled,
+    )
     sums = sums_about(about, rows)
     squares = sums.second
     if products is not None:
         products = products._replace(scatter=with_tangent_of(products.scatter, sums.second))
         squares = diagonal(products.in_given_units())
     first = sums.first if task.centred else jnp.zeros_like(sums.first)
-    return moving_with(moments, sums._replace(first=first, second=squares)), products
+    return with_tangents_of_sums(moments, sums._replace(first=first, second=squares)), products
 
 
 def _in_form(task: Task, moments: Moments) -> Moments:

@@ -8,27 +8,15 @@ from jax import lax
 
 from mvjax._src.core import validators
 from mvjax._src.core.dtypes import cast_floats, working_dtype
-from mvjax._src.io.staging import HostBatch, reduce_rows
+from mvjax._src.io.staging import reduce_rows
 from mvjax._src.linalg.arithmetic import Compensated
-from mvjax._src.moments.doubled import sums_of_doubled
 from mvjax._src.moments.record import Moments
 from mvjax._src.moments.rows import from_sums
-from mvjax._src.ops.class_sums import Sums, SumsAbout, class_sums
+from mvjax._src.ops.class_sums import SumsAbout
 from mvjax._src.ops.distances import Classes
 from mvjax._src.ops.mixture_sums import Components, mixture_sums
 from mvjax._src.ops.runtime.batch import Batch
-from mvjax._src.solvers.summarised import Summarised, sums_about_origin
-
-
-class RowsByPosterior(NamedTuple):
-    """Rows, and the classes that label them softly. The classes' scores are log p(x, k)."""
-
-    rows: Batch | HostBatch
-    classes: Classes
-
-
-Rereadable = Batch | HostBatch | RowsByPosterior | Moments | Summarised
-"""Rows that a second pass can read, or moments that stand in for them."""
+from mvjax._src.solvers.sources import RowsByPosterior
 
 
 class Expected(NamedTuple):
@@ -49,18 +37,6 @@ def expect(labelled: RowsByPosterior, *, diagonal: bool = False, pooled: bool = 
     return reduce_rows(_expect_batch, labelled.rows, labelled.classes, diagonal, pooled)
 
 
-def sums_about(about: SumsAbout, rows: Rereadable) -> Sums:
-    """One more pass over ``rows``, wherever they are and however they are labelled."""
-    if isinstance(rows, Moments):
-        return sums_of_doubled(about, rows)
-    if isinstance(rows, Summarised):
-        assert about.frame is not None
-        return sums_about_origin(rows, about.frame)
-    if isinstance(rows, RowsByPosterior):
-        return reduce_rows(_sum_batch, rows.rows, about, rows.classes)
-    return reduce_rows(_sum_batch, rows, about, None)
-
-
 @functools.partial(jax.jit, static_argnames=("diagonal", "pooled"))
 def _expect_batch(batch: Batch, classes: Classes, diagonal: bool, pooled: bool) -> Expected:
     classes = cast_floats(classes, working_dtype(classes, batch.X))
@@ -70,10 +46,3 @@ def _expect_batch(batch: Batch, classes: Classes, diagonal: bool, pooled: bool) 
     sums, log_likelihood = mixture_sums(Components(classes, about), batch)
     moments = from_sums(centres, sums, validators.of_weights(batch.weights), **form)
     return Expected(moments, Compensated.exactly(log_likelihood))
-
-
-@jax.jit
-def _sum_batch(batch: Batch, about: SumsAbout, classes: Classes | None) -> Sums:
-    if classes is None:
-        return class_sums(about, batch)
-    return mixture_sums(Components(cast_floats(classes, about.centres.dtype), about), batch).sums

@@ -28,7 +28,8 @@ class Task:
         orthogonal: Whether a row off a singular covariance's subspace is projected on it
             orthogonally, as by a pseudo-inverse. Otherwise the projection is free of units.
         given: Whether the classes' covariances were given, so that only their last digit is noise.
-        may_be_singular: Whether the model accepts a singular covariance.
+        may_be_singular: Whether wide rows must keep a full covariance if their floor may be zero.
+            The estimator leaves out redundant directions either way: a model checks the rank.
     """
 
     n_classes: int = 1

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from mvjax._src.core.transforms import varying_like
 from mvjax._src.linalg.arithmetic import along, matmul
-from mvjax._src.ops.class_sums import Frame
+from mvjax._src.ops.class_sums import Preconditioner
 
 
 class Basis(NamedTuple):
@@ -29,11 +29,11 @@ class Products(NamedTuple):
     common: Basis | None = None
 
     @property
-    def frame(self) -> Frame | None:
+    def preconditioner(self) -> Preconditioner | None:
         """The coordinates in which a pass over the rows gives these products."""
-        return None if self.basis is None else Frame(bases=self.basis.forward)
+        return None if self.basis is None else Preconditioner(bases=self.basis.forward)
 
-    def in_identity_frame(self) -> "Products":
+    def with_identity_basis(self) -> "Products":
         """The same products, with the arrays that they would have after a second pass."""
         eye = jnp.eye(self.scatter.shape[-1], dtype=self.scatter.dtype)[None]
         eye = varying_like(eye, self.scatter)

@@ -30,11 +30,11 @@ from mvjax._src.moments.record import Moments, diagonal_of
 from mvjax._src.ops.class_sums import Sums, SumsAbout
 from mvjax._src.ops.runtime.sample import steps_finer_than
 from mvjax._src.solvers import redundancy
-from mvjax._src.solvers.expectation import Rereadable, RowsByPosterior, sums_about
 from mvjax._src.solvers.layout import Layout
 from mvjax._src.solvers.problem import Factors, Problem, Task
 from mvjax._src.solvers.products import Basis, Products
 from mvjax._src.solvers.regularisation import Blend
+from mvjax._src.solvers.sources import Rereadable, RowsByPosterior, sums_about
 from mvjax._src.solvers.summarised import Summarised
 
 
@@ -46,7 +46,7 @@ class Rough(NamedTuple):
         variances: The diagonals of its covariances.
         whitener, columns: The pooled covariance's rough whitener, and the noise that it assumes.
         step: The difference between a column's values that a second pass can still see.
-        products: The first pass's. If rows can be read again, it holds the frame to do that in.
+        products: The first pass's. If rows can be read again, it holds the basis to do that in.
     """
 
     blend: Blend
@@ -58,7 +58,7 @@ class Rough(NamedTuple):
 
 
 class SecondPass(NamedTuple):
-    """The rows' sums in a rough whitener's frame.
+    """The rows' sums in a rough whitener's basis.
 
     Attributes:
         hidden_steps: Above zero for a column whose values differ by less than even this pass sees.
@@ -80,7 +80,9 @@ def factor_by_refinement(
     rough = whiten_roughly(matrices, layout, blend, first.products, rows is not None)
     if rows is None:
         return _resolve(first, problem, rough, None, task)
-    about = SumsAbout(centres=moments.mean, frame=rough.products.frame, pooled=task.pooled)
+    about = SumsAbout(
+        centres=moments.mean, preconditioner=rough.products.preconditioner, pooled=task.pooled
+    )
     return _resolve(first, problem, rough, second_pass(about, rough, rows), task)
 
 

@@ -1,7 +1,7 @@
 """A second pass with no rows, for a regression or a normal about the origin.
 
 Adding w·mmᵀ to a scatter rounds the scatter away if the mean m is large. Moments hold the two
-apart, so each can first be turned into the frame of a second pass, where they are of one size.
+apart, so each can first be turned into the basis of a second pass, where they are of one size.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from mvjax._src.linalg.arithmetic import along, diagonal, matmul, safe_divide
 from mvjax._src.moments.record import Moments, totals_of
-from mvjax._src.ops.class_sums import Frame, Sums, squares_in
+from mvjax._src.ops.class_sums import Preconditioner, Sums, squares_in
 
 
 class Summarised(NamedTuple):
@@ -22,14 +22,14 @@ class Summarised(NamedTuple):
 
     @property
     def variances(self) -> Float[Array, " d+t"]:
-        """Those about the mean, which keep the noise of one pass in any frame."""
+        """Those about the mean, which keep the noise of one pass in any basis."""
         return safe_divide(squares_in(self.moments.scatter), self.moments.weight)
 
 
 @jax.jit
-def sums_about_origin(rows: Summarised, frame: Frame) -> Sums:
-    """The sums that a pass would take in ``frame``, less the products of pairs of targets."""
-    moments, (basis,), coef = rows.moments, frame.bases, frame.coef
+def sums_about_origin(rows: Summarised, preconditioner: Preconditioner) -> Sums:
+    """The sums that a preconditioned pass would take, less the products of pairs of targets."""
+    moments, (basis,), coef = rows.moments, preconditioner.bases, preconditioner.coef
     d, weight, parts = len(basis), moments.weight, totals_of(moments).mean
     mean = jnp.add(*(matmul(basis, part[:d]) for part in parts))
     own, cross = moments.scatter[:d, :d], moments.scatter[:d, d:]

@@ -13,7 +13,7 @@ import mvjax as mv
 from benchmarks.h100_kernels import faults
 from mvjax._src.core.options import Choice, pinned, target_chip
 from mvjax._src.linalg import rank
-from mvjax._src.ops.class_sums import Frame, SumsAbout, class_sums, reference
+from mvjax._src.ops.class_sums import Preconditioner, SumsAbout, class_sums, reference
 from mvjax._src.ops.class_sums.hopper import KERNEL, Config, even_bounds
 from mvjax._src.ops.class_sums.hopper_tiles import GROUP, SQUARE_AND_CROSS, TILE, split
 from mvjax._src.ops.runtime import hopper
@@ -154,10 +154,10 @@ class TestSums:
 
     def test_what_is_declined(self):
         about, batch = problem(9, 4)
-        frame = Frame(bases=np.eye(4)[None])
+        preconditioner = Preconditioner(bases=np.eye(4)[None])
         assert KERNEL.supports(about, batch)
         assert not KERNEL.supports(about.replace(diagonal=True), batch)
-        assert not KERNEL.supports(about.replace(frame=frame), batch)
+        assert not KERNEL.supports(about.replace(preconditioner=preconditioner), batch)
         assert not KERNEL.supports(about, Batch(batch.X.astype(float)))
         for shape in [(0, 4), (9, 129), (9, 4, 257), (9, 124, 1, 5)]:
             assert not KERNEL.supports(*problem(*shape))

@@ -55,7 +55,7 @@ def test_padding_adds_nothing_to_the_sums(k, form, weighted):
     batch = Batch(X, rng.integers(k, size=301), weights, y)
     about = SumsAbout(centres=np.tile(np.append(X[0], 5.0), (k, 1)), **FORMS[form])
     found = jax.jit(lambda *args: xla.run(*args, GPU._replace(panel_rows=64)))(about, batch)
-    for ours, expected in zip(found, reference(about, batch), strict=True):
+    for ours, expected in zip(found, reference.run(about, batch), strict=True):
         close(ours, expected)
 
 

@@ -90,6 +90,8 @@ def decode(node: Any, arrays: Arrays) -> Any:
         case ["dict", values]:
             return fields(values)
         case ["record", [name, values]]:
+            if name not in RECORDS:
+                raise ValueError(f"no record named {name!r:.40} has been imported")
             return build_record(RECORDS[name], fields(values))
         case ["structure", ["LowRank", {"row_scales": _} as values]]:
             return LowRankOfFormat2(**fields(values))

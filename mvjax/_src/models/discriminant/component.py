@@ -19,7 +19,8 @@ def component(model: Discriminant, k: int | Int[ArrayLike, ""]) -> Gaussian:
 
     Args:
         model: A classifier of any kind that has a covariance.
-        k: The class. It may be traced, and then sets the status if it is out of range.
+        k: The class's position, as in ``model.means[k]``: for a wrapper's ``model_``, that of its
+            label in ``classes_``. It may be traced, and then sets the status if it is out of range.
 
     Returns:
         The normal. That of a class with no rows has the mean of all rows.

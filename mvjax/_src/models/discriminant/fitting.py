@@ -20,10 +20,10 @@ from mvjax._src.moments.record import Moments, check_form
 from mvjax._src.moments.statistics import as_moments, parameter_checks
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers import estimator
-from mvjax._src.solvers.expectation import Rereadable
 from mvjax._src.solvers.intensity import Scatters, moments_of
 from mvjax._src.solvers.problem import Estimate, with_usable_weights
 from mvjax._src.solvers.regularisation import Blend, Regularisation
+from mvjax._src.solvers.sources import Rereadable
 from mvjax._src.solvers.targets import Target
 
 

@@ -30,8 +30,9 @@ from mvjax._src.models.mixture.start import split_key, start
 from mvjax._src.moments.record import Moments
 from mvjax._src.ops.distances import Classes
 from mvjax._src.ops.runtime.batch import Batch
-from mvjax._src.solvers.expectation import Expected, RowsByPosterior, expect
+from mvjax._src.solvers.expectation import Expected, expect
 from mvjax._src.solvers.regularisation import Regularisation
+from mvjax._src.solvers.sources import RowsByPosterior
 
 Seed = TypeVar("Seed")
 

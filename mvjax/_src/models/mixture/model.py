@@ -25,8 +25,8 @@ from mvjax._src.ops.class_sums import Sums
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.sample import extents
 from mvjax._src.solvers.estimator import estimate
-from mvjax._src.solvers.expectation import Rereadable
 from mvjax._src.solvers.regularisation import Regularisation
+from mvjax._src.solvers.sources import Rereadable
 
 
 class Mixture(Record):

@@ -27,7 +27,7 @@ from mvjax._src.models.regression.normal_equations import inflation
 from mvjax._src.models.regression.primal import Primal, solve_primal
 from mvjax._src.models.regression.problem import LeastSquares, Penalty
 from mvjax._src.models.regression.ridges import Fit, checked_factors, checked_ridge, fit_own_ridges
-from mvjax._src.models.regression.units import target_units
+from mvjax._src.models.regression.units import target_scales
 from mvjax._src.moments.record import Moments, check_form
 from mvjax._src.moments.rows import summarise
 from mvjax._src.ops.runtime.batch import Batch
@@ -183,7 +183,7 @@ def _fit_primal(
     if not (may_retry and not is_traced((fit, source)) and jax.device_get(unresolved)):
         return fit
     thorough = dataclasses.replace(task, refinements=2)
-    if rows is not None and ((units := target_units(rows)) != 1).any():
+    if rows is not None and ((units := target_scales(rows)) != 1).any():
         fit, _ = attempt(thorough, rows._replace(targets=rows.targets / units[None]), None)
         return fit._replace(model=_in_units(fit.model, units[0] if vector else units), reread=True)
     return fit if jax.device_get(fit.model.status) else attempt(thorough, source, moments)[0]

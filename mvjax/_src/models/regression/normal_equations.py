@@ -1,6 +1,6 @@
 """Regressing targets on the features, given the whitener of their penalised covariance.
 
-Forming XᵀX squares the condition number. But in the frame of a second pass, the products of the
+Forming XᵀX squares the condition number. But in the basis of a second pass, the products of the
 roughly whitened rows and of the residuals are well conditioned, and solving from those corrects the
 first solution. This is the shifted Cholesky QR factorisation of Fukaya et al. (2020), with
 iterative refinement.
@@ -18,7 +18,7 @@ from mvjax._src.linalg.arithmetic import diagonal, matmul, safe_divide
 from mvjax._src.linalg.damping import damp
 from mvjax._src.linalg.structures import Full
 from mvjax._src.models.regression.problem import JointProducts, Problem
-from mvjax._src.ops.class_sums import Frame
+from mvjax._src.ops.class_sums import Preconditioner
 from mvjax._src.solvers.factoring import Conditioning
 from mvjax._src.solvers.products import Products
 from mvjax._src.solvers.summarised import Summarised, sums_about_origin
@@ -165,7 +165,9 @@ def squares_of_targets(joint: JointProducts) -> Float[Array, "1 t"]:
     return _squares_after(-_in_basis(residuals.coef, products), joint)[None]
 
 
-def conditioning_of(of_factor: Conditioning, structure: Full, solution: Solution) -> Conditioning:
+def conditioning_of_slopes(
+    of_factor: Conditioning, structure: Full, solution: Solution
+) -> Conditioning:
     """Slopes lose digits sooner than densities do, and so does a small residual sum of squares."""
     unresolved = of_factor.unresolved | is_past_one_pass(structure)
     from_a_small_difference = ~(solution.residual_ss >= 1e-4 * solution.total_ss).all()
@@ -211,7 +213,7 @@ def within_one_pass(
     weight, d = rows.moments.weight, len(solution.coef)
     own, of_targets = jnp.split(rows.variances, [d])
     noise = rank.resolution(own) / 8 * rank.noise_share(structure.whiteners, own[None])
-    sums = sums_about_origin(rows, Frame(bases=directions.rows[None], coef=solution.coef))
+    sums = sums_about_origin(rows, Preconditioner(bases=directions.rows[None], coef=solution.coef))
     follows = _follows_null(directions, sums.second[0, :d, d:] / weight, of_targets)
     lost = ~(noise <= rank.tolerable_share(noise)) | follows
     return _unless_noise(solution, weight * _cancellation(solution.coef, own, of_targets)), lost

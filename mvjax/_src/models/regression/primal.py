@@ -28,17 +28,23 @@ from mvjax._src.models.regression.normal_equations import Solution
 from mvjax._src.models.regression.problem import JointProducts, LeastSquares, Penalty, Problem
 from mvjax._src.moments.algebra import about_origin
 from mvjax._src.moments.doubled import is_doubled
-from mvjax._src.moments.record import Moments, check_form, diagonal_of, moving_with, with_class_axis
+from mvjax._src.moments.record import (
+    Moments,
+    check_form,
+    diagonal_of,
+    with_class_axis,
+    with_tangents_of_sums,
+)
 from mvjax._src.moments.rows import summarise
 from mvjax._src.moments.selection import pool
 from mvjax._src.ops.class_sums import SumsAbout, lean_targets
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers import refinement
 from mvjax._src.solvers.estimator import with_closed_form
-from mvjax._src.solvers.expectation import Rereadable, sums_about
 from mvjax._src.solvers.factoring import factor_full, outweighs_underflow
 from mvjax._src.solvers.layout import locate
 from mvjax._src.solvers.regularisation import Regularisation, blend_of
+from mvjax._src.solvers.sources import Rereadable, sums_about
 
 Ridges = tuple[Regularisation, Penalty]
 
@@ -94,7 +100,7 @@ def _find(
     if rows is not None and task.refinements:
         return found._replace(solved=_refine(first, found.problem, rows, task))
     if rows is not None and not is_concrete(needed):  # both arms must give the same arrays
-        first = first._replace(products=first.products.in_identity_frame())
+        first = first._replace(products=first.products.with_identity_basis())
     return found._replace(solved=refine_if(needed, _refine, first, found.problem, rows, task))
 
 
@@ -109,7 +115,9 @@ def _first_attempt(
     covariance = problem.blend.covariances(products.rows.scatter)
     structure, null_space, conditioning, checks = factor_full(covariance, problem.layout)
     solution = normal_equations.solve(problem, products, structure.whiteners[0])
-    improvable, unresolved = normal_equations.conditioning_of(conditioning, structure, solution)
+    improvable, unresolved = normal_equations.conditioning_of_slopes(
+        conditioning, structure, solution
+    )
 
     padded = outweighs_underflow(problem.blend.added) & outweighs_underflow(solution.total_ss)
     checks = [faults.unless(moments.fault, Status.UNDERFLOW, padded), causes, checks]
@@ -165,7 +173,9 @@ def _refine(
 def _sums_wanted(problem: Problem, products: JointProducts, rows: Rereadable) -> SumsAbout:
     lean = lean_targets(rows) if isinstance(rows, Batch | HostBatch) else 0
     centres = problem.moments.mean
-    return SumsAbout(centres=centres, frame=products.frame, pooled=True, n_targets=lean)
+    return SumsAbout(
+        centres=centres, preconditioner=products.preconditioner, pooled=True, n_targets=lean
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("rereads", "refined"))
@@ -238,8 +248,8 @@ def _closed_form(
 ) -> Primal:
     """A function with the answer's derivative at ``found``, as `with_jvp` wants one."""
     at, solved, _ = found
-    in_a_frame = solved.products.frame is not None
-    from_rows = rows is not None and (moments is None or in_a_frame)
+    is_preconditioned = solved.products.preconditioner is not None
+    from_rows = rows is not None and (moments is None or is_preconditioned)
     if rows is not None and from_rows:
         moments, products = _sums_for_jvp(found, task, rows)
     else:
@@ -255,7 +265,7 @@ def _closed_form(
             whiteners=whitener_change(whiteners, problem.blend.along(whiteners, products.rows)),
         ),
     )
-    if from_rows or not in_a_frame:  # second derivatives read the products, so they move too
+    if from_rows or not is_preconditioned:  # second derivatives read the products, so they move too
         solved = solved._replace(products=products)
     return found._replace(problem=problem, solved=solved)
 
@@ -271,4 +281,6 @@ def _sums_for_jvp(
         [diagonal(products.rows.in_given_units()), normal_equations.squares_of_targets(products)]
     )
     first = sums.first if task.intercept else jnp.zeros_like(sums.first)
-    return moving_with(found.problem.moments, sums._replace(first=first, second=squares)), products
+    return with_tangents_of_sums(
+        found.problem.moments, sums._replace(first=first, second=squares)
+    ), products

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from mvjax._src.linalg.arithmetic import matmul
 from mvjax._src.moments.record import Moments, totals_of
 from mvjax._src.ops.class_moments import scatter_of_steps
-from mvjax._src.ops.class_sums import Frame, Sums, squares_in
+from mvjax._src.ops.class_sums import Preconditioner, Sums, squares_in
 from mvjax._src.solvers.layout import Layout
 from mvjax._src.solvers.products import Products
 from mvjax._src.solvers.regularisation import Blend
@@ -84,13 +84,13 @@ class JointProducts(NamedTuple):
         return cls(Products(moments.scatter[:, :d, :d]), residuals)
 
     @property
-    def frame(self) -> Frame | None:
+    def preconditioner(self) -> Preconditioner | None:
         """The coordinates in which a pass over the rows gives these products."""
-        frame = self.rows.frame
-        return None if frame is None else frame.replace(coef=self.residuals.coef)
+        preconditioner = self.rows.preconditioner
+        return None if preconditioner is None else preconditioner.replace(coef=self.residuals.coef)
 
     def from_sums(self, sums: Sums, shift: Float[Array, "1 d+t"] | None) -> "JointProducts":
-        """The products in ``sums``, which were taken in this frame, ``shift`` from their means."""
+        """The products in ``sums``, which were taken in this basis, ``shift`` from their means."""
         second, coef, (d, t) = sums.second, self.residuals.coef, self.residuals.cross.shape
         if shift is None:
             shift = jnp.zeros_like(sums.first)
@@ -108,10 +108,10 @@ class JointProducts(NamedTuple):
             self.rows._replace(scatter=second[:, :d, :d]), _residuals(second, shift, d, coef)
         )
 
-    def in_identity_frame(self) -> "JointProducts":
+    def with_identity_basis(self) -> "JointProducts":
         """The same products, with the arrays that they would have after a second pass."""
         residuals = self.residuals._replace(coef=jnp.zeros_like(self.residuals.cross))
-        return JointProducts(self.rows.in_identity_frame(), residuals)
+        return JointProducts(self.rows.with_identity_basis(), residuals)
 
 
 def _residuals(scatter: Array, shift: Array, d: int, coef: Array | None) -> Residuals:

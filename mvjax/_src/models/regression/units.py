@@ -8,7 +8,7 @@ from mvjax._src.io.staging import HostBatch
 from mvjax._src.ops.runtime.batch import Batch
 
 
-def target_units(rows: Batch | HostBatch) -> np.ndarray:
+def target_scales(rows: Batch | HostBatch) -> np.ndarray:
     """For each target, a power of two near its size if that is tiny, and otherwise 1."""
     targets, weights = jax.device_get((rows.targets, rows.weights))
     dtype = working_dtype(rows.X, rows.targets)

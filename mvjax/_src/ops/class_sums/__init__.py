@@ -1,9 +1,15 @@
 """Weighted sums and products of rows by class: the pass behind every normal model's fit."""
 
 from mvjax._src.ops.class_sums import hopper, reference, xla
-from mvjax._src.ops.class_sums.reference import Frame, Sums, SumsAbout, lean_targets, squares_in
+from mvjax._src.ops.class_sums.reference import (
+    Preconditioner,
+    Sums,
+    SumsAbout,
+    lean_targets,
+    squares_in,
+)
 from mvjax._src.ops.runtime.dispatch import Pass
 
-__all__ = ["Frame", "Sums", "SumsAbout", "class_sums", "lean_targets", "squares_in"]
+__all__ = ["Preconditioner", "Sums", "SumsAbout", "class_sums", "lean_targets", "squares_in"]
 
 class_sums = Pass("class_sums", reference.run, xla.run, kernels=(hopper.KERNEL,), sums=True)

@@ -37,7 +37,7 @@ def supports(about: SumsAbout, batch: Batch) -> bool:
     """Whether the kernel serves these shapes and types."""
     n, (k, columns) = batch.X.shape[0], about.centres.shape
     return (
-        about.frame is None
+        about.preconditioner is None
         and not (about.diagonal or about.n_targets)
         and not batch.is_soft
         and batch.X.dtype == about.centres.dtype == jnp.float32
@@ -52,8 +52,8 @@ def run(about: SumsAbout, batch: Batch, config: Config) -> Sums:
     """Sum ``batch`` from one read of it, or of a copy sorted by class."""
     from mvjax._src.ops.class_sums.hopper_kernel import run_sums
 
-    if about.frame is not None or about.diagonal:
-        raise ValueError("The fitting kernel takes neither a frame nor a diagonal.")
+    if about.preconditioner is not None or about.diagonal:
+        raise ValueError("The fitting kernel takes neither a preconditioner nor a diagonal.")
     (n, d), k = batch.X.shape, len(about.centres)
     X, centres, labels = batch.X, about.centres, batch.label_indices(k)
     weights = None if batch.weights is None else batch.weights.astype(jnp.float32)

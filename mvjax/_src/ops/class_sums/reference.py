@@ -11,7 +11,7 @@ from mvjax._src.linalg.arithmetic import diagonal, einsum, matmul
 from mvjax._src.ops.runtime.batch import Batch
 
 
-class Frame(Struct):
+class Preconditioner(Struct):
     """New coordinates for the products, in which a second pass resolves what the first could not.
 
     With u a row less its class's centre, the row becomes basis @ u, and its centred targets v
@@ -34,7 +34,7 @@ class SumsAbout(Struct):
     """
 
     centres: Float[Array, "k d"]
-    frame: Frame | None = None
+    preconditioner: Preconditioner | None = None
     diagonal: bool = static(default=False)
     pooled: bool = static(default=False)
     n_targets: int = static(default=0)
@@ -43,8 +43,8 @@ class SumsAbout(Struct):
 class Sums(NamedTuple):
     """For each class, Σ [w ≠ 0], Σ w, Σ w·u and Σ w·uuᵀ.
 
-    Here w is a row's weight in the class, and u is the row less the class's centre. A frame
-    changes only the products.
+    Here w is a row's weight in the class, and u is the row less the class's centre. A
+    preconditioner changes only the products.
     """
 
     count: Float[Array, " k"]  # type: ignore[assignment]
@@ -69,11 +69,11 @@ def run(about: SumsAbout, batch: Batch) -> Sums:
     batch, k = batch.zero_unweighted_extremes(), len(about.centres)
     x = batch.X if batch.targets is None else jnp.concatenate([batch.X, batch.targets], 1)
     u = z = x[None] - about.centres[:, None]
-    if (frame := about.frame) is not None:
+    if (preconditioner := about.preconditioner) is not None:
         features, targets = jnp.split(u, [batch.X.shape[1]], 2)
-        if frame.coef is not None:
-            targets -= einsum("knd,dt->knt", features, frame.coef)
-        z = jnp.concatenate([matmul(features, frame.bases.mT), targets], 2)
+        if preconditioner.coef is not None:
+            targets -= einsum("knd,dt->knt", features, preconditioner.coef)
+        z = jnp.concatenate([matmul(features, preconditioner.bases.mT), targets], 2)
     w = batch.class_weights(k, u.dtype)
     second = einsum("nk,knd,kne->kde", w, z, z)
     second = second.sum(0, keepdims=True) if about.pooled else second

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from mvjax._src.core.transforms import with_jvp, with_tangent_of
 from mvjax._src.linalg.arithmetic import diagonal, einsum, matmul, saturated
-from mvjax._src.ops.class_sums.reference import Frame, Sums, SumsAbout
+from mvjax._src.ops.class_sums.reference import Preconditioner, Sums, SumsAbout
 from mvjax._src.ops.runtime import label_sums, panels, tiling
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import count_rows, each_class, map_columns, sum_blocks
@@ -36,7 +36,7 @@ def run(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
 
 def config_for(about: SumsAbout, config: XlaConfig) -> XlaConfig:
     """In a second pass, long panels would drift; and so rare a pass should claim little memory."""
-    if about.frame is None:
+    if about.preconditioner is None:
         return config
     short, small = min(config.panel_rows, 2 * panels.PANEL), min(config.block_entries, 2**26)
     return config._replace(panel_rows=short, block_entries=small)
@@ -44,12 +44,12 @@ def config_for(about: SumsAbout, config: XlaConfig) -> XlaConfig:
 
 def sum_soft_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     """The sums of one block whose labels are n × k memberships, a class at a time."""
-    k, frame = len(about.centres), about.frame
+    k, preconditioner = len(about.centres), about.preconditioner
     w = batch.class_weights(k, about.centres.dtype)
-    if _has_one_matrix(about) and frame is None and 2 < k < len(w):
+    if _has_one_matrix(about) and preconditioner is None and 2 < k < len(w):
         return _sum_soft_pooled(about, batch, w, config)
     each_alone = functools.partial(_sum_each_class_alone, config=config)
-    if frame is not None or config.steps == "at once" or about.centres.shape[1] >= 256:
+    if preconditioner is not None or config.steps == "at once" or about.centres.shape[1] >= 256:
         return each_alone(about, batch, w)
     in_panels = functools.partial(_sum_soft_panels, config=config)
     return with_jvp(in_panels, lambda _, *args: each_alone(*args))(about, batch, w)
@@ -59,7 +59,7 @@ def _sum_each_class_alone(
     about: SumsAbout, batch: Batch, w: Float[Array, "n k"], config: XlaConfig
 ) -> Sums:
     """For each class, the sums of all rows as one class, with their weights in it."""
-    k, frame = len(about.centres), about.frame
+    k, preconditioner = len(about.centres), about.preconditioner
 
     def of_class(one: tuple[Array, Array]) -> tuple[list[Array], Array | None]:
         label, weights = one
@@ -67,8 +67,10 @@ def _sum_each_class_alone(
         def own(stack: Array) -> Array:
             return stack if len(stack) == 1 else lax.dynamic_index_in_dim(stack, label)
 
-        own_frame = frame and frame.replace(bases=own(frame.bases))
-        alone = about.replace(centres=own(about.centres), frame=own_frame)
+        own_preconditioner = preconditioner and preconditioner.replace(
+            bases=own(preconditioner.bases)
+        )
+        alone = about.replace(centres=own(about.centres), preconditioner=own_preconditioner)
         sums = _sum_block(alone, batch._replace(labels=None, weights=weights), config)
         return (list(sums[:-1]), sums.second) if about.pooled else (list(sums), None)
 
@@ -122,16 +124,16 @@ def less_own_centre(x: Block, centres: Float[Array, "k d"], labels: Labels) -> B
 
 
 def _sum_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
-    k, dtype, frame = len(about.centres), about.centres.dtype, about.frame
+    k, dtype, preconditioner = len(about.centres), about.centres.dtype, about.preconditioner
     n, (batch, counts) = len(batch.X), _in_whole_panels((batch, batch.has_weight()), config)
     labels = batch.label_indices(k)
     by_class = functools.partial(label_sums.sum_by_label, labels=labels, k=k, config=config)
     w = None if batch.weights is None else batch.weights.astype(dtype)
 
     parts = columns(batch, dtype)
-    if _has_one_matrix(about) and frame is None and config.barriers:
+    if _has_one_matrix(about) and preconditioner is None and config.barriers:
         parts = [x[:, strip] for x in parts for strip in panels.strips(x.shape[1])]
-    elif frame is None and not _has_one_matrix(about):
+    elif preconditioner is None and not _has_one_matrix(about):
         parts = [jnp.concatenate(parts, 1)]
     centres = jnp.split(about.centres, np.cumsum([x.shape[1] for x in parts[:-1]], dtype=int), 1)
     parts = [less_own_centre(x, c, labels) for x, c in zip(parts, centres, strict=True)]
@@ -144,12 +146,17 @@ def _sum_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
         squares = jnp.concatenate([wu * u for wu, u in zip(weighted, parts, strict=True)], 1)
         second = squares.sum(0, keepdims=True) if about.pooled else by_class(squares)
     elif _has_one_matrix(about):
-        if k > 1 and w is None and frame is None and not config.barriers:
+        if k > 1 and w is None and preconditioner is None and not config.barriers:
             # The first sums multiply these too, and so only one array is stored.
             parts = [with_tangent_of(saturated(u), u) for u in parts]
-        second = _gram(w, parts, frame and frame.replace(bases=frame.bases[0]), config)[None]
-    elif frame is not None or (_is_worth_sorting(about) and len(labels) > 256):
-        second = _products_by_sorting(parts[0], w, labels, k, frame, config)
+        second = _gram(
+            w,
+            parts,
+            preconditioner and preconditioner.replace(bases=preconditioner.bases[0]),
+            config,
+        )[None]
+    elif preconditioner is not None or (_is_worth_sorting(about) and len(labels) > 256):
+        second = _products_by_sorting(parts[0], w, labels, k, preconditioner, config)
     else:
         second = _products_by_masking(parts[0], weighted[0], labels, k, config)
     count = by_class(counts.astype(dtype))
@@ -167,10 +174,12 @@ def _in_whole_panels(rows: PyTree, config: XlaConfig) -> PyTree:
 
 def _sum_lean_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     """The sums of one class with many targets: the features' own, then a strip at a time."""
-    features, frame = batch._replace(targets=None), about.frame
+    features, preconditioner = batch._replace(targets=None), about.preconditioner
     (x,) = columns(features, about.centres.dtype)
     centre, levels = jnp.split(about.centres, [x.shape[1]], 1)
-    alone = SumsAbout(centres=centre, frame=frame and frame.replace(coef=None))
+    alone = SumsAbout(
+        centres=centre, preconditioner=preconditioner and preconditioner.replace(coef=None)
+    )
     sums = _sum_block(alone, features, config)
 
     def of_strip(rows: PyTree, strip: PyTree) -> tuple[Array, Array]:
@@ -183,10 +192,13 @@ def _sum_lean_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
         return first, jnp.concatenate([cross, squares])[None]
 
     u, w = x - centre, batch.weights_or_ones(x.dtype)
-    (z,) = _turned([u], alone.frame and alone.frame.replace(bases=alone.frame.bases[0]))
+    (z,) = _turned(
+        [u],
+        alone.preconditioner and alone.preconditioner.replace(bases=alone.preconditioner.bases[0]),
+    )
     rows, strips = (
         (u, config.barrier((w[:, None] * z).T), w),
-        (batch.targets, levels, frame and frame.coef),
+        (batch.targets, levels, preconditioner and preconditioner.coef),
     )
     first, second = map_columns(of_strip, rows, strips, config.strip_columns(len(x)))
     own = jnp.concatenate([sums.second, diagonal(sums.second)[:, None]], 1)
@@ -225,15 +237,17 @@ def _sum_soft_pooled(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _gram(w: Array | None, parts: list[Array], frame: Frame | None, config: XlaConfig) -> Array:
-    """Σ w·zzᵀ, where z is a row's ``parts`` side by side, in ``frame``.
+def _gram(
+    w: Array | None, parts: list[Array], preconditioner: Preconditioner | None, config: XlaConfig
+) -> Array:
+    """Σ w·zzᵀ, where z is a row's ``parts`` side by side, under ``preconditioner``.
 
     The rows are one matrix, or a stack of tiles. Only the upper part is formed.
     """
-    z = config.barrier(_turned(parts, frame))
+    z = config.barrier(_turned(parts, preconditioner))
     if w is None:
         wz = z
-    elif frame is None and not config.barriers:  # one stored array is then both sides
+    elif preconditioner is None and not config.barriers:  # one stored array is then both sides
         wz = z = config.barrier([jnp.sqrt(w)[..., None] * part for part in z])
     else:
         wz = config.barrier([w[..., None] * part for part in z])
@@ -250,8 +264,8 @@ def _(
 ) -> tuple[Array, Array]:
     # The change is symmetric, so half of it is enough. That half is turned after it is summed,
     # which spares a product with every row, and still never squares the rows as they were given.
-    (w, parts, frame), (dw, dparts, dframe) = primals, tangents
-    z = jnp.concatenate(_turned(parts, frame), -1)
+    (w, parts, preconditioner), (dw, dparts, dpreconditioner) = primals, tangents
+    z = jnp.concatenate(_turned(parts, preconditioner), -1)
     wz, summed = (
         z if w is None else w[..., None] * z,
         functools.partial(einsum, "...nd,...ne->...de"),
@@ -260,37 +274,42 @@ def _(
         jnp.zeros_like(summed(wz, part)) if isinstance(dpart, SymbolicZero) else summed(wz, dpart)
         for part, dpart in zip(parts, dparts, strict=True)
     ]
-    halves = _turned(halves, frame)
-    if frame is not None and not isinstance(dframe.bases, SymbolicZero):
-        halves[0] += matmul(summed(wz, parts[0]), dframe.bases.mT)
-    if frame is not None and not isinstance(dframe.coef, SymbolicZero | None):
-        halves[1] -= matmul(summed(wz, parts[0]), dframe.coef)
+    halves = _turned(halves, preconditioner)
+    if preconditioner is not None and not isinstance(dpreconditioner.bases, SymbolicZero):
+        halves[0] += matmul(summed(wz, parts[0]), dpreconditioner.bases.mT)
+    if preconditioner is not None and not isinstance(dpreconditioner.coef, SymbolicZero | None):
+        halves[1] -= matmul(summed(wz, parts[0]), dpreconditioner.coef)
     half = jnp.concatenate(halves, -1)
     if w is not None and not isinstance(dw, SymbolicZero):
         half += summed(z, dw[..., None] / 2 * z)
     return _gram(*primals, config), half + half.mT
 
 
-def _turned(parts: list[Array], frame: Frame | None) -> list[Array]:
-    """Centred features, and any targets, in ``frame``."""
-    if frame is None:
+def _turned(parts: list[Array], preconditioner: Preconditioner | None) -> list[Array]:
+    """Centred features, and any targets, under ``preconditioner``."""
+    if preconditioner is None:
         return parts
     u, *targets = parts
-    if frame.coef is not None:
-        targets = [v - matmul(u, frame.coef) for v in targets]
-    return [matmul(u, frame.bases.mT), *targets]
+    if preconditioner.coef is not None:
+        targets = [v - matmul(u, preconditioner.coef) for v in targets]
+    return [matmul(u, preconditioner.bases.mT), *targets]
 
 
 def _products_by_sorting(
-    u: Block, w: Array | None, labels: Labels, k: int, frame: Frame | None, config: XlaConfig
+    u: Block,
+    w: Array | None,
+    labels: Labels,
+    k: int,
+    preconditioner: Preconditioner | None,
+    config: XlaConfig,
 ) -> Float[Array, "k d d"]:
     """Σ w·uuᵀ for each class in O(n d²): one product for each tile of a single class."""
     tiles = tiling.tile_by_label(labels, k, u.shape[1], config)
     weights = None if w is None else tiles.gather(w)
-    if frame is not None and len(frame.bases) > 1:
-        frame = frame.replace(bases=frame.bases[tiles.labels])
+    if preconditioner is not None and len(preconditioner.bases) > 1:
+        preconditioner = preconditioner.replace(bases=preconditioner.bases[tiles.labels])
     return label_sums.sum_by_label(
-        _gram(weights, [tiles.gather(u)], frame, config), tiles.labels, k, config
+        _gram(weights, [tiles.gather(u)], preconditioner, config), tiles.labels, k, config
     )
 
 

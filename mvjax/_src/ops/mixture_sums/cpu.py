@@ -38,7 +38,7 @@ def _moments_of(about: SumsAbout) -> MomentsOf:
 
 def supports(components: Components, batch: Batch) -> bool:
     classes, about = components
-    if about.frame is not None or not native_distances.supports(classes, batch.X):
+    if about.preconditioner is not None or not native_distances.supports(classes, batch.X):
         return False
     return native_moments.serves_soft_labels(_moments_of(about))
 

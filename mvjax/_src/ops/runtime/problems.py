@@ -48,7 +48,7 @@ def kind_of_problem(pass_name: str, operands: Any, rows: Any) -> str | None:
 
 def is_second_pass(operands: object) -> bool:
     """Whether these operands are for a fit's rare second pass, which ``jit`` traces regardless."""
-    return getattr(operands, "frame", None) is not None
+    return getattr(operands, "preconditioner", None) is not None
 
 
 def ranks_classes(operands: Any) -> bool:
