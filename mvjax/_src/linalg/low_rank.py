@@ -28,6 +28,7 @@ from mvjax._src.linalg.arithmetic import (
     from_diagonal,
     gram,
     matmul,
+    row_products,
     safe_divide,
     safe_sqrt,
 )
@@ -135,7 +136,8 @@ class LowRank(Covariances):
         """Scaled rows' coordinates in the basis, and their parts off its span."""
         inside, off = jnp.zeros_like(scaled, shape=(scaled.shape[0], len(self.basis))), scaled
         for _ in range(2):  # the first projection leaves its rounding error in the span
-            part = matmul(off, self.basis.T)
+            # A CPU repacks a product's right side, which the barrier keeps as the small one.
+            part = lax.optimization_barrier(row_products(self.basis, off)).T
             inside, off = inside + part, off - matmul(part, self.basis)
         return inside, off
 
