@@ -89,27 +89,27 @@ def expand_and_check(
     whitened, x = promote(whitened, x)
     classes, z = whitened.classes, _whiten_rows(whitened, x, config)
     squared = _expand(whitened, z, config)
-    in_doubt = CANCELLATION * squared < jnp.square(z).sum(1)[:, None] + whitened.sizes[None]
-    norms = jnp.where(in_doubt, whitened.sizes[None], 0).max(1)
-    count = in_doubt.sum(1, dtype=jnp.int32)
+    cancelled = CANCELLATION * squared < jnp.square(z).sum(1)[:, None] + whitened.sizes[None]
+    norms = jnp.where(cancelled, whitened.sizes[None], 0).max(1)
+    count = cancelled.sum(1, dtype=jnp.int32)
     # One cancelled distance is the least, which has been taken again already.
     most = worst_case(jnp.where((count > 1) | (norms > _FAR**2), count, 0).max(initial=0))
 
     def subtract_whitened() -> tuple[Array, Array, Array]:
         ones = jnp.ones_like(whitened.means[:1])
         squared = by_subtraction(z, whitened.means, Diagonal(values=ones, scales=ones))
-        in_doubt = _FAR**2 * squared < norms[:, None]
-        return worst_case(in_doubt.sum(1, dtype=jnp.int32).max(initial=0)), squared, in_doubt
+        cancelled = _FAR**2 * squared < norms[:, None]
+        return worst_case(cancelled.sum(1, dtype=jnp.int32).max(initial=0)), squared, cancelled
 
     def redo_nearest(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        squared, in_doubt = state
-        nearest, _top = argmax_and_max(jnp.where(in_doubt, -squared, -jnp.inf), config)
+        squared, cancelled = state
+        nearest, _top = argmax_and_max(jnp.where(cancelled, -squared, -jnp.inf), config)
         z = _whiten(x - classes.means[nearest], classes.covariances, config)
         here = jax.nn.one_hot(nearest, len(classes.means), dtype=bool)
-        return jnp.where(here, jnp.square(z).sum(1)[:, None], squared), in_doubt & ~here
+        return jnp.where(here, jnp.square(z).sum(1)[:, None], squared), cancelled & ~here
 
     steps, *start = lax.cond(
-        most <= _MOST_REDONE, lambda: (most, squared, in_doubt), subtract_whitened
+        most <= _MOST_REDONE, lambda: (most, squared, cancelled), subtract_whitened
     )
     return _finish(classes, lax.fori_loop(0, steps, redo_nearest, tuple(start))[0], config)
 

@@ -51,6 +51,7 @@ def complete(x: Array, mean: Array, precision: Array, given: Conditional, gaps: 
 
 
 def run(normal: Normal, X: Array, config: XlaConfig) -> Float[Array, "n d"]:
+    """Fill each gap with its conditional mean."""
     return visit_by_gap_count(
         _fill_run, normal, Batch(X), config, width=len(normal.mean), sums=False
     )
