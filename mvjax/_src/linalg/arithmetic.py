@@ -25,7 +25,7 @@ def from_diagonal(values: Float[Array, "*batch d"]) -> Float[Array, "*batch d d"
     return jnp.where(lax.expand_dims(eye, range(values.ndim - 1)), values[..., None], 0)
 
 
-def row_products(a: Float[Array, "*batch n d"], b: Float[Array, "*batch m d"]) -> Array:
+def row_products(a: Float[Array, "*#batch n d"], b: Float[Array, "*#batch m d"]) -> Array:
     """``a bᵀ``. XLA would compile a written transpose as a program of its own."""
     return einsum("...nd,...md->...nm", a, b)
 

@@ -86,7 +86,7 @@ def check_sums(context, arguments):
     with context:
         actual = jax.device_get(jax.jit(class_sums)(*arguments))
     doubles = jax.tree.map(lambda a: a.astype(float) if a.dtype.kind == "f" else a, arguments)
-    for found, expected in zip(actual, jax.jit(reference)(*doubles), strict=True):
+    for found, expected in zip(actual, jax.jit(reference.run)(*doubles), strict=True):
         assert found.dtype == np.float32
         close(found, expected, SUMS)
 
