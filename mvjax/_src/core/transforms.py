@@ -1,5 +1,6 @@
 """Custom rules for `grad` and `vmap`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -49,17 +50,20 @@ def with_present_options(function: Callable[..., Result]) -> Callable[..., Resul
     return call
 
 
-_identity = jax.jit(lambda arrays: arrays, inline=True)
+_identity = jax.jit(lambda array: array, inline=True)
 
 
 def _in_jax(args: PyTree) -> PyTree:
-    """``args``, with no NumPy array inside a tracer, as ``vmap`` leaves one.
+    """``args``, with no NumPy array inside a tracer of ``vmap``: custom rules fail on one."""
+    return jax.tree.map(lambda a: _identity(a) if isinstance(a, _vmap_tracer()) else a, args)
 
-    JAX 0.10's custom rules fail on that, and an inlined ``jit`` converts it at no cost.
-    """
-    leaves, tree = jax.tree.flatten(args)
-    traced = _identity({i: a for i, a in enumerate(leaves) if isinstance(a, jax.core.Tracer)})
-    return jax.tree.unflatten(tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+@functools.cache
+def _vmap_tracer() -> type:
+    """The type of what ``vmap`` passes to a function, which JAX does not export."""
+    seen: list[type] = []
+    jax.eval_shape(jax.vmap(lambda a: seen.append(type(a))), jax.ShapeDtypeStruct((1,), bool))
+    return seen[0]
 
 
 def _with_rule(
