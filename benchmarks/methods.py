@@ -148,7 +148,7 @@ def _discrete() -> Iterator[Race]:
 def _selection() -> Iterator[Race]:
     rows, labels, targets, *_ = draw(case := Case(50_000, 32, 5))
     grid, ridges = np.linspace(0, 0.95, 20), np.logspace(-2, 5, 20)
-    ours = estimators.GaussianDiscriminantCV(poolings=[0], shrinkages=grid, cv=5)
+    ours = estimators.GaussianDiscriminantCV(poolings=[0], shrinkages=grid, target="spherical")
     theirs = GridSearchCV(QDA(solver="eigen"), {"shrinkage": grid}, cv=5)
     yield Race(
         f"5 folds × 20 shrinkages, {case}",
