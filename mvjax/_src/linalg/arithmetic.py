@@ -48,7 +48,7 @@ def gram(a: Float[Array, "*batch n d"]) -> Float[Array, "*batch n n"]:
 
 @gram.defjvp
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    half = einsum("...nd,...md->...nm", *tangents, *primals)  # reverse mode stores no transpose
+    half = row_products(*tangents, *primals)  # reverse mode stores no transpose
     return gram(*primals), half + half.mT
 
 
