@@ -369,6 +369,16 @@ def test_redundant_columns_change_nothing(dtype):
     close(model.coef[1], model.coef[2], 50 * tol)
 
 
+def test_the_pseudo_determinant_of_many_twins_in_far_apart_units():
+    rng = np.random.default_rng(0)
+    Z, units = rng.standard_normal((500, 48)), rng.permutation(np.logspace(-12, 0, 48))
+    X = np.c_[Z * units, 2 * Z * units].astype(np.float32)
+    expected = np.linalg.slogdet(np.cov(Z.T, ddof=0))[1] + np.log(5 * units**2).sum()
+    model = mv.gaussian.fit(X, allow_singular=True)
+    assert model.rank == 48
+    np.testing.assert_allclose(model.structure.log_det[0], expected, atol=2e-3, rtol=0)
+
+
 @pytest.mark.parametrize("unit", [1e-3, 1e-7, 1e-12])
 def test_the_pseudo_determinant_of_redundant_columns_in_far_apart_units(unit):
     Z = np.random.default_rng(0).standard_normal((500, 2))

@@ -25,6 +25,11 @@ def from_diagonal(values: Float[Array, "*batch d"]) -> Float[Array, "*batch d d"
     return jnp.where(lax.expand_dims(eye, range(values.ndim - 1)), values[..., None], 0)
 
 
+def symmetrised(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
+    """The mean of each matrix and its transpose."""
+    return matrix / 2 + matrix.mT / 2
+
+
 def row_products(a: Float[Array, "*#batch n d"], b: Float[Array, "*#batch m d"]) -> Array:
     """``a bᵀ``. XLA would compile a written transpose as a program of its own."""
     return einsum("...nd,...md->...nm", a, b)

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mvjax._src.linalg import lapack, tiny
-from mvjax._src.linalg.arithmetic import along, diagonal, matmul
+from mvjax._src.linalg.arithmetic import along, diagonal, matmul, symmetrised
 
 
 def general_or_entrywise(
@@ -32,7 +32,9 @@ def general_or_entrywise(
 @jax.custom_jvp
 def inverse_cholesky(covariance: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
     """The lower-triangular whitener W with W Σ Wᵀ = I; not finite unless Σ is positive definite."""
-    return general_or_entrywise(lapack.inverse_cholesky, tiny.inverse_cholesky, covariance)
+    return general_or_entrywise(
+        lambda a: lapack.inverse_cholesky(symmetrised(a)), tiny.inverse_cholesky, covariance
+    )
 
 
 @inverse_cholesky.defjvp
@@ -40,7 +42,7 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     whitener = inverse_cholesky(*primals)
     # A failed factorisation that the caller discards must not put NaN in the gradient.
     finite = jnp.where(jnp.isfinite(whitener), whitener, 0)
-    return whitener, whitener_change(finite, along(finite, (tangents[0] + tangents[0].mT) / 2))
+    return whitener, whitener_change(finite, along(finite, symmetrised(*tangents)))
 
 
 def whitener_change(whitener: Array, change: Array) -> Array:

@@ -23,6 +23,11 @@ def finite_or_zero(a: Array) -> Array:
     return jnp.where(jnp.isfinite(a), a, 0)
 
 
+def stored(factors: Result) -> Result:
+    """``factors``, worked out once. XLA would compile their last steps anew for every reader."""
+    return jax.tree.map(lax.optimization_barrier, factors)
+
+
 def _of_each_matrix(function: Callable[..., Result]) -> Callable[..., Result]:
     """``function`` of stacks of matrices that have the same leading axes, with no derivative."""
 
@@ -46,28 +51,31 @@ def _of_each_matrix(function: Callable[..., Result]) -> Callable[..., Result]:
 
     # In older releases, two batched calls that run at once can each wait for the other's thread.
     chosen = function if jax.__version_info__ >= (0, 11, 2) else one_at_a_time
-    return functools.wraps(function)(lambda *stacks: chosen(*lax.stop_gradient(stacks)))
+    return functools.wraps(function)(lambda *stacks: stored(chosen(*lax.stop_gradient(stacks))))
 
 
 @_of_each_matrix
-def inverse_cholesky(covariance: Matrices) -> Matrices:
-    """The inverse of the lower Cholesky factor."""
-    eye = jnp.broadcast_to(jnp.eye(covariance.shape[-1], dtype=covariance.dtype), covariance.shape)
-    lower = jnp.linalg.cholesky(covariance)
-    return lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True)
+def cholesky(covariance: Matrices) -> Matrices:
+    """The lower Cholesky factor, from the lower triangle; NaN unless that is positive definite."""
+    return jnp.linalg.cholesky(covariance, symmetrize_input=False)
 
 
 @_of_each_matrix
 def invert_triangle(lower: Matrices) -> Matrices:
-    """L⁻¹, such that LL⁻¹ is as near the identity as rounding allows."""
+    """W = L⁻¹, such that WL is as near the identity as rounding allows. LW may not be."""
     eye = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
-    return lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True)
+    return lax.linalg.triangular_solve(lower, eye, left_side=False, lower=True)
+
+
+def inverse_cholesky(covariance: Matrices) -> Matrices:
+    """The inverse of the lower Cholesky factor."""
+    return invert_triangle(cholesky(covariance))
 
 
 @_of_each_matrix
 def eigh(symmetric: Matrices) -> tuple[Float[Array, "*batch d"], Matrices]:
     """The eigenvalues, smallest first, and the eigenvectors as columns."""
-    values, vectors = jnp.linalg.eigh(finite_or_zero(symmetric))
+    values, vectors = jnp.linalg.eigh(finite_or_zero(symmetric), symmetrize_input=False)
     return values + 0 * diagonal(symmetric), vectors + 0 * symmetric
 
 
@@ -118,12 +126,12 @@ def _basis_by_products(packed: Float[Array, "*batch r d"], taus: Float[Array, "*
 def as_lower_triangle(a: Matrices) -> Matrices:
     """The lower-triangular L with LᵀL = aᵀa and no negative diagonal. Leading zero rows stay."""
     upper = qr(a[..., ::-1, ::-1])[1]
-    return jnp.where(diagonal(upper)[..., None] < 0, -upper, upper)[..., ::-1, ::-1]
+    return stored(jnp.where(diagonal(upper)[..., None] < 0, -upper, upper)[..., ::-1, ::-1])
 
 
-def log_abs_det(a: Matrices) -> Float[Array, "*batch"]:
-    """log|det a|. It is exact for a lower triangle, since the transpose needs no elimination."""
-    return jnp.log(jnp.abs(diagonal(qr(a.mT)[1]))).sum(-1)
+def heights(a: Matrices) -> Float[Array, "*batch d"]:
+    """How far each row is from the span of those before it. Their product is |det a|."""
+    return jnp.abs(diagonal(qr(a.mT)[1]))
 
 
 @_of_each_matrix

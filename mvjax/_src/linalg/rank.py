@@ -17,7 +17,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from mvjax._src.core.dtypes import epsilon
 from mvjax._src.core.faults import anywhere
@@ -122,8 +122,8 @@ class Columns(NamedTuple):
         return jnp.where(varies, jnp.minimum(wanted, deviation / least), 1)
 
 
-def rough_whitener(covariance: Array, columns: Columns) -> tuple[Array, Columns]:
-    """The whitener of covariance + noise, and the columns whose noise that is.
+def shifted_cholesky(covariance: Array, columns: Columns) -> tuple[Array, Columns]:
+    """The Cholesky factor of covariance + noise, and the columns whose noise that is.
 
     Long sums of repeated values can drift by more than the usual noise, and so leave a singular
     covariance slightly indefinite. Then 32 times as much is assumed. Past that, the result is NaN.
@@ -132,10 +132,11 @@ def rough_whitener(covariance: Array, columns: Columns) -> tuple[Array, Columns]
     covariance = jnp.where(varies[..., :, None] & varies[..., None, :], covariance, 0)
     noisier = columns._replace(variance=jnp.where(varies, 32 * columns.variance, 0))
     padding = from_diagonal(jnp.stack([columns.noise(passes=1), noisier.noise(passes=1)]))
-    usual, otherwise = lapack.inverse_cholesky(covariance[None] + padding)
+    usual, otherwise = lapack.cholesky(covariance[None] + padding)
     served = jnp.isfinite(usual[..., -1, -1:])  # a failure anywhere spoils the last entry
     variance = jnp.where(served, columns.variance, noisier.variance)
-    return jnp.where(served[..., None], usual, otherwise), columns._replace(variance=variance)
+    factor, variance = lapack.stored((jnp.where(served[..., None], usual, otherwise), variance))
+    return factor, columns._replace(variance=variance)
 
 
 class Directions(NamedTuple):
@@ -154,17 +155,22 @@ class Directions(NamedTuple):
         """Whether each direction has less variance than noise."""
         return self.noise > 0.5
 
+    @property
+    def nullity(self) -> Int[Array, ""]:
+        """How many are null. A CPU compiles a count as three programs, but a search as one."""
+        return lax.argmin(jnp.append(self.is_null, False), 0, jnp.int32)
+
 
 def principal_directions(
     along_rough: Matrix, rough: Matrix, noise: Float[Array, " d"], varies: Bool[Array, " d"]
 ) -> Directions:
     """Diagonalise a covariance and its noise together, given the covariance along ``rough``."""
     padded = along_rough + diagonal_along(rough, noise)
-    whitener = matmul(lapack.inverse_cholesky(padded), rough)
+    whitener = matmul(lapack.inverse_cholesky(padded[None])[0], rough)
     # A tie would mix constant columns with null directions, whose scale is far from theirs.
     apart = from_diagonal((~varies).astype(noise.dtype))
-    shares, axes = lapack.eigh(diagonal_along(whitener, noise) + apart)
-    return Directions(matmul(axes.T[::-1], whitener), jnp.minimum(shares[::-1], 1))
+    negated, axes = lapack.eigh(-diagonal_along(whitener, noise) - apart)
+    return Directions(matmul(axes.T, whitener), jnp.minimum(-negated, 1))
 
 
 def orthonormalise(
@@ -175,35 +181,29 @@ def orthonormalise(
     return jnp.where(kept[None, :, None], q.mT / units[:, None], 0)
 
 
-def log_null_volume(
+def echelon_form(
     null: Matrix, directions: Directions, own: Float[Array, " d"], passes: int
-) -> Float[Array, ""]:
-    """The log of the volume of ``null``, which is orthonormal in ``own`` units, in those given.
+) -> Matrix:
+    """``null``, turned so that the smallest columns are confined to the fewest directions.
 
-    A null direction has rounding error in the columns that take no part in it. In the units given,
-    a small column's error could outweigh the others' true parts, so it is set to zero. The smallest
-    columns are first confined to the fewest directions, by an echelon form.
+    Its rows are orthonormal in ``own`` units, and have rounding error in the columns that take no
+    part in them. In the units given, a small column's error could outweigh the others' true parts,
+    and so spoil a determinant. Here those errors are zero.
     """
-    is_null = directions.is_null
-    kept = jnp.where(is_null[:, None], 0, directions.rows) * own[None]
+    kept = jnp.where(directions.is_null[:, None], 0, directions.rows) * own[None]
     tilt = jnp.minimum(resolution(own) * jnp.square(kept).sum(0) ** (1 / passes), 1e-3)
-    number, zeros = lax.iota(jnp.int32, len(own)), jnp.zeros_like(own)
 
-    def reflect(rows: Matrix, done: Array) -> tuple[Matrix, None]:
-        """One step of Householder's QR, whose pivot is the largest column in the units given."""
-        later = (number >= done).astype(own.dtype)
-        norms = jnp.sqrt(matmul(later, jnp.square(rows)))
-        involved = norms > tilt
-        rows -= rows * jnp.outer(later, (~involved).astype(own.dtype))
-        pivot = number == lax.argmax(lax.select(involved, norms / own, zeros), 0, jnp.int32)
-        v = later * matmul(rows, pivot.astype(own.dtype))
-        length = jnp.maximum(jnp.sqrt(matmul(v, v)), epsilon(own))
-        v += lax.select(number == done, lax.select(v < 0, zeros - length, zeros + length), zeros)
-        return rows - jnp.outer(2 * v / matmul(v, v), matmul(v, rows)), None
+    def eliminate(done: Array, state: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
+        """One step of Gram–Schmidt, whose pivot is the largest column in the units given."""
+        rest, found = state
+        norms = jnp.sqrt(jnp.square(rest).sum(0))
+        pivot = lax.argmax(jnp.where(norms > tilt, norms / own, 0), 0, jnp.int32)
+        column, length = (lax.dynamic_index_in_dim(a, pivot, -1) for a in (rest, norms))
+        row = (column * rest).sum(0, keepdims=True) / length
+        exact = jnp.where(norms[None] > tilt[None], row / own[None], 0)
+        return rest - column / length * row, lax.dynamic_update_index_in_dim(found, exact, done, 0)
 
-    rows, _ = lax.scan(reflect, null * own[None], number[:32])
-    _, triangle = lapack.qr((rows / own[None]).T)
-    return jnp.log(lax.select(is_null, jnp.abs(diagonal(triangle)), zeros + 1)).sum()
+    return lax.fori_loop(0, directions.nullity, eliminate, (null * own[None], 0 * null))[1]
 
 
 def without_null_parts(rows: Matrix, null: Matrix, units: Float[Array, " d"]) -> Matrix:

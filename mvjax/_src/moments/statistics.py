@@ -93,6 +93,7 @@ def as_moments(
     """Known parameters as classes of unit weight, whose scatters are the covariances themselves."""
     ones, diagonal = jnp.ones_like(means[:, 0]), covariances.ndim == 2
     variances = covariances if diagonal else arithmetic.diagonal(covariances)
+    covariances = covariances if diagonal else arithmetic.symmetrised(covariances)
     fault = faults.first(causes, faults.flag_column(variances < 0, Status.INDEFINITE))
     totals = Totals(*map(Compensated.exactly, (ones, ones, means, covariances)))
     return from_totals(totals, fault, diagonal=diagonal, pooled=pooled)

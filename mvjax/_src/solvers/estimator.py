@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool
 
 from mvjax._src.core import faults
@@ -222,13 +223,13 @@ def _with_null_space_jvp(
     assert null is not None
     whiteners = structure.whiteners
     metric = problem.layout.pool(problem.blend.variances(problem.moments.scatter))[:, None]
-    is_used = whiteners[0] != 0
-    null = jnp.where(is_used.any(0)[None], null, 0)  # a constant column stays out
+    sizes = jnp.abs(lax.stop_gradient(whiteners[0]))
+    null = jnp.where(sizes.sum(0, keepdims=True) != 0, null, 0)  # a constant column stays out
     change = problem.blend.along(whiteners + null[None], products)
     pulled = layout.pool(matmul(whiteners.mT, change))
     stretched = metric * null.T
     turn = matmul(layout.pool(structure.variances)[:, None] * pulled - stretched, null)
-    is_kept = is_used.any(1)
+    is_kept = sizes.sum(1) != 0
     return (
         whitener_change(whiteners, change) + matmul(whiteners, turn[None]),
         jnp.where(is_kept[None], diagonal(change), 0).sum(1),

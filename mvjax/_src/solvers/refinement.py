@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mvjax._src.core import faults
@@ -110,13 +111,16 @@ def whiten_roughly(
 ) -> Rough:
     """Whiten the covariances plus their noise, which are definite however singular they are."""
     variances = diagonal(matrices)
-    whitener, columns = rank.rough_whitener(layout.pool(matrices), layout.columns(variances))
+    stack = layout.pool(matrices)[None], jax.tree.map(lambda a: a[None], layout.columns(variances))
+    if by_class := rereads and len(products.scatter) > 1:
+        each = matrices, layout.class_columns(variances)
+        stack = jax.tree.map(lambda *both: jnp.concatenate(both), stack, each)
+    factors, columns = rank.shifted_cholesky(*stack)
+    whiteners = lapack.invert_triangle(factors)
+    common, own = (Basis(whiteners[part], factors[part]) for part in (np.s_[:1], np.s_[1:]))
     if rereads:
-        common = basis = Basis(whitener[None], lapack.invert_triangle(whitener)[None])
-        if len(products.scatter) > 1:
-            each, _ = rank.rough_whitener(matrices, layout.class_columns(variances))
-            basis = Basis(each, lapack.invert_triangle(each))
-        products = products._replace(basis=basis, common=None if basis is common else common)
+        products = Products(products.scatter, *((own, common) if by_class else (common,)))
+    whitener, columns = jax.tree.map(lambda a: a[0], (whiteners, columns))
     return Rough(blend, variances, whitener, columns, rank.least_visible_step(columns), products)
 
 
@@ -197,15 +201,11 @@ def _resolve(
         along += padding + _unit_on_null(directions)
         bases = matmul(lapack.inverse_cholesky(along + diagonal_along(bases, noise)), bases)
     bases, last = whiten_on(bases, directions, blend, products)
-    # With null rows this is no triangle, and elimination picks its pivots by size, not by unit.
-    units = columns.own_units()
-    log_scale = lapack.log_abs_det((bases + null[None]) * units[None, None])
-    log_scale += jnp.log(diagonal(last) / units[None]).sum(1)
     assert isinstance(first.structure, Full)
     structure = first.structure.replace(
         whiteners=(whiteners := matmul(last, bases)),
-        log_dets=-2 * (log_scale - rank.log_null_volume(null, directions, units, passes)),
-        ranks=jnp.full(len(bases), (~directions.is_null).sum(dtype=jnp.int32)),
+        log_dets=_log_pseudo_determinants(last, bases, null, directions, columns, passes),
+        ranks=jnp.full(len(bases), len(basis) - directions.nullity),
     )
 
     involved = rank.involved_columns(null, columns)
@@ -251,6 +251,24 @@ def _subspace(
     noise = jnp.where(columns.varies, rank.rounding_noise(*columns, passes), 0)
     is_harmless = rank.noise_share(bases[1] - bases[0], noise).sum() < 0.25
     return nulls[0], jnp.where(is_harmless, bases[1], bases[0])
+
+
+def _log_pseudo_determinants(
+    last: Float[Array, "#k d d"],
+    bases: Float[Array, "#k d d"],
+    null: Float[Array, "d d"],
+    directions: rank.Directions,
+    columns: rank.Columns,
+    passes: int,
+) -> Float[Array, "#k"]:
+    """With W = last @ bases and N the null directions, that is |NNᵀ| over |W + N|²."""
+    # With null rows, W + N is no triangle, and its factors keep their digits only in own units.
+    units = columns.own_units()
+    echelon = rank.echelon_form(null, directions, units, passes)
+    scaled = (bases + null[None]) * units[None, None]
+    heights = lapack.heights(jnp.concatenate([echelon[None], scaled]))
+    volume = jnp.log(jnp.where(directions.is_null, heights[0], 1))
+    return 2 * (volume[None] - jnp.log(heights[1:] * diagonal(last) / units[None])).sum(1)
 
 
 def _unit_on_null(directions: rank.Directions) -> Float[Array, "1 d d"]:

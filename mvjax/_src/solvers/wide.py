@@ -234,8 +234,7 @@ def _by_qr(_: _Inner, roots: Float[Array, "#k n r"], levels: Array) -> _Inner:
     stacked = jnp.concatenate([roots, floors], 1)  # QR keeps small rows' digits if they come last
     lower, _basis = lapack.lq(stacked.mT)
     lower *= jnp.sign(diagonal(lower))[:, None]
-    # It is WL that must be near the identity, and not LW, so the transpose is what is inverted.
-    whiteners = lapack.invert_triangle(lower[:, ::-1, ::-1].mT)[:, ::-1, ::-1].mT
+    whiteners = lapack.invert_triangle(lower)
     variances = jnp.square(stacked).sum(1)
     noise = rank.rounding_noise(variances, jnp.zeros_like(variances), passes=2)
     return _Inner(whiteners, ~(rank.noise_share(whiteners, noise) < 1).all(1))

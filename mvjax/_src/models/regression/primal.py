@@ -220,7 +220,7 @@ def _resolve(
 
     triangle, last = refinement.whiten_on(basis[None], directions, problem.blend, products.rows)
     structure = first.structure.replace(
-        whiteners=matmul(last, triangle), ranks=(~directions.is_null).sum(dtype=jnp.int32)[None]
+        whiteners=matmul(last, triangle), ranks=len(basis) - directions.nullity[None]
     )
     in_basis = matmul(last, products.rows.coordinates(triangle))[0]
     solution = normal_equations.solve(problem, products, in_basis)._replace(sharing=sharing)

@@ -40,20 +40,28 @@ def _on_device(rows: Batch | HostBatch) -> Batch:
     return jax.tree.map(lambda a: jnp.asarray(a[:: -(-len(rows.X) // _ROWS)], float), given)
 
 
-def _sampled(batch: Batch) -> Float[Array, "n d"]:
-    """Evenly spaced rows, class by class, with NaN for those that have no weight."""
+def _sampled(batch: Batch) -> Batch:
+    """Evenly spaced rows as floats, with NaN for those that have no weight."""
     stride = -(-len(batch.X) // _ROWS)
     sample = jax.tree.map(lambda a: lax.slice_in_dim(a, 0, None, stride), batch)
     x = jnp.where(sample.has_weight()[:, None], sample.X.astype(working_dtype(sample.X)), jnp.nan)
+    return sample._replace(X=x)
+
+
+def _steps_within_classes(sample: Batch) -> Float[Array, "n d"]:
+    """Each row less the next one of its class; zero for the last."""
+    rows = lax.iota(jnp.int32, len(sample.X))
     if sample.labels is None:
-        return x
-    return x[jnp.argsort(sample.labels.argmax(1) if sample.is_soft else sample.labels)]
+        return jnp.diff(sample.X, axis=0)
+    labels = sample.labels.argmax(1) if sample.is_soft else sample.labels
+    follows = (labels[:, None] == labels[None]) & (rows[:, None] < rows[None])
+    return sample.X - sample.X[jnp.maximum(lax.argmax(follows, 1, jnp.int32), rows)]
 
 
 @jax.jit
 def _count_steps(step: Array, batch: Batch) -> Float[Array, " d"]:
     def of_shard(step: Array, batch: Batch) -> Array:
-        steps = jnp.abs(jnp.diff(_sampled(batch), axis=0)).astype(step.dtype)
+        steps = jnp.abs(_steps_within_classes(_sampled(batch))).astype(step.dtype)
         return jnp.where(steps > 0, 4 * (steps < step[None]).astype(step.dtype) - 1, 0).sum(0)
 
     return on_shards(of_shard, step, batch, jnp.add)
@@ -62,7 +70,7 @@ def _count_steps(step: Array, batch: Batch) -> Float[Array, " d"]:
 @jax.jit
 def _extents(batch: Batch) -> Float[Array, " d"]:
     def of_shard(_: None, batch: Batch) -> Array:
-        gaps = jnp.diff(jnp.sort(_sampled(batch), axis=0), axis=0, append=jnp.nan)
+        gaps = jnp.diff(jnp.sort(_sampled(batch).X, axis=0), axis=0, append=jnp.nan)
         count = (gaps > 0).sum(0, keepdims=True, dtype=jnp.int32)
         ordered = jnp.sort(jnp.where(gaps > 0, gaps, jnp.nan), axis=0)  # NaN goes last
         median = jnp.take_along_axis(ordered, jnp.maximum(count - 1, 0) // 2, axis=0)

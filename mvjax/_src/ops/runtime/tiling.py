@@ -26,7 +26,8 @@ def rank_in_label(
     row = jnp.arange(len(labels), dtype=jnp.int32)
     ordered, order = lax.sort_key_val(labels, row)
     bounds = jnp.arange(k + 1, dtype=labels.dtype)
-    starts = jnp.searchsorted(ordered, bounds, method="scan_unrolled").astype(jnp.int32)
+    method = "compare_all" if len(labels) * k <= 2**16 else "scan_unrolled"  # one program, or many
+    starts = jnp.searchsorted(ordered, bounds, method=method).astype(jnp.int32)
     return jnp.diff(starts), row.at[order].set(row - starts[ordered], unique_indices=True)
 
 
