@@ -198,7 +198,7 @@ def echelon_form(
         rest, found = state
         norms = jnp.sqrt(jnp.square(rest).sum(0))
         pivot = lax.argmax(jnp.where(norms > tilt, norms / own, 0), 0, jnp.int32)
-        column, length = (lax.dynamic_index_in_dim(a, pivot, -1) for a in (rest, norms))
+        column, length = (lax.dynamic_index_in_dim(a, pivot, 1) for a in (rest, norms[None]))
         row = (column * rest).sum(0, keepdims=True) / length
         exact = jnp.where(norms[None] > tilt[None], row / own[None], 0)
         return rest - column / length * row, lax.dynamic_update_index_in_dim(found, exact, done, 0)
