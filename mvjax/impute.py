@@ -6,6 +6,6 @@
 True
 """
 
-from mvjax._src.models.impute import Imputer, fit, from_moments, transform
+from mvjax._src.models.impute.model import Imputer, fit, from_moments, transform
 
 __all__ = ["Imputer", "fit", "from_moments", "transform"]

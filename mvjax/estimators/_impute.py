@@ -12,7 +12,7 @@ from sklearn.utils import Tags
 from mvjax import impute
 from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.io.staging import HostBatch
-from mvjax._src.models.impute import default_tol
+from mvjax._src.models.impute.model import default_tol
 from mvjax.estimators._base import Estimator, atomic, attribute, warn
 
 
@@ -56,16 +56,12 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         Nearly redundant float32 columns are fitted in float64, which resolves far more of them.
         """
         rows = self._training_batch(X, sample_weight)
-        unresolved = self._fit_rows(rows, self.tol)
-        if unresolved and not self._double_:
+        model = self._fit_rows(rows, self.tol)
+        if not self._double_ and _is_floored(model, len(rows.X)):
             self._double_ = True
             tol = default_tol(np.float32) if self.tol is None else self.tol
-            unresolved = self._fit_rows(rows._replace(X=np.asarray(rows.X, np.float64)), tol)
-        if unresolved:
-            warn(
-                f"Directions with under 1e-8 of the columns' variance ({unresolved} here) guide no "
-                "filling. That is harmless if columns are redundant."
-            )
+            model = self._fit_rows(rows._replace(X=np.asarray(rows.X, np.float64)), tol)
+        self._set_model(model, final=True)
         if not self.converged_:
             warn(
                 f"EM did not converge in {self.max_iter} steps: raise max_iter.", ConvergenceWarning
@@ -76,17 +72,19 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         """``X`` with its NaNs filled."""
         return self._as_transformed(self._score(impute.transform, X, failed=_is_unfilled))
 
-    def _fit_rows(self, rows: HostBatch, tol: float | None) -> int:
-        """Set ``model_``, and count the directions that may vary, but less than it resolves."""
+    def _fit_rows(self, rows: HostBatch, tol: float | None) -> impute.Imputer:
         with self._precision_scope():
-            model = impute.fit(
+            return impute.fit(
                 rows.X, weights=rows.weights, method=self.method, max_iter=self.max_iter, tol=tol
             )
-            self._set_model(model, final=True)
-            if model.covariance is None:
-                return 0
-            resolved, covariance = jax.device_get((model.rank, model.covariance))
-        return max(min(np.count_nonzero(covariance.diagonal()), len(rows.X) - 1) - resolved, 0)
+
+
+def _is_floored(model: impute.Imputer, n: int) -> bool:
+    """Whether ``n`` rows may vary in directions that the model does not resolve."""
+    if model.covariance is None:
+        return False
+    resolved, covariance = jax.device_get((model.rank, model.covariance))
+    return resolved < min(np.count_nonzero(covariance.diagonal()), n - 1)
 
 
 def _is_unfilled(xp: ModuleType, filled: NumpyOrJax) -> NumpyOrJax:

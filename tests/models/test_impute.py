@@ -101,6 +101,47 @@ def test_the_wrapper_fills_from_a_small_difference_of_float32_columns():
     close(GaussianImputer().fit_transform(rows)[~seen, 2], expected[~seen], 1e-2)
 
 
+def with_a_small_difference(size):
+    """Rows whose third column is the difference of the first two, over ``size``."""
+    Z = np.random.default_rng(0).standard_normal((400, 5))
+    return np.c_[Z[:, 0], Z[:, 0] + size * Z[:, 1], Z[:, 1:]]
+
+
+@pytest.mark.parametrize("size", [1e-2, 1e-3, 1e-4])
+@pytest.mark.parametrize("gaps", ["none", "in that column", "anywhere"])
+def test_a_column_that_float32_cannot_fill_is_named(size, gaps):
+    rows = with_a_small_difference(size)
+    rows = with_gaps(rows, 0.05) if gaps == "anywhere" else rows
+    rows[:: 7 if gaps == "in that column" else 1000, 2] *= 1 if gaps == "none" else np.nan
+    with pytest.raises(ValueError, match=r"ill-conditioned.*\(column 2"):
+        mv.check(impute.fit(np.float32(rows)))
+
+
+def test_moments_a_trace_and_float64_name_such_a_column_too():
+    rows = np.float32(with_a_small_difference(1e-2))
+    for each in rows, np.float32(with_a_small_difference(1e-4)):
+        for moments in mv.moments.compute(each), mv.stream.reduce(mv.moments.compute, each):
+            assert impute.from_moments(moments).status == mv.Status.ILL_CONDITIONED
+    assert jax.jit(impute.fit)(rows).status == mv.Status.ILL_CONDITIONED
+    with pytest.raises(ValueError, match="ill-conditioned"):
+        GaussianImputer().fit(with_a_small_difference(1e-6))
+
+
+@pytest.mark.parametrize("name", ["gaps elsewhere", "near twins", "one-hot", "smooth"])
+def test_redundancy_that_costs_no_fill_is_no_fault(name):
+    rng, rows = np.random.default_rng(0), with_a_small_difference(1e-3)
+    gaps = rng.random(rows.shape) < 0.05
+    if name == "gaps elsewhere":
+        gaps[:, 2] = False
+    elif name == "near twins":
+        rows[:, 2] = rng.standard_normal(400)
+    elif name == "one-hot":
+        rows[:, :3], gaps[:, :3] = np.eye(3)[np.r_[2, np.arange(399) % 2]], gaps[:, :1]
+    else:
+        rows = rows[:, 2:5] @ np.vander(np.linspace(1, 2, 6), 3).T
+    assert impute.fit(np.float32(np.where(gaps, np.nan, rows))).status == mv.Status.OK
+
+
 def test_unfinished_em_is_reported():
     with pytest.warns(ConvergenceWarning, match="2 steps"):
         imputer = GaussianImputer(max_iter=2).fit(GAPPY, sample_weight=WEIGHTS)

@@ -24,7 +24,7 @@ def drops_padding(problem: Problem, involved: Bool[Array, " d"], passes: int) ->
     """The ``involved`` columns whose ridge or shrinkage is left out with their null direction."""
     dropped = involved & (problem.blend.added > 0).any(0)
     # One pass misses even a usual ridge, which must not stop a one-hot block from fitting.
-    return dropped & ~_are_indicators(problem) if passes == 1 else dropped
+    return dropped & ~are_indicators(problem) if passes == 1 else dropped
 
 
 def may_hide_variation(
@@ -43,7 +43,7 @@ def may_hide_variation(
     spread = rank.noise_share(rows, columns.variance)
     in_products = spread * jnp.square(eps * (4 + by_chance))
     in_means = 4 * eps**2 * spread + rank.noise_share(rows, jnp.square(eps * columns.size))
-    points, exempt = layout.offsets, _are_indicators(problem)
+    points, exempt = layout.offsets, are_indicators(problem)
     if len(layout.means) == 1:
         is_centred = jnp.square(layout.centre / (128 * eps)) < columns.variance
         points, exempt = layout.means, exempt | is_centred | _are_shares(layout, columns, null)
@@ -81,7 +81,7 @@ def _squared_covariances(
     return einsum("kj,kja->a", per_spread, jnp.square(crosses))
 
 
-def _are_indicators(problem: Problem) -> Bool[Array, " d"]:
+def are_indicators(problem: Problem) -> Bool[Array, " d"]:
     """Whether each column has the moments of zeros and ones, whose mean square is their mean."""
     layout, moments = problem.layout, problem.moments
     within = safe_divide(moments.scatter.sum(0), moments.weight.sum())

@@ -1,0 +1,1 @@
+"""Imputation: the record and its functions, EM, and the floor under the variances."""
