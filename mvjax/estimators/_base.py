@@ -22,7 +22,7 @@ from mvjax import stream
 from mvjax._src.core import checks
 from mvjax._src.core.buffers import on_host
 from mvjax._src.core.checks import Policy
-from mvjax._src.core.feature_names import named
+from mvjax._src.core.feature_names import Columns, agreed, named
 from mvjax._src.core.records import Names, Record, as_names
 from mvjax._src.core.status import Status, check
 from mvjax._src.io import staging
@@ -82,9 +82,10 @@ def atomic(method: Method) -> Method:
             draft.__dict__ = {
                 name: v for name, v in vars(self).items() if name not in stale
             } | state
+            numbered = draft._check_numbered_columns(args[0] if args else kwargs.get("X"))
             draft._name_records(None)  # as in the functions, no compiled code sees the names
             method(draft, *args, **kwargs)
-            draft._name_records(draft._feature_names())
+            draft._name_records(draft._feature_names() or numbered)
             return draft.__dict__
 
         try:
@@ -140,9 +141,19 @@ class Estimator(BaseEstimator):
         return "model_" in vars(self)
 
     def _feature_names(self) -> Names | None:
-        """``feature_names_in_``, as records hold them."""
-        names = vars(self).get("feature_names_in_")
-        return None if names is None else as_names(names)
+        """The names of the columns that were fitted, as records hold them."""
+        if (names := vars(self).get("feature_names_in_")) is not None:
+            return as_names(names)
+        return getattr(vars(self).get("model_"), "feature_names", None)
+
+    def _check_numbered_columns(self, X: object) -> Names | None:
+        """The columns of ``X`` and of the model, if they are named by numbers; they must agree.
+
+        scikit-learn checks only names that are strings.
+        """
+        both = (self._feature_names(), "the fit"), (as_names(column_names(X) or ()), "X")
+        columns = agreed(Columns(a, owner) for a, owner in both if a and isinstance(a[0], int))
+        return None if columns is None else columns.names
 
     def _name_records(self, names: Names | None) -> None:
         """Give ``model_``, and every other record that the wrapper holds, these column names."""
@@ -156,6 +167,7 @@ class Estimator(BaseEstimator):
             return X  # the full check would outlast scoring one row
         if column_names(X) is not None:
             validate_data(self, native_frame(X), reset=reset, skip_check_array=True)
+            self._check_numbered_columns(X)
             return check_array(in_standard_types(X), ensure_all_finite=False, estimator=self)
         X = X if getattr(X, "ndim", None) == 1 else in_standard_types(X)  # refused below, by type
         if reset:

@@ -189,6 +189,23 @@ def test_new_names_compile_nothing():
     assert (found, len(traces)) == ([None, NAMES, NAMES[::-1]], 1)
 
 
+@pytest.mark.parametrize(
+    "make", [E.LinearDiscriminantAnalysis, E.GaussianNB, E.LinearRegression, E.BernoulliNB]
+)
+def test_wrappers_check_numbered_columns(make, tmp_path):
+    frame = pd.DataFrame(IRIS, columns=[400, 410, 420, 430])
+    fitted, swapped = make().fit(frame, SPECIES), frame[[410, 400, 420, 430]]
+    mv.save(tmp_path / "fitted.npz", fitted)
+    for wrapper in fitted, mv.load(tmp_path / "fitted.npz"), pickle.loads(pickle.dumps(fitted)):
+        assert not hasattr(wrapper, "feature_names_in_")
+        close(wrapper.predict(frame), wrapper.predict(IRIS))
+        with pytest.raises(ValueError, match="Column 0 is 410 in X, but 400"):
+            wrapper.predict(swapped)
+    with pytest.raises(ValueError, match="Column 0 is 410 in X, but 400"):
+        fitted.partial_fit(IRIS, SPECIES).partial_fit(swapped, SPECIES)
+    close(fitted.fit(swapped, SPECIES).predict(swapped), fitted.predict(swapped.to_numpy()))
+
+
 def test_a_wrapper_names_every_record_that_it_holds():
     wrapper = E.LinearDiscriminantAnalysis().fit(FRAME, SPECIES).partial_fit(FRAME, SPECIES)
     assert wrapper.moments_.feature_names == wrapper.projection_.feature_names == NAMES
