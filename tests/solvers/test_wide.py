@@ -108,10 +108,11 @@ def test_a_fill_row_or_a_far_class_among_wide_rows(kind, moved, by, ridge):
     model = discriminant.fit(rows, labels, 3, kind=kind, ridge=ridge)
     expected = exact_distances(rows, labels, kind, ridge)
     np.testing.assert_array_equal(discriminant.predict(model, rows), labels)
-    is_right = np.isclose(discriminant.mahalanobis_sq(model, rows), expected, 0.03, 0)
-    if (kind, moved) == ("quadratic", 3) and np.argwhere(~is_right).tolist() == [[3, 0]]:
-        pytest.xfail("float32 puts the fill row up to 30% off in its own class, by the seed")
-    assert is_right.all()
+    # A row in the span gains what a move of a few last digits off it would add.
+    by_rounding = np.square(3 * np.spacing(rows)).sum(1, keepdims=True) / ridge
+    by_rounding = by_rounding if moved == 3 else 0
+    errors = np.abs(discriminant.mahalanobis_sq(model, rows) - expected)
+    np.testing.assert_array_less(errors, 0.03 * expected + by_rounding)
 
 
 def awkward_wide_rows(name, n=24, d=600):
