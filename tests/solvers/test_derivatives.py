@@ -222,3 +222,58 @@ def test_what_redundant_columns_share_follows_the_redundancy(model):
         return (discriminant.predict_log_proba(classifier, queries) * probe[:, :3]).sum()
 
     np.testing.assert_allclose(*slopes_and_curvature(loss), rtol=1e-5)
+
+
+def with_two_moving_redundancies(X, t):
+    return jnp.c_[X, (2 + t) * X[:, 0] + X[:, 1], np.ones(len(X)), 30 * X[:, 2] + (9 + t) * X[:, 0]]
+
+
+@pytest.mark.parametrize("kind", ["linear", "quadratic"])
+def test_densities_follow_a_redundancy(kind):
+    (X, y), probe = blobs(48, 3), np.random.default_rng(0).random((5, 3))
+
+    def loss(t):
+        rows = with_two_moving_redundancies(X, t)
+        model = discriminant.fit(rows, y, 3, weights=1 + t * (np.arange(48.0) % 5), kind=kind)
+        values = discriminant.log_joint(model, rows[:5]) + discriminant.scores(model, rows[:5])
+        own = gaussian.logpdf(discriminant.component(model, 1), rows[0])
+        return (values * probe).sum() + own + discriminant.coefficients(model).constant[0]
+
+    np.testing.assert_allclose(*slopes_and_curvature(loss), rtol=1e-5)
+
+
+@pytest.mark.parametrize("score", [discriminant.predict_log_proba, discriminant.log_joint])
+def test_gaps_in_redundant_columns_follow_the_redundancy(score):
+    X, y = blobs(48, 3)
+
+    def loss(t):
+        rows = with_two_moving_redundancies(X, t)
+        gappy = rows[:2].at[0, 0].set(jnp.nan).at[1, :2].set(jnp.nan)
+        model = discriminant.fit(rows, y, 3, weights=1 + t * (np.arange(48.0) % 5))
+        return score(model, gappy, missing="marginalize")[:, 2].sum()
+
+    np.testing.assert_allclose(*slopes_and_curvature(loss), rtol=1e-4)
+
+
+def test_a_singular_normals_results_follow_a_redundancy_or_have_no_derivative():
+    X, key = blobs(48, 3)[0], jax.random.key(0)
+
+    @jax.jit
+    def results(t):
+        rows = with_two_moving_redundancies(X, t)
+        normal = gaussian.fit(rows, allow_singular=True)
+        line = gaussian.fit(jnp.c_[X[:, 0], (2 + t) * X[:, 0]], allow_singular=True)
+        constant = gaussian.fit(rows[:, ::-1][:, 1:5], allow_singular=True)
+        gappy = rows[:2].at[0, 2].set(jnp.nan).at[1, 0].set(jnp.nan)
+        return {
+            "density": gaussian.logpdf(normal, rows[:2]),
+            "with gaps": gaussian.logpdf(normal, gappy, missing="marginalize"),
+            "draws": gaussian.sample(key, line, 2),
+            "beside a constant": gaussian.whiten(constant, rows[:2, ::-1][:, 1:5]),
+            "whitened": gaussian.whiten(normal, rows[:2]),
+        }
+
+    _, slopes = jax.jvp(results, (0.0,), (1.0,))
+    assert np.isnan(slopes.pop("whitened")).any()
+    for name, slope in slopes.items():
+        close(slope, (results(1e-6)[name] - results(-1e-6)[name]) / 2e-6, 1e-6)

@@ -232,7 +232,10 @@ def test_a_training_step_stays_small_and_has_one_branch(name):
             live_operations(STEPS[name].function(way), STEPS[name].task())
             for way in ("default", "refine=False")
         )
-    assert [sum(map(waits_for_a_value, program)) for program in (refining, lean)] == [1, 0]
+    branch, *others = filter(waits_for_a_value, refining)
+    rare = operations(branch.params["branches"][1].jaxpr)
+    assert len(others) == sum(map(waits_for_a_value, rare))
+    assert not any(map(waits_for_a_value, lean))
     assert len(refining) <= SIZES[name][0]
     assert len(lean) <= SIZES[name][1]
 

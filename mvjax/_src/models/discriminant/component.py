@@ -9,7 +9,7 @@ from mvjax._src.core.positions import check_positions, from_start
 from mvjax._src.linalg.arithmetic import from_diagonal
 from mvjax._src.linalg.structures import Diagonal, Full
 from mvjax._src.models.discriminant.record import Discriminant
-from mvjax._src.models.discriminant.scores import check_has_covariance
+from mvjax._src.models.discriminant.scores import as_densities, check_has_covariance
 from mvjax._src.models.gaussian.record import Gaussian, with_nan_if_faulty
 
 
@@ -37,7 +37,8 @@ def component(model: Discriminant, k: int | Int[ArrayLike, ""]) -> Gaussian:
 @compiled()
 def _component(model: Discriminant, k: ArrayLike) -> Gaussian:
     label, outside = from_start(k, len(model.means))
-    structure = model.structure.of_class(label[None] % len(model.structure))  # a stack of one
+    structure = as_densities(model).structure
+    structure = structure.of_class(label[None] % len(structure))  # a stack of one
     null_space = model.null_space
     if isinstance(structure, Diagonal):
         shape, dtype = model.centre.shape * 2, model.centre.dtype

@@ -311,7 +311,9 @@ def _tally_by_axes(fold: _Fold, family: _Candidate) -> _Scores:
 
     def on_axes(model: Discriminant) -> _OnAxes:
         noise = rank.rounding_noise(model.structure.variances, model.means)
-        precisions, aligned = jax.vmap(rank.precisions_on_axes)(model.whiteners, axes, noise)
+        precisions, aligned = jax.vmap(rank.precisions_on_axes)(
+            model.structure.whitener_arrays(), axes, noise
+        )
         offsets = log_priors(model) + model.structure.log_normaliser
         sound, nan = model.status == 0, jnp.full_like(offsets[0], jnp.nan)
         own_tally = lax.cond(

@@ -65,7 +65,9 @@ def _score_left_out(model: Discriminant, moments: Moments, rows: Batch, ddof: Ar
     (ddof,) = checks.scalars(moments.mean, ddof=ddof)
     columns = locate(moments.weight, model.means).class_columns(model.structure.variances)
     one_pass, two_passes = (
-        rank.noise_share(model.whiteners, rank.rounding_noise(*columns, passes)).max(1)
+        rank.noise_share(
+            model.structure.whitener_arrays(), rank.rounding_noise(*columns, passes)
+        ).max(1)
         for passes in (1, 2)
     )
     classes = classes_of(model, "log_proba")

@@ -11,6 +11,7 @@ from mvjax._src.core.records import Record, internal, static
 from mvjax._src.linalg.low_rank import without_rows
 from mvjax._src.linalg.structures import Covariances, Diagonal, Full
 from mvjax._src.models.discriminant.kinds import Kind, moments_needed
+from mvjax._src.models.gaussian.singular_derivatives import public_whiteners
 from mvjax._src.models.gaussian.support import noise_after
 
 _BEHIND_SLOPES = {"means", "centre", "structure"}
@@ -50,7 +51,7 @@ class Discriminant(Record):
 
     @property
     def whiteners(self) -> Float[Array, "#k d d"] | Float[Array, "#k d"]:
-        return self.structure.whitener_arrays()
+        return public_whiteners(self.structure)
 
     @property
     def rank(self) -> Int[Array, ""]:

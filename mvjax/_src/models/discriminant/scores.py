@@ -16,6 +16,7 @@ from mvjax._src.linalg.structures import Covariances, Diagonal
 from mvjax._src.models.discriminant.kinds import MEANS_ONLY
 from mvjax._src.models.discriminant.record import Discriminant
 from mvjax._src.models.gaussian.class_scores import score_classes
+from mvjax._src.models.gaussian.singular_derivatives import with_exact_log_dets
 from mvjax._src.models.gaussian.support import Support, far_if_off, may_be_singular
 from mvjax._src.ops.affine import Affine, affine
 from mvjax._src.ops.distances import Classes
@@ -85,8 +86,15 @@ def _joint_densities(
     model: Discriminant, X: Points, output: Output, missing: Policy, singular: bool
 ) -> Array:
     X = checks.points(X, model, model.means.shape[-1])
-    values = score_classes(classes_of(model, output), X, missing, model.null_space, normalised=True)
+    classes = classes_of(as_densities(model), output)
+    values = score_classes(classes, X, missing, model.null_space, normalised=True)
     return far_if_off(values, -jnp.inf, support_of(model), X, missing) if singular else values
+
+
+def as_densities(model: Discriminant) -> Discriminant:
+    """The model for results in which the classes' determinants do not cancel."""
+    structure = with_exact_log_dets(model.structure, model.null_space)
+    return model.replace(structure=structure, slopes=model.slopes)
 
 
 def needs_support(model: Discriminant) -> bool:
@@ -282,7 +290,7 @@ def coefficients(model: Discriminant) -> Coefficients:
     quadratic, linear = -precisions / 2, _times_precision(structure, model.means)
     constant = -(linear * model.means).sum(1) / 2
     if not _shares_covariance(model):
-        constant += structure.log_normaliser
+        constant += as_densities(model).structure.log_normaliser
     elif model.kind == "linear":
         quadratic = jnp.zeros_like(quadratic)
     elif model.kind == "nearest_mean":
@@ -321,7 +329,7 @@ def _scores_about(origin: Array, model: Discriminant, X: Points, missing: Policy
     X = checks.points(X, model, model.means.shape[-1])
     if model.kind == "inner_product":
         return _inner_products(model, X, "scores", missing)
-    classes = classes_of(model, "scores")
+    classes = classes_of(model if _shares_covariance(model) else as_densities(model), "scores")
     if model.kind != "linear" or not _shares_covariance(model):
         return score_classes(
             classes, X, missing, model.null_space, normalised=not _shares_covariance(model)

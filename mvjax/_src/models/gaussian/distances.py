@@ -35,7 +35,7 @@ def kl(a: Gaussian, b: Gaussian) -> Float[Array, ""]:
     """
     a, b = _comparable(a, b)
     # The second moment of a, about the mean of b, is the sum of these rows' outer products.
-    rows = jnp.concatenate([_root(a), (a.mean - b.mean)[None]])
+    rows = jnp.concatenate([root_of(a), (a.mean - b.mean)[None]])
     squares = jnp.square(b.structure.first().whiten(rows)).sum()
     log_ratio = b.structure.log_det[0] - a.structure.log_det[0]
     divergence = (squares - a.rank.astype(squares.dtype) + log_ratio) / 2
@@ -65,7 +65,7 @@ def frechet(a: Gaussian, b: Gaussian) -> Float[Array, ""]:
     10.0
     """
     a, b = _comparable(a, b)
-    trace = _least_squares_apart(options.current().refine, _root(a), _root(b))
+    trace = _least_squares_apart(options.current().refine, root_of(a), root_of(b))
     distance = jnp.square(a.mean - b.mean).sum() + trace
     return faults.nan_if_faulty(faults.first(a.fault, b.fault), distance)
 
@@ -140,16 +140,9 @@ def _comparable(a: Gaussian, b: Gaussian) -> tuple[Gaussian, Gaussian]:
     return cast_floats((a, b), working_dtype(a.mean, b.mean))
 
 
-def _root(g: Gaussian) -> Float[Array, "d d"]:
-    """R with RᵀR = Σ. If Σ is singular, its derivative is that of WΣ, which turns the subspace."""
-    root = root_of(g)
-    moving = jnp.where(g.rank < len(g.mean), matmul(g.whitener, g.covariance), root)
-    return lax.stop_gradient(root) + (moving - lax.stop_gradient(moving))
-
-
 def _leave_subspace(rows: Float[Array, "n d"], g: Gaussian) -> Bool[Array, ""]:
     """Whether ``rows`` lie off the span of the covariance, by more than rounding explains."""
-    off = rows - matmul(matmul(rows, g.whitener.T), root_of(g))
+    off = rows - matmul(matmul(rows, g.structure.whitener_arrays()[0].T), root_of(g))
     variance = g.structure.variances[0] + jnp.square(rows).sum(0)
     noise = rank.rounding_noise(variance, g.mean) + jnp.square(8 * epsilon(off) * g.mean)
     return (jnp.square(off).sum(0) > noise).any()

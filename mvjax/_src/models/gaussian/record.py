@@ -12,6 +12,7 @@ from mvjax._src.core.records import Record, internal
 from mvjax._src.core.status import Fault
 from mvjax._src.linalg.low_rank import without_rows
 from mvjax._src.linalg.structures import Covariances, Full
+from mvjax._src.models.gaussian.singular_derivatives import public_whiteners
 from mvjax._src.models.gaussian.support import noise_after
 
 
@@ -46,7 +47,11 @@ class Gaussian(Record):
 
     @property
     def whitener(self) -> Float[Array, "d d"]:
-        return self.structure.whitener_arrays()[..., 0, :, :]
+        is_definite = self.noise is None
+        stack = (
+            self.structure.whitener_arrays() if is_definite else public_whiteners(self.structure)
+        )
+        return stack[..., 0, :, :]
 
     @property
     def rank(self) -> Int[Array, ""]:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mvjax._src.core import checks, faults
 from mvjax._src.core.checks import Points, Policy
 from mvjax._src.core.compiled import compiled, staged
+from mvjax._src.core.transforms import with_tangent_of
 from mvjax._src.linalg.arithmetic import from_diagonal, matmul
 from mvjax._src.linalg.cholesky import invert
 from mvjax._src.linalg.lapack import finite_or_zero
@@ -235,17 +236,22 @@ def precision(g: Gaussian) -> Float[Array, "d d"]:
 
 def root_of(g: Gaussian) -> Float[Array, "d d"]:
     """R with RᵀR = Σ, which undoes the whitener. It has a row of zeros for each null direction."""
-    null_space = g.null_space
+    null_space, whitener = g.null_space, g.structure.whitener_arrays()[0]
     if isinstance(g.structure, LowRank):
         null_space = from_diagonal((g.structure.scales[0] == 0).astype(g.mean.dtype))
+    plain = matmul(whitener, g.covariance)
     if null_space is None:
-        return matmul(g.whitener, g.covariance)
+        return plain
     # The stored covariance may lack digits that a refined whitener has.
     # Elimination picks its pivots by size, so the columns' units are taken out first.
     variances = jax.lax.stop_gradient(g.structure.variances)
     units = jnp.sqrt(jnp.where(variances > 0, variances, 1))
-    root = invert(((g.whitener + null_space) * units).T) * units
-    return jnp.where((g.whitener != 0).any(1, keepdims=True), root, 0)
+    root = invert(((whitener + null_space) * units).T) * units
+    root = jnp.where((whitener != 0).any(1, keepdims=True), root, 0)
+    if g.noise is None:
+        return root
+    # Only the derivative of WΣ follows a subspace that turns.
+    return with_tangent_of(root, jnp.where(g.rank < len(root), plain, root))
 
 
 def _unwhiten(g: Gaussian, z: Array) -> Array:

@@ -10,9 +10,10 @@ from jaxtyping import Array, Bool, Float
 
 from mvjax._src.core import checks
 from mvjax._src.core.dtypes import epsilon, promote
-from mvjax._src.core.transforms import varying_like
+from mvjax._src.core.transforms import varying_like, with_tangent_of
 from mvjax._src.linalg import rank
-from mvjax._src.linalg.arithmetic import matmul
+from mvjax._src.linalg.arithmetic import gram, matmul, safe_divide
+from mvjax._src.linalg.cholesky import inverse_cholesky
 from mvjax._src.linalg.structures import Covariances, Diagonal
 from mvjax._src.ops.marginals.reference import Marginals
 from mvjax._src.ops.runtime.batch import Batch
@@ -38,6 +39,7 @@ def run(marginals: Marginals, X: Array, config: XlaConfig) -> Any:
         null, variances = lax.stop_gradient((null, covariances.variances.max(0)))
         varies = (roots[0] != 0).any(1)
         lent, log_variance = _lend_variance(null, jnp.where(varies, variances, 0), is_density)
+        lent = with_tangent_of(lent, _kept_null(lent, covariances.first(), is_density))
         roots, is_null = roots + lent.T[None], (null != 0).any(1)
     return visit_by_gap_count(
         functools.partial(_score_correlated, config=config),
@@ -82,6 +84,16 @@ def _lend_variance(null: Array, variances: Array, is_density: bool) -> tuple[Arr
     (rows,) = rank.orthonormalise(balanced[order], used[order], jnp.ones_like(null[:1]))
     rows = jnp.where(involved, rows[jnp.argsort(order)], 0)
     return rows * jnp.sqrt(size / variance), jnp.log(variance / size)
+
+
+def _kept_null(rows: Array, covariance: Covariances, is_density: bool) -> Array:
+    """Null directions as a function of the covariance; for densities, of lengths that stay."""
+    moving = rows - covariance.solve(covariance.times(rows))
+    moving = with_tangent_of(rows, moving)  # rounding would tilt it
+    if not is_density:
+        return moving
+    change = safe_divide(gram(moving) - gram(rows), jnp.square(rows).sum(1).max())
+    return matmul(inverse_cholesky(jnp.eye(len(rows), dtype=rows.dtype) + change), moving)
 
 
 def _score_independent(marginals: Marginals, x: Array, config: XlaConfig) -> Any:
