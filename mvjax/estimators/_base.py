@@ -20,8 +20,10 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from mvjax import stream
 from mvjax._src.core import checks
+from mvjax._src.core.arguments import as_jit_argument
 from mvjax._src.core.buffers import on_host
 from mvjax._src.core.checks import Policy
+from mvjax._src.core.compiled import unguarded
 from mvjax._src.core.feature_names import Columns, agreed, named
 from mvjax._src.core.records import Names, Record, as_names
 from mvjax._src.core.status import Status, check
@@ -287,7 +289,8 @@ class Estimator(BaseEstimator):
         if is_warm and X.dtype.char not in "fd":
             X = X.astype(np.float64 if self._double_ else np.float32)
         if len(X) == staging.padded_length(len(X)) <= 16:
-            return jax.tree.map(np.array, score(model, X, *by_row, **options))
+            arguments = named(model, None), as_jit_argument(X), *by_row
+            return jax.tree.map(np.array, unguarded(score)(*arguments, **options))
         # A stream gives mvjax's own functions nothing but the rows, and may lend them in place,
         # which compiles for each alignment. It does neither for a partial.
         score = functools.partial(score) if is_warm or by_row else score

@@ -4,8 +4,8 @@ import contextlib
 import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 
@@ -21,7 +21,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-_COMPILED: list[object] = []
+_COMPILED: dict[object, Callable[..., Any]] = {}
 _refusals = contextvars.ContextVar[Mapping[object, str] | None]("refusals", default=None)
 
 
@@ -74,7 +74,7 @@ def staged(*static: str, names: Rule | None = None) -> Callable[[Callable[P, R]]
             return with_rounding_fault(result, given["X"], given[order[1]] if by_class else None)
 
         public = keeps_names(call, names)
-        _COMPILED.append(public)
+        _COMPILED[public] = function
         return public
 
     return decorate
@@ -92,4 +92,12 @@ def refusing(reasons: Mapping[object, str]) -> Iterator[None]:
 
 def is_compiled(function: object) -> bool:
     """Whether ``function`` is one of mvjax's own, which can be traced to no other effect."""
-    return function in _COMPILED
+    return isinstance(function, Hashable) and function in _COMPILED
+
+
+def unguarded(function: Callable[P, R]) -> Callable[P, R]:
+    """``function`` for a caller that has prepared the arguments, and waits for the result.
+
+    That saves a third of the time to score one row.
+    """
+    return _COMPILED.get(function, function)

@@ -109,7 +109,7 @@ def named(result: Any, names: Names | None) -> Any:
         return result
     while names and names[-1] is None:
         names = names[:-1]
-    return result._with_names(names or None)
+    return result._with_names(names or None) if names or result.feature_names else result
 
 
 def keeps_names(function: Callable[P, R], rule: Rule | None = None) -> Callable[P, R]:

@@ -122,7 +122,8 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
 
 def is_traced(tree: PyTree) -> bool:
     """Whether any array in ``tree`` is being traced, by ``jit`` or another transformation."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    types = set(map(type, jax.tree.leaves(tree)))  # every eager call asks, and leaves are many
+    return any(issubclass(each, jax.core.Tracer) for each in types)
 
 
 def with_vmap(single: Callable[..., Result], plain: Callable[..., Result]) -> Callable[..., Result]:

@@ -64,7 +64,8 @@ def cholesky(covariance: Matrices) -> Matrices:
 def invert_triangle(lower: Matrices) -> Matrices:
     """W = L⁻¹, such that WL is as near the identity as rounding allows. LW may not be."""
     eye = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
-    return lax.linalg.triangular_solve(lower, eye, left_side=False, lower=True)
+    # A solve from the right would do, but is three times as slow for small matrices.
+    return lax.linalg.triangular_solve(lower.mT, eye, left_side=True, lower=False).mT
 
 
 def inverse_cholesky(covariance: Matrices) -> Matrices:
