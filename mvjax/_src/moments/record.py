@@ -192,8 +192,10 @@ def merge_unchecked(a: Moments, b: Moments) -> Moments:
     both, first = _merge(sides[0], sides[1], checked=False), firsts[0] + firsts[1]
     shift, totals = safe_divide(first, both.weight), totals_of(both)
     scatter = both.scatter
-    for side, own in zip(sides, firsts, strict=True):
-        scatter += cross_products(own, side.mean - both.mean - shift / 2, **form)
+    # A CPU would work these out again for every entry of the scatter.
+    steps = lax.optimization_barrier([side.mean - both.mean - shift / 2 for side in sides])
+    for own, step in zip(firsts, steps, strict=True):
+        scatter += cross_products(own, step, **form)
     mean = with_first_sum(totals.mean._replace(value=both.mean + shift), both.weight, first)
     totals = totals._replace(mean=mean, scatter=totals.scatter._replace(value=scatter))
     return from_totals(totals, both.fault, **form)
