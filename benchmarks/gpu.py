@@ -66,7 +66,7 @@ def variants(small: bool) -> Iterator[Variant]:
     def implementations(name: str, size: Case) -> list[Variant]:
         """Each implementation with its default config, XLA's first."""
         firsts: dict[str, Choice] = {}
-        for choice in PASSES[JOBS[name].pass_name].choices():
+        for choice in PASSES[JOBS[name].pass_name].planner.choices():
             firsts.setdefault(choice.form, choice)
         return [variant(name, size, f"mvjax, {c.form}", by_mvjax, c) for c in firsts.values()]
 
@@ -102,7 +102,7 @@ def ceilings(size: int) -> Line:
 
 def by_mvjax(name: str, case: Case, choice: Choice | None = None, **options: Any) -> Line:
     job = JOBS[name]
-    kernel = PASSES[job.pass_name].kernel(choice.form) if choice else None
+    kernel = PASSES[job.pass_name].planner.kernel(choice.form) if choice else None
     if kernel and not kernel.runs_on(target_chip()):
         return {"skipped": f"needs {kernel.needs}"}
     # The model is made first, so that no choice or option reaches its factorisation.

@@ -31,7 +31,7 @@ from mvjax._src.ops.class_sums import SumsAbout
 from mvjax._src.ops.distances import Classes
 from mvjax._src.ops.linear_decisions import LinearClasses
 from mvjax._src.ops.runtime.batch import Batch
-from mvjax._src.ops.runtime.dispatch import Kernel
+from mvjax._src.ops.runtime.kernel import Kernel
 from mvjax._src.ops.runtime.outputs import Output
 from mvjax.tune.workloads import PASSES
 

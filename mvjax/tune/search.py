@@ -20,7 +20,7 @@ def schedule(jobs: dict[str, Workload], chip: str, every_config: bool) -> list[t
     """
     ranked = []
     for name, (job, _) in jobs.items():
-        choices = PASSES[job.pass_name].choices(chip)
+        choices = PASSES[job.pass_name].planner.choices(chip)
         for index, choice in enumerate(choices):
             rank = sum(earlier.form == choice.form for earlier in choices[:index])
             # A job that has no kernel needs its default's time only when its configs are tried.
@@ -44,7 +44,7 @@ def search(
         run: ``run(job's name, choice, seconds to beat)``; the seconds are None for the default.
     """
     for name, choice in trials:
-        choices = PASSES[choice.pass_name].choices()
+        choices = PASSES[choice.pass_name].planner.choices()
         own = [other for other in choices if other.form == choice.form]
         label = trial_label(name, choice.form, own.index(choice))
         winner = next((each for each in record.winners.values() if each.job == name), None)

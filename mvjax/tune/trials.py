@@ -88,7 +88,7 @@ def _timed_arguments(job: Workload) -> tuple[Any, ...]:
 
 
 def _interpreted(choice: Choice) -> Choice:
-    kernel = PASSES[choice.pass_name].kernel(choice.form)
+    kernel = PASSES[choice.pass_name].planner.kernel(choice.form)
     if kernel is None or not kernel.needs_cuda:
         return choice
     from jax.experimental.pallas import mosaic_gpu

@@ -22,7 +22,7 @@ from mvjax._src.ops.class_sums import Preconditioner, SumsAbout
 from mvjax._src.ops.runtime import tuning_records
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.config import GPU
-from mvjax._src.ops.runtime.dispatch import Kernel
+from mvjax._src.ops.runtime.kernel import Kernel
 from mvjax.bench import machine
 from mvjax.tune import __main__ as command
 from mvjax.tune import search, trials
@@ -268,7 +268,9 @@ class TestSearch:
         assert plan().config == Tiles(64)
         self.tune(second)
         assert second.asked[0] == first.asked[-1]
-        assert {*first.asked, *second.asked} == {choice.config for choice in PROBE.choices()}
+        assert {*first.asked, *second.asked} == {
+            choice.config for choice in PROBE.planner.choices()
+        }
 
     def test_a_changed_kernel_is_tried_again(self, monkeypatch):
         self.tune(ScriptedWorker(4.0, 1.0))

@@ -53,7 +53,7 @@ class Moments(Record):
     diagonal: bool = static()
     pooled: bool = static()
     n_targets: int = static(default=0)
-    # Whether the rows were summed in float64, so that `_lost` holds true digits. See _doubled.py.
+    # Whether the rows were summed in float64, so that `_lost` holds true digits. See doubled.py.
     _is_doubled: bool = static(default=False)
 
     def covariance(self, ddof: ArrayLike = 0) -> Float[Array, "..."]:

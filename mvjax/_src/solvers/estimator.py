@@ -6,8 +6,6 @@ which has no branch or loop on a value and is the same however the answer was fo
 """
 
 import functools
-from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +14,9 @@ from jaxtyping import Array, Bool
 
 from mvjax._src.core import faults
 from mvjax._src.core import options as settings
-from mvjax._src.core.branching import refine_if
 from mvjax._src.core.faults import Checks
-from mvjax._src.core.records import is_concrete
 from mvjax._src.core.status import Status
-from mvjax._src.core.transforms import is_traced, with_jvp, with_tangent_of
+from mvjax._src.core.transforms import is_traced, with_tangent_of
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.linalg.arithmetic import diagonal, matmul
 from mvjax._src.linalg.cholesky import whitener_change
@@ -41,9 +37,8 @@ from mvjax._src.solvers.problem import Estimate, Factors, Problem, Task
 from mvjax._src.solvers.products import Products
 from mvjax._src.solvers.refinement import factor_by_refinement
 from mvjax._src.solvers.regularisation import Blend, Regularisation, blend_of
-from mvjax._src.solvers.sources import Rereadable, RowsByPosterior, sums_about
-
-Answer = TypeVar("Answer")
+from mvjax._src.solvers.sources import Rereadable, sums_about
+from mvjax._src.solvers.two_passes import Steps, solve_in_two_passes
 
 Options = Regularisation | Blend
 """How to make covariances of the scatters: as a user's options say, or by a blend that is known."""
@@ -61,23 +56,8 @@ def estimate(
         return wide.estimate_in_span(scatters, options, task.pooled)
     if rows is None and scatters is not None and is_doubled(scatters) and not task.diagonal:
         rows = scatters
-    return with_closed_form(_find, _closed_form, task, options, scatters, rows)
-
-
-def with_closed_form(
-    find: Callable[..., Answer],
-    closed_form: Callable[..., Answer],
-    task: object,
-    options: object,
-    moments: Moments | None,
-    rows: Rereadable | None,
-) -> Answer:
-    """``find(task, options, moments, rows)``, with the derivative of ``closed_form``."""
-    if isinstance(rows.rows if isinstance(rows, RowsByPosterior) else rows, HostBatch):
-        # Rows on the host cannot be traced, so any derivative comes through their moments.
-        on_host = functools.partial(find, rows=rows), functools.partial(closed_form, rows=None)
-        return with_jvp(*on_host)(task, options, moments)
-    return with_jvp(find, closed_form)(task, options, moments, rows)
+    steps = Steps(_first_attempt, factor_by_refinement, _closed_form)
+    return solve_in_two_passes(steps, task, options, scatters, rows)
 
 
 def _prepare(
@@ -121,22 +101,6 @@ def _takes_low_rank(task: Task, options: Regularisation, rows: Batch | HostBatch
     # A floor that is traced may turn out to be zero, and only the full form can then be singular.
     fits = rows.X.shape[1] ** 2 <= settings.current().max_entries
     return options.suits_low_rank and not (task.may_be_singular and options.may_be_zero and fits)
-
-
-def _find(
-    task: Task, options: Options, moments: Moments | None, rows: Rereadable | None
-) -> Estimate:
-    """The answer. An eager call compiles the second pass only for ill-conditioned data."""
-    unread = rows if moments is None else None
-    found, needed = _first_attempt(task, options, moments, unread, rows is not None)
-    if needed is None:
-        return found
-    first = found.factors
-    if rows is not None and not is_concrete(needed):  # both arms must give the same arrays
-        assert first.products is not None
-        first = first._replace(products=first.products.with_identity_basis())
-    refined = refine_if(needed, factor_by_refinement, first, found.problem, rows, task)
-    return found._replace(factors=refined)
 
 
 @functools.partial(jax.jit, static_argnames="can_reread")

@@ -22,7 +22,9 @@ from mvjax._src.ops.linear_decisions import linear_decisions
 from mvjax._src.ops.runtime import hopper
 from mvjax._src.ops.runtime.hopper import scoring
 
-KERNELS = {each.name: each.kernel("mosaic") for each in (distances, linear_decisions, affine)}
+KERNELS = {
+    each.name: each.planner.kernel("mosaic") for each in (distances, linear_decisions, affine)
+}
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered in matmul")
 needs_kernel = pytest.mark.skipif(
     jax.__version_info__ < hopper.MIN_JAX, reason=f"needs JAX {hopper.MIN_JAX} or later"

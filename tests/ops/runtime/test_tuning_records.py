@@ -102,7 +102,7 @@ class TestLapsing:
 @pytest.mark.quick
 def test_every_gpu_kernel_and_kernel_file_is_listed(monkeypatch):
     use_jax(monkeypatch, hopper.MIN_JAX)
-    choices = [choice for each in PASSES.values() for choice in each.choices("NVIDIA H100")]
+    choices = [choice for each in PASSES.values() for choice in each.planner.choices("NVIDIA H100")]
     assert {f"{c.pass_name} {c.form}" for c in choices if c.form != "xla"} == {
         *tuning_records.SOURCES
     }
@@ -129,5 +129,5 @@ def test_a_shipped_record_is_up_to_date(path, monkeypatch):
     assert stored["winners"]
     assert tuning_records.winners_at.__wrapped__(path, chip).keys() == stored["winners"].keys()
     for problem, winner in stored["winners"].items():
-        choices = PASSES[problem.partition("(")[0]].choices(chip)
+        choices = PASSES[problem.partition("(")[0]].planner.choices(chip)
         assert (winner["form"], winner["config"]) in [(c.form, repr(c.config)) for c in choices]

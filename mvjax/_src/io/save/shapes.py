@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import AbstractArray, Array, Float, Int, Real, Shaped, jaxtyped
 
 from mvjax._src.core.records import Record, Struct
-from mvjax._src.io.save.migration import LowRankOfFormat2, record_fields
+from mvjax._src.io.save.migration import record_fields
 from mvjax._src.linalg.low_rank import LowRank
 from mvjax._src.linalg.structures import Diagonal, Full
 from mvjax._src.models.discrete import Counts, Discrete
@@ -31,9 +31,9 @@ def build_record(cls: type[Record], fields: dict[str, Any]) -> Record:
 
     def along(axis: int) -> Record:
         leading = _move_axis(fields, axis, 0)
-        if isinstance(old := leading.get("structure"), LowRankOfFormat2):
-            with jaxtyped("context"):  # type: ignore[call-overload]
-                _check_fields(old, np.shape(leading["fault"])[:-1])
+        for part in leading.values():  # a migration may compute with these
+            if isinstance(part, Struct) and not isinstance(part, Record):
+                check_struct(part, np.shape(leading["fault"])[:-1])
         record = cls(**record_fields(cls, leading))
         check_record(record)
         return _move_axis(record, 0, axis)
@@ -68,11 +68,11 @@ def check_record(record: Record, **lengths: int) -> None:
         _check_fields(record, np.shape(record.fault)[:-1])
 
 
-def check_struct(struct: Struct, **lengths: int) -> None:
-    """:func:`check_record` for a part of a wrapper, which has no fault and is never a stack."""
+def check_struct(struct: Struct, batch: Shape = (), **lengths: int) -> None:
+    """:func:`check_record` for a part, which has no fault to show its leading ``batch`` axes."""
     with jaxtyped("context"):  # type: ignore[call-overload]
         _bind(**lengths)
-        _check_fields(struct, ())
+        _check_fields(struct, batch)
 
 
 def _check_fields(struct: Struct, batch: Shape) -> None:

@@ -211,7 +211,7 @@ def _of_primal(
     found: Primal, ridge: ArrayLike, intercept: bool, had_rows: bool, vector: bool
 ) -> tuple[Fit, Bool[Array, ""]]:
     """The regression, and whether its sums of squares have lost digits."""
-    (moments, layout, *_), (structure, fault, null, _, solution) = found.problem, found.solved
+    (moments, layout, *_), (structure, fault, null, _, solution) = found.problem, found.factors
     model = Regression(
         coef=solution.coef,
         intercept=solution.level - matmul(layout.centre, solution.coef),

@@ -13,9 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from mvjax._src.core import faults, options
-from mvjax._src.core.branching import refine_if
 from mvjax._src.core.faults import Checks
-from mvjax._src.core.records import is_concrete
 from mvjax._src.core.status import Fault, Status
 from mvjax._src.core.transforms import is_traced, with_tangent_of
 from mvjax._src.io.staging import HostBatch
@@ -40,11 +38,11 @@ from mvjax._src.moments.selection import pool
 from mvjax._src.ops.class_sums import SumsAbout, lean_targets
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers import refinement
-from mvjax._src.solvers.estimator import with_closed_form
 from mvjax._src.solvers.factoring import factor_full, outweighs_underflow
 from mvjax._src.solvers.layout import locate
 from mvjax._src.solvers.regularisation import Regularisation, blend_of
 from mvjax._src.solvers.sources import Rereadable, sums_about
+from mvjax._src.solvers.two_passes import Steps, solve_in_two_passes
 
 Ridges = tuple[Regularisation, Penalty]
 
@@ -67,7 +65,7 @@ class Primal(NamedTuple):
     """The solver's answer, and whether one pass left so much noise that a second would help."""
 
     problem: Problem
-    solved: Solved
+    factors: Solved
     ill_conditioned: Bool[Array, ""]
 
 
@@ -86,22 +84,8 @@ def solve_primal(
     shared = Regularisation(ridge=ridge)
     if is_traced((ridge, penalty, rows, moments)):  # an eager call compiles once for all ridges
         shared = shared.without_plain_zeros()
-    return with_closed_form(_find, _closed_form, task, (shared, penalty), moments, rows)
-
-
-def _find(
-    task: LeastSquares, ridges: Ridges, moments: Moments | None, rows: Rereadable | None
-) -> Primal:
-    unread = rows if moments is None else None
-    found, needed = _first_attempt(task, ridges, moments, unread, rows is not None)
-    if needed is None:
-        return found
-    first = found.solved
-    if rows is not None and task.refinements:
-        return found._replace(solved=_refine(first, found.problem, rows, task))
-    if rows is not None and not is_concrete(needed):  # both arms must give the same arrays
-        first = first._replace(products=first.products.with_identity_basis())
-    return found._replace(solved=refine_if(needed, _refine, first, found.problem, rows, task))
+    steps = Steps(_first_attempt, _refine, _closed_form, always_rereads=task.refinements > 0)
+    return solve_in_two_passes(steps, task, (shared, penalty), moments, rows)
 
 
 @functools.partial(jax.jit, static_argnames="can_reread")
@@ -267,14 +251,14 @@ def _closed_form(
     )
     if from_rows or not is_preconditioned:  # second derivatives read the products, so they move too
         solved = solved._replace(products=products)
-    return found._replace(problem=problem, solved=solved)
+    return found._replace(problem=problem, factors=solved)
 
 
 def _sums_for_jvp(
     found: Primal, task: LeastSquares, rows: Rereadable
 ) -> tuple[Moments, JointProducts]:
     """The diagonal moments and the products that were found, as functions of the rows."""
-    products = found.solved.products
+    products = found.factors.products
     sums = sums_about(_sums_wanted(found.problem, products, rows), rows)
     products = jax.tree.map(with_tangent_of, products, products.from_sums(sums, None))
     squares = jnp.hstack(

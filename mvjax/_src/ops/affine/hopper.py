@@ -4,8 +4,8 @@ from jaxtyping import Array, PyTree
 
 from mvjax._src.ops.affine.reference import Affine
 from mvjax._src.ops.runtime import hopper
-from mvjax._src.ops.runtime.dispatch import Kernel
 from mvjax._src.ops.runtime.hopper import scoring
+from mvjax._src.ops.runtime.kernel import Kernel
 
 
 def run(affine: Affine, X: Array, config: scoring.Config) -> PyTree:

@@ -12,7 +12,7 @@ from mvjax._src.ops.class_sums.hopper_tiles import GROUP, SIDE, TILE
 from mvjax._src.ops.class_sums.reference import Sums, SumsAbout
 from mvjax._src.ops.runtime import hopper
 from mvjax._src.ops.runtime.batch import Batch
-from mvjax._src.ops.runtime.dispatch import Kernel
+from mvjax._src.ops.runtime.kernel import Kernel
 
 MAX_COLUMNS = 2 * TILE
 MAX_CLASSES = 256  # labels are sorted as bytes

@@ -11,8 +11,8 @@ from mvjax._src.ops.distances import xla
 from mvjax._src.ops.distances.reference import Classes
 from mvjax._src.ops.runtime import hopper
 from mvjax._src.ops.runtime.config import GPU
-from mvjax._src.ops.runtime.dispatch import Kernel
 from mvjax._src.ops.runtime.hopper import scoring
+from mvjax._src.ops.runtime.kernel import Kernel
 from mvjax._src.ops.runtime.outputs import from_scores
 
 MAX_DEVIATIONS = 500

@@ -10,8 +10,8 @@ from mvjax._src.ops.linear_decisions import xla
 from mvjax._src.ops.linear_decisions.reference import LinearClasses
 from mvjax._src.ops.runtime import hopper
 from mvjax._src.ops.runtime.config import GPU
-from mvjax._src.ops.runtime.dispatch import Kernel
 from mvjax._src.ops.runtime.hopper import scoring
+from mvjax._src.ops.runtime.kernel import Kernel
 
 
 def run(linear: LinearClasses, X: Array, config: scoring.Config) -> PyTree:

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from mvjax._src.native import calls
 from mvjax._src.native.library import instruction_sets
-from mvjax._src.ops.runtime.dispatch import Kernel, Operands, Result, Rows
+from mvjax._src.ops.runtime.kernel import Kernel, Operands, Result, Rows
 from mvjax._src.ops.runtime.outputs import Nearest, Output, Ranking, Top
 
 MOST_RANKS = 32

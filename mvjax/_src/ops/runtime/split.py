@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from mvjax._src.core.dtypes import working_dtype
 from mvjax._src.ops.runtime.config import GPU, XlaConfig
-from mvjax._src.ops.runtime.dispatch import Kernel
+from mvjax._src.ops.runtime.kernel import Kernel
 
 Operands = TypeVar("Operands")
 
