@@ -9,7 +9,7 @@ from mvjax.bench.jobs import Job
 from mvjax.bench.samples import Sample
 
 
-class Normals(NamedTuple):
+class PlainModel(NamedTuple):
     """Equally likely normals, factored beforehand as mvjax's are."""
 
     means: Any
@@ -19,7 +19,7 @@ class Normals(NamedTuple):
     variances: Any
 
 
-def normals(sample: Sample) -> Normals:
+def normals(sample: Sample) -> PlainModel:
     """A sample's normals, factored in float64 and then cast to its type."""
     means, covariances = sample.means.astype(float), sample.covariances.astype(float)
     whiteners = np.tril(np.linalg.inv(np.linalg.cholesky(covariances)))
@@ -27,30 +27,30 @@ def normals(sample: Sample) -> Normals:
     slopes = means @ whiteners[0].T @ whiteners[0]
     variances = np.broadcast_to(covariances.diagonal(0, 1, 2), means.shape)
     arrays = means, whiteners, constants, slopes, variances
-    return Normals(*(array.astype(sample.X.dtype) for array in arrays))
+    return PlainModel(*(array.astype(sample.X.dtype) for array in arrays))
 
 
-def log_density(xp: Any, X: Any, p: Normals, k: int = 0) -> Any:
+def log_density(xp: Any, X: Any, p: PlainModel, k: int = 0) -> Any:
     return p.constants[k] - (((X - p.means[k]) @ p.whiteners[k].T) ** 2).sum(1) / 2
 
 
-def quadratic_scores(xp: Any, X: Any, p: Normals) -> Any:
+def quadratic_scores(xp: Any, X: Any, p: PlainModel) -> Any:
     k = len(p.means)
     return xp.stack([log_density(xp, X, p, c) for c in range(k)], 1) - float(np.log(k))
 
 
-def quadratic_scores_at_once(xp: Any, X: Any, p: Normals) -> Any:
+def quadratic_scores_at_once(xp: Any, X: Any, p: PlainModel) -> Any:
     k, d = p.means.shape
     centres = (p.whiteners * p.means[:, None]).sum(2)
     z = (X @ p.whiteners.reshape(k * d, d).T).reshape(-1, k, d) - centres
     return p.constants - (z**2).sum(2) / 2 - float(np.log(k))
 
 
-def linear_predict(xp: Any, X: Any, p: Normals) -> Any:
+def linear_predict(xp: Any, X: Any, p: PlainModel) -> Any:
     return (X @ p.slopes.T - (p.slopes * p.means).sum(1) / 2).argmax(1)
 
 
-def naive_bayes_predict(xp: Any, X: Any, p: Normals) -> Any:
+def naive_bayes_predict(xp: Any, X: Any, p: PlainModel) -> Any:
     squares = (X * X) @ (1 / p.variances).T - 2 * X @ (p.means / p.variances).T
     return (squares + (p.means**2 / p.variances + xp.log(p.variances)).sum(1)).argmin(1)
 

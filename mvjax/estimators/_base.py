@@ -24,7 +24,7 @@ from mvjax._src.core.arguments import as_jit_argument
 from mvjax._src.core.buffers import on_host
 from mvjax._src.core.checks import Policy
 from mvjax._src.core.compiled import unguarded
-from mvjax._src.core.feature_names import Columns, agreed, named
+from mvjax._src.core.feature_names import NamedColumns, agreed, named
 from mvjax._src.core.records import Names, Record, as_names
 from mvjax._src.core.status import Status, check
 from mvjax._src.io import staging
@@ -154,7 +154,7 @@ class Estimator(BaseEstimator):
         scikit-learn checks only names that are strings.
         """
         both = (self._feature_names(), "the fit"), (as_names(column_names(X) or ()), "X")
-        columns = agreed(Columns(a, owner) for a, owner in both if a and isinstance(a[0], int))
+        columns = agreed(NamedColumns(a, owner) for a, owner in both if a and isinstance(a[0], int))
         return None if columns is None else columns.names
 
     def _name_records(self, names: Names | None) -> None:

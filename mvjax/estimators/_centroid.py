@@ -11,7 +11,7 @@ from mvjax._src.core.checks import PerClass, Policy
 from mvjax._src.core.records import Record
 from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.io.staging import HostBatch
-from mvjax._src.models.discriminant.centroids import shrunken_centroids
+from mvjax._src.models.discriminant.nearest_centroid import shrunken_centroids
 from mvjax.estimators import _conventions
 from mvjax.estimators._base import attribute, raise_unsupported
 from mvjax.estimators._gaussian_classifier import GaussianClassifier

@@ -27,7 +27,7 @@ from mvjax._src.models.regression.inference import Weighting
 from mvjax._src.models.regression.path import path_errors
 from mvjax._src.models.regression.problem import LeastSquares
 from mvjax._src.models.regression.units import target_scales
-from mvjax._src.ops.class_sums import lean_targets
+from mvjax._src.ops.class_sums import targets_kept_apart
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax.estimators._base import (
     Estimator,
@@ -89,8 +89,12 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         batch, y = _with_target_matrix(rows), _targets(rows)
         with self._precision_scope(), _naming_bad_targets(y):
             if not (final and solves_dual(rows)):
-                lean = self.moments_.n_targets if "moments_" in vars(self) else lean_targets(batch)
-                n_targets = lean and _targets(batch).shape[1]
+                apart = (
+                    self.moments_.n_targets
+                    if "moments_" in vars(self)
+                    else targets_kept_apart(batch)
+                )
+                n_targets = apart and _targets(batch).shape[1]
                 summary = self._moments_of(batch, n_targets=n_targets, read_once=not final)
                 self._merge_into("moments_", summary)
             ridges, t = np.ravel(choose_ridges(rows)).astype(float), _targets(batch).shape[1]

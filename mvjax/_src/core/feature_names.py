@@ -32,7 +32,7 @@ _NAMED_ARGUMENTS = _BY_FEATURE | _ENTRY_BY_FEATURE
 _UNNAMED = np.ndarray, jax.Array
 
 
-class Columns(NamedTuple):
+class NamedColumns(NamedTuple):
     """The names of some columns, and what an error should call their owner."""
 
     names: Names
@@ -41,36 +41,36 @@ class Columns(NamedTuple):
 
 
 # Any: it takes whatever a user passes.
-def columns_of(value: Any, owner: str) -> Columns | None:
+def columns_of(value: Any, owner: str) -> NamedColumns | None:
     """The columns of a record, a frame, a row of one or a list of those, if they have names."""
     if isinstance(value, Record):
         if (names := value.feature_names) is None:
             return None
         # Joint moments, and a normal made of them, may end with targets that have no names.
         width = value.mean.shape[-1] if hasattr(value, "mean") else len(names)
-        return Columns(names + (None,) * (width - len(names)), owner, type(value))
+        return NamedColumns(names + (None,) * (width - len(names)), owner, type(value))
     if type(value) in (list, tuple) and value and columns_of(value[0], owner):
         return agreed(columns_of(item, f"{owner}[{i}]") for i, item in enumerate(value))
     found = column_names(value) or entry_names(value)
-    return Columns(as_names(found), owner) if found else None
+    return NamedColumns(as_names(found), owner) if found else None
 
 
 # Any: it takes whatever a user passes.
-def _index_of(value: Any, owner: str) -> Columns | None:
+def _index_of(value: Any, owner: str) -> NamedColumns | None:
     """The columns that a pandas series or frame has one entry for, if its index holds strings."""
     found = entry_names(
         value.iloc[:, 0] if hasattr(value, "iloc") and column_names(value) else value
     )
-    return Columns(as_names(found), owner, type(value)) if found else None
+    return NamedColumns(as_names(found), owner, type(value)) if found else None
 
 
-def columns_in(models: object, owner: str) -> Columns | None:
+def columns_in(models: object, owner: str) -> NamedColumns | None:
     """The columns that all the records in a pytree have."""
     parts = jax.tree.leaves(models, is_leaf=lambda part: isinstance(part, Record))
     return agreed(columns_of(part, owner) for part in parts if isinstance(part, Record))
 
 
-def agreed(given: Iterable[Columns | None]) -> Columns | None:
+def agreed(given: Iterable[NamedColumns | None]) -> NamedColumns | None:
     """The columns that all of these have. Any that disagree raise a ``ValueError``."""
     known = None
     for other in filter(None, given):
@@ -78,7 +78,7 @@ def agreed(given: Iterable[Columns | None]) -> Columns | None:
     return known
 
 
-def _united(a: Columns, b: Columns) -> Columns:
+def _united(a: NamedColumns, b: NamedColumns) -> NamedColumns:
     if a.names == b.names:
         return a
     pairs = list(itertools.zip_longest(a.names, b.names))
@@ -161,7 +161,7 @@ def picked(argument: str) -> Rule:
 def without_known(names: Names, result: object, arguments: Mapping[str, Any]) -> Names:
     """The rule for a result without the ``features`` whose ``values`` are given, in that order."""
     positions = np.ravel(arguments["features"])
-    known = Columns(tuple(names[position] for position in positions), "features")
+    known = NamedColumns(tuple(names[position] for position in positions), "features")
     agreed([known, columns_of(arguments["values"], "values")])
     return tuple(np.delete(np.array(names, object), positions))
 

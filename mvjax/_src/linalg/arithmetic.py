@@ -35,13 +35,13 @@ def row_products(a: Float[Array, "*#batch n d"], b: Float[Array, "*#batch m d"])
     return einsum("...nd,...md->...nm", a, b)
 
 
-def along(directions: Array, covariance: Array) -> Array:
-    """The covariance of directions @ x, if x has this ``covariance``."""
+def congruence(directions: Array, covariance: Array) -> Array:
+    """AΣAᵀ: the covariance of A @ x, if x has the covariance Σ."""
     return row_products(matmul(directions, covariance), directions)
 
 
-def diagonal_along(directions: Array, variances: Array) -> Array:
-    """:func:`along`, if x has independent entries with these ``variances``."""
+def diagonal_congruence(directions: Array, variances: Array) -> Array:
+    """:func:`congruence`, if x has independent entries with these ``variances``."""
     return row_products(directions * variances[..., None, :], directions)
 
 

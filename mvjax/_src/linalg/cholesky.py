@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mvjax._src.linalg import lapack, tiny
-from mvjax._src.linalg.arithmetic import along, diagonal, matmul, symmetrised
+from mvjax._src.linalg.arithmetic import congruence, diagonal, matmul, symmetrised
 
 
 def general_or_entrywise(
@@ -42,7 +42,7 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     whitener = inverse_cholesky(*primals)
     # A failed factorisation that the caller discards must not put NaN in the gradient.
     finite = jnp.where(jnp.isfinite(whitener), whitener, 0)
-    return whitener, whitener_change(finite, along(finite, symmetrised(*tangents)))
+    return whitener, whitener_change(finite, congruence(finite, symmetrised(*tangents)))
 
 
 def whitener_change(whitener: Array, change: Array) -> Array:

@@ -51,7 +51,7 @@ def _of_each_matrix(function: Callable[..., Result]) -> Callable[..., Result]:
 
     # In older releases, two batched calls that run at once can each wait for the other's thread.
     chosen = function if jax.__version_info__ >= (0, 11, 2) else one_at_a_time
-    return functools.wraps(function)(lambda *stacks: stored(chosen(*lax.stop_gradient(stacks))))
+    return functools.wraps(function)(lambda *stacks: chosen(*lax.stop_gradient(stacks)))
 
 
 @_of_each_matrix
@@ -65,7 +65,7 @@ def invert_triangle(lower: Matrices) -> Matrices:
     """W = L⁻¹, such that WL is as near the identity as rounding allows. LW may not be."""
     eye = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
     # A solve from the right would do, but is three times as slow for small matrices.
-    return lax.linalg.triangular_solve(lower.mT, eye, left_side=True, lower=False).mT
+    return stored(lax.linalg.triangular_solve(lower.mT, eye, left_side=True, lower=False).mT)
 
 
 def inverse_cholesky(covariance: Matrices) -> Matrices:
@@ -77,14 +77,14 @@ def inverse_cholesky(covariance: Matrices) -> Matrices:
 def eigh(symmetric: Matrices) -> tuple[Float[Array, "*batch d"], Matrices]:
     """The eigenvalues, smallest first, and the eigenvectors as columns."""
     values, vectors = jnp.linalg.eigh(finite_or_zero(symmetric), symmetrize_input=False)
-    return values + 0 * diagonal(symmetric), vectors + 0 * symmetric
+    return stored((values + 0 * diagonal(symmetric), vectors + 0 * symmetric))
 
 
 @_of_each_matrix
 def qr(a: Matrices) -> tuple[Matrices, Matrices]:
     """An orthogonal and an upper-triangular factor."""
     q, r = jnp.linalg.qr(finite_or_zero(a))
-    return q, r + 0 * a[..., : r.shape[-2], :]
+    return stored((q, r + 0 * a[..., : r.shape[-2], :]))
 
 
 @_of_each_matrix
@@ -118,10 +118,10 @@ def _basis_by_products(packed: Float[Array, "*batch r d"], taus: Float[Array, "*
         lower=True,
         unit_diagonal=True,
     )
-    rough = eye - matmul(amounts, vectors)
+    approximate = eye - matmul(amounts, vectors)
     # Repeated rows give reflections that are nearly parallel, and the form then loses a digit.
     # One step of Gram–Schmidt restores it.
-    return rough - matmul(jnp.tril(row_gram(rough), -1), rough)
+    return approximate - matmul(jnp.tril(row_gram(approximate), -1), approximate)
 
 
 def as_lower_triangle(a: Matrices) -> Matrices:

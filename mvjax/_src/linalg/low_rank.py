@@ -24,7 +24,7 @@ from mvjax._src.core.transforms import with_jvp, with_tangent_of
 from mvjax._src.linalg import lapack, mixing
 from mvjax._src.linalg.arithmetic import (
     diagonal,
-    diagonal_along,
+    diagonal_congruence,
     from_diagonal,
     gram,
     matmul,
@@ -229,11 +229,11 @@ class LowRank(Covariances):
         kept = self.scales != 0
         left_out = from_diagonal((~kept).astype(self.scales.dtype))
         root = lax.stop_gradient(self).whiten(from_diagonal(kept.astype(self.scales.dtype)))
-        rough = lapack.as_lower_triangle(jnp.concatenate([root.T, left_out]))
-        rough = jnp.where(kept[:, None] & kept[None], rough, 0)
-        along_rough = diagonal_along(matmul(rough, self.rows.T), self.shares) + left_out
-        along_rough += diagonal_along(rough, self.floors)
-        return matmul(inverse_cholesky(along_rough), rough)
+        approximate = lapack.as_lower_triangle(jnp.concatenate([root.T, left_out]))
+        approximate = jnp.where(kept[:, None] & kept[None], approximate, 0)
+        projected = diagonal_congruence(matmul(approximate, self.rows.T), self.shares) + left_out
+        projected += diagonal_congruence(approximate, self.floors)
+        return matmul(inverse_cholesky(projected), approximate)
 
     def _check_size(self) -> None:
         d = self.rows.shape[-1]

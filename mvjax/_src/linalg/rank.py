@@ -6,7 +6,7 @@ Noise scales with each column, and directions are eigenvectors, so neither the c
 their order enters.
 
 One pass over the rows leaves a noise of some 50 eps of the variances. A second pass, over rows
-roughly whitened by the first, squares that share, which is near the rounding of the rows
+preconditioned by the first, squares that share, which is near the rounding of the rows
 themselves. So after two passes a null direction is redundant; after one, it may only be small.
 """
 
@@ -24,7 +24,7 @@ from mvjax._src.core.faults import anywhere
 from mvjax._src.linalg import lapack, tiny
 from mvjax._src.linalg.arithmetic import (
     diagonal,
-    diagonal_along,
+    diagonal_congruence,
     from_diagonal,
     matmul,
     row_products,
@@ -162,14 +162,17 @@ class Directions(NamedTuple):
 
 
 def principal_directions(
-    along_rough: Matrix, rough: Matrix, noise: Float[Array, " d"], varies: Bool[Array, " d"]
+    preconditioned: Matrix,
+    preconditioner: Matrix,
+    noise: Float[Array, " d"],
+    varies: Bool[Array, " d"],
 ) -> Directions:
-    """Diagonalise a covariance and its noise together, given the covariance along ``rough``."""
-    padded = along_rough + diagonal_along(rough, noise)
-    whitener = matmul(lapack.inverse_cholesky(padded[None])[0], rough)
+    """Diagonalise a covariance and its noise together, given the preconditioned covariance."""
+    padded = preconditioned + diagonal_congruence(preconditioner, noise)
+    whitener = matmul(lapack.inverse_cholesky(padded[None])[0], preconditioner)
     # A tie would mix constant columns with null directions, whose scale is far from theirs.
     apart = from_diagonal((~varies).astype(noise.dtype))
-    negated, axes = lapack.eigh(-diagonal_along(whitener, noise) - apart)
+    negated, axes = lapack.eigh(-diagonal_congruence(whitener, noise) - apart)
     return Directions(matmul(axes.T, whitener), jnp.minimum(-negated, 1))
 
 

@@ -23,8 +23,8 @@ from mvjax._src.models.discriminant.record import Discriminant
 from mvjax._src.moments.record import Moments, degrees_of_freedom
 from mvjax._src.ops.affine import Affine, affine
 from mvjax._src.ops.runtime.batch import Batch
+from mvjax._src.solvers.centroids import centroids_of
 from mvjax._src.solvers.estimator import estimate
-from mvjax._src.solvers.layout import locate
 from mvjax._src.solvers.problem import Estimate, with_usable_weights
 from mvjax._src.solvers.regularisation import Regularisation
 from mvjax._src.solvers.targets import Target
@@ -149,8 +149,8 @@ def of_classifier(model: Discriminant, n_components: int | None, scale: ArrayLik
     checks.whole_number("n_components", r, 1, min(k - 1, d))
 
     # Whitened, S_W is the identity, and S_B is the Gram matrix of the weighted class means.
-    layout = locate(model.priors, model.means)
-    weighted = safe_sqrt(model.priors * scale)[:, None] * layout.offsets
+    centroids = centroids_of(model.priors, model.means)
+    weighted = safe_sqrt(model.priors * scale)[:, None] * centroids.offsets
     most = jnp.minimum((model.priors > 0).sum(dtype=jnp.int32) - 1, model.rank)
     values, axes = principal_axes(jnp.nan_to_num(within.whiten(weighted)), most)
     (directions,) = jax.vjp(within.whiten, weighted[:r])[1](axes[:, :r].T)
@@ -161,7 +161,7 @@ def of_classifier(model: Discriminant, n_components: int | None, scale: ArrayLik
         directions=unless_faulty(directions.T),
         eigenvalues=unless_faulty(values[:r]),
         explained_variance_ratio=unless_faulty(safe_divide(values[:r], values.sum())),
-        mean=layout.centre,
+        mean=centroids.centre,
         within_rank=model.rank,
         fault=model.fault,
     )
@@ -202,7 +202,7 @@ def scatter_matrices(
     39.0
     """
     moments = _moments.by_class(X, y, n_classes, weights=weights, pooled=True)
-    offsets = locate(moments.weight, moments.mean).offsets
+    offsets = centroids_of(moments.weight, moments.mean).offsets
     between = matmul(offsets.T, moments.weight[:, None] * offsets)
     return faults.nan_if_faulty(moments.fault, between), faults.nan_if_faulty(
         moments.fault, moments.scatter[0]

@@ -18,7 +18,7 @@ from mvjax._src.core import faults, status, validators
 from mvjax._src.core.dtypes import cast_floats
 from mvjax._src.core.transforms import is_traced, with_jvp
 from mvjax._src.linalg import rank
-from mvjax._src.linalg.arithmetic import Compensated, along
+from mvjax._src.linalg.arithmetic import Compensated, congruence
 from mvjax._src.moments import float_range
 from mvjax._src.moments.record import Moments, as_doubled, sums_about, totals_of, widened
 from mvjax._src.ops.class_sums import Sums, SumsAbout, squares_in
@@ -125,5 +125,5 @@ def _sums(about: SumsAbout, moments: Moments) -> Sums:
                 else preconditioner.coef
             )
             turn = jnp.block([[turn[0], jnp.zeros_like(coef)], [-coef.T, eye]])[None]
-        second = along(turn, second)
+        second = congruence(turn, second)
     return Sums(moments.count, moments.weight, first, second)

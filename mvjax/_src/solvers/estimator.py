@@ -30,9 +30,9 @@ from mvjax._src.ops.class_sums import SumsAbout
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers import wide
 from mvjax._src.solvers.absent_classes import undefined_in_absent_classes
+from mvjax._src.solvers.centroids import centroids_of
 from mvjax._src.solvers.factoring import factor_diagonal, factor_full, outweighs_underflow
 from mvjax._src.solvers.intensity import Scatters, with_intensity
-from mvjax._src.solvers.layout import locate
 from mvjax._src.solvers.problem import Estimate, Factors, Problem, Task
 from mvjax._src.solvers.products import Products
 from mvjax._src.solvers.refinement import factor_by_refinement
@@ -121,7 +121,9 @@ def _first_attempt(
         return Estimate(problem, factors, jnp.array(False)), None
 
     matrices, refine = problem.blend.covariances(moments.scatter), settings.current().refine
-    structure, null_space, (improvable, unresolved), checks = factor_full(matrices, problem.layout)
+    structure, null_space, (improvable, unresolved), checks = factor_full(
+        matrices, problem.centroids
+    )
     unrefined = [] if refine else [faults.flag_class(unresolved, Status.UNRESOLVED)]
     fault = faults.first(inherited, causes, checks, unrefined)
     # Refinement also shows whether a singular class is the effect of a singular pooled covariance.
@@ -165,7 +167,7 @@ def _closed_form(
     if may_be_redundant:
         whiteners, log_dets, null = _with_null_space_jvp(found, problem, products)
     else:
-        change = problem.blend.along(whiteners, products)
+        change = problem.blend.projected(whiteners, products)
         whiteners, log_dets = whitener_change(whiteners, change), diagonal(change).sum(1)
     structure = structure.replace(matrices=matrices, whiteners=whiteners, log_dets=log_dets)
     factors = factors._replace(structure=structure, null_space=null)
@@ -182,17 +184,17 @@ def _with_null_space_jvp(
     With M the pooled variances, W M Nᵀ = 0 and N M Nᵀ = I. As the null directions turn, by
     dN = −N dΣ Σ⁺, and as M changes, the whiteners must move along them to keep it so.
     """
-    (structure, _, null, *_), layout = found.factors, found.problem.layout
+    (structure, _, null, *_), centroids = found.factors, found.problem.centroids
     assert isinstance(structure, Full)
     assert null is not None
     whiteners = structure.whiteners
-    metric = problem.layout.pool(problem.blend.variances(problem.moments.scatter))[:, None]
+    metric = problem.centroids.pool(problem.blend.variances(problem.moments.scatter))[:, None]
     sizes = jnp.abs(lax.stop_gradient(whiteners[0]))
     null = jnp.where(sizes.sum(0, keepdims=True) != 0, null, 0)  # a constant column stays out
-    change = problem.blend.along(whiteners + null[None], products)
-    pulled = layout.pool(matmul(whiteners.mT, change))
+    change = problem.blend.projected(whiteners + null[None], products)
+    pulled = centroids.pool(matmul(whiteners.mT, change))
     stretched = metric * null.T
-    turn = matmul(layout.pool(structure.variances)[:, None] * pulled - stretched, null)
+    turn = matmul(centroids.pool(structure.variances)[:, None] * pulled - stretched, null)
     is_kept = sizes.sum(1) != 0
     return (
         whitener_change(whiteners, change) + matmul(whiteners, turn[None]),
@@ -232,20 +234,20 @@ def _in_form(task: Task, moments: Moments) -> Moments:
 
 def _build_problem(task: Task, options: Options, moments: Moments) -> tuple[Problem, Checks]:
     """The problem for some diagonal class moments, and the checks of its options."""
-    layout = locate(moments.weight, moments.mean, moments.scatter)
+    centroids = centroids_of(moments.weight, moments.mean, moments.scatter)
     if task.given:  # no rows were rounded to make these variances
-        layout = layout._replace(sizes=jnp.zeros_like(layout.sizes))
+        centroids = centroids._replace(sizes=jnp.zeros_like(centroids.sizes))
     if isinstance(options, Blend):
-        return Problem(moments, layout, options), []
+        return Problem(moments, centroids, options), []
     blend, checks = blend_of(moments, options)
-    return Problem(moments, layout, blend), checks
+    return Problem(moments, centroids, blend), checks
 
 
 def _diagonal(task: Task, problem: Problem) -> tuple[Diagonal, Checks]:
     if task.covariance == "identity":
-        ones = jnp.ones_like(problem.layout.means[:1])
+        ones = jnp.ones_like(problem.centroids.means[:1])
         return Diagonal(values=ones, scales=ones), []
     variances = problem.blend.variances(problem.moments.scatter)
     if task.covariance == "spherical":
         variances = jnp.broadcast_to(variances.mean(1, keepdims=True), variances.shape)
-    return factor_diagonal(variances, problem.layout)
+    return factor_diagonal(variances, problem.centroids)

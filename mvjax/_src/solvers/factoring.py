@@ -20,7 +20,7 @@ from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import diagonal, from_diagonal, safe_divide, safe_sqrt
 from mvjax._src.linalg.cholesky import whitener_of
 from mvjax._src.linalg.structures import Diagonal, Full
-from mvjax._src.solvers.layout import Layout
+from mvjax._src.solvers.centroids import Centroids
 
 
 class Conditioning(NamedTuple):
@@ -35,21 +35,23 @@ class Conditioning(NamedTuple):
     unresolved: Bool[Array, "#k d"]
 
 
-def factor_diagonal(variances: Float[Array, "#k d"], layout: Layout) -> tuple[Diagonal, Checks]:
+def factor_diagonal(
+    variances: Float[Array, "#k d"], centroids: Centroids
+) -> tuple[Diagonal, Checks]:
     """Independent features, with those that are constant in every class left out."""
-    varies, checks = varying_columns(variances, layout)
+    varies, checks = varying_columns(variances, centroids)
     scales = jnp.where(varies[None], safe_divide(1.0, safe_sqrt(variances)), 0)
     return Diagonal(values=variances, scales=scales), checks
 
 
 def factor_full(
-    matrices: Float[Array, "#k d d"], layout: Layout
+    matrices: Float[Array, "#k d d"], centroids: Centroids
 ) -> tuple[Full, Float[Array, "d d"], Conditioning, Checks]:
     """One Cholesky factorisation of each covariance; their null space; and their conditioning."""
     variances = diagonal(matrices)
-    varies, checks = varying_columns(variances, layout)
+    varies, checks = varying_columns(variances, centroids)
     whiteners = whitener_of(matrices, varies)
-    conditioning = conditioning_of(whiteners, layout.class_columns(variances))
+    conditioning = conditioning_of(whiteners, centroids.class_columns(variances))
     null_space = from_diagonal((~varies).astype(variances.dtype))
     return Full.from_whiteners(matrices, whiteners), null_space, conditioning, checks
 
@@ -63,21 +65,21 @@ def conditioning_of(whiteners: Float[Array, "#k d d"], columns: rank.Columns) ->
 
 
 def varying_columns(
-    variances: Float[Array, "#k d"], layout: Layout
+    variances: Float[Array, "#k d"], centroids: Centroids
 ) -> tuple[Bool[Array, " d"], Checks]:
     """Which columns vary within classes. A constant one must not tell the classes apart."""
-    variances, layout = lax.stop_gradient((variances, layout))
-    columns = layout.columns(variances)
+    variances, centroids = lax.stop_gradient((variances, centroids))
+    columns = centroids.columns(variances)
     checks: list[Checks] = []
-    if len(layout.means) > 1:
+    if len(centroids.means) > 1:
         in_the_means = rank.rounding_noise(
-            columns.variance[None], jnp.abs(layout.means) + jnp.abs(layout.centre)[None]
+            columns.variance[None], jnp.abs(centroids.means) + jnp.abs(centroids.centre)[None]
         )
-        standardised = layout.offsets * lax.rsqrt(in_the_means)
-        separates = ~((layout.shares[:, None] * jnp.square(standardised)).sum(0) <= 1)
+        standardised = centroids.offsets * lax.rsqrt(in_the_means)
+        separates = ~((centroids.shares[:, None] * jnp.square(standardised)).sum(0) <= 1)
         checks.append(faults.flag_column(~columns.varies & separates, Status.ZERO_VARIANCE))
     if len(variances) > 1:
-        flat = columns.varies[None] & ~layout.class_columns(variances).varies
+        flat = columns.varies[None] & ~centroids.class_columns(variances).varies
         checks.append(faults.flag_column(flat, Status.SINGULAR_CLASS, by_class=True))
     return columns.varies, checks
 

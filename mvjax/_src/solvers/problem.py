@@ -11,7 +11,7 @@ from mvjax._src.linalg.structures import Covariances
 from mvjax._src.moments.float_range import rescale_weights
 from mvjax._src.moments.record import Moments
 from mvjax._src.ops.runtime.batch import Batch
-from mvjax._src.solvers.layout import Layout
+from mvjax._src.solvers.centroids import Centroids
 from mvjax._src.solvers.products import Products
 from mvjax._src.solvers.regularisation import Blend, Regularisation
 
@@ -55,14 +55,14 @@ def with_usable_weights(options: Regularisation, rows: Batch) -> tuple[Regularis
 
 
 class Problem(NamedTuple):
-    """The covariances to factor: a blend of scatters, about the means of a layout.
+    """The covariances to factor: a blend of scatters, about the classes' centroids.
 
     Attributes:
         moments: The diagonal moments of the classes.
     """
 
     moments: Moments
-    layout: Layout
+    centroids: Centroids
     blend: Blend
 
 

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mvjax._src.core.transforms import varying_like
-from mvjax._src.linalg.arithmetic import along, matmul
+from mvjax._src.linalg.arithmetic import congruence, matmul
 from mvjax._src.ops.class_sums import Preconditioner
 
 
 class Basis(NamedTuple):
-    """Lower triangles that roughly whiten rows, and their inverses."""
+    """Preconditioners: lower triangles that nearly whiten rows, and their inverses."""
 
     forward: Float[Array, "#k d d"]
     inverse: Float[Array, "#k d d"]
@@ -44,17 +44,17 @@ class Products(NamedTuple):
         """Each row of ``directions``, as a combination of the rows of the basis."""
         return directions if self.basis is None else matmul(directions, self.basis.inverse)
 
-    def along(self, directions: Float[Array, "#k d d"]) -> Float[Array, "#k d d"]:
+    def projected(self, directions: Float[Array, "#k d d"]) -> Float[Array, "#k d d"]:
         """Each scatter of directions @ x."""
-        return along(self.coordinates(directions), self.scatter)
+        return congruence(self.coordinates(directions), self.scatter)
 
-    def pooled_along(self, directions: Float[Array, "#k d d"]) -> Float[Array, "#k d d"]:
+    def pooled_projected(self, directions: Float[Array, "#k d d"]) -> Float[Array, "#k d d"]:
         """The sum of the classes' scatters of directions @ x."""
         if self.common is None:
-            return self.along(directions).sum(0, keepdims=True)
-        pooled = self.along(self.common.forward).sum(0, keepdims=True)
-        return along(matmul(directions, self.common.inverse), pooled)
+            return self.projected(directions).sum(0, keepdims=True)
+        pooled = self.projected(self.common.forward).sum(0, keepdims=True)
+        return congruence(matmul(directions, self.common.inverse), pooled)
 
     def in_given_units(self) -> Float[Array, "#k d d"]:
         """The scatters of the rows as they were given."""
-        return self.scatter if self.basis is None else along(self.basis.inverse, self.scatter)
+        return self.scatter if self.basis is None else congruence(self.basis.inverse, self.scatter)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 from mvjax._src.core.dtypes import epsilon
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import diagonal, einsum, matmul, safe_divide
-from mvjax._src.solvers.layout import Layout
+from mvjax._src.solvers.centroids import Centroids
 from mvjax._src.solvers.problem import Problem
 from mvjax._src.solvers.products import Products
 
@@ -35,7 +35,7 @@ def may_hide_variation(
     null: Float[Array, "d d"],
 ) -> Bool[Array, ""]:
     """Whether moments from one pass fail to show that their null directions are redundant."""
-    layout, is_null, count = problem.layout, directions.is_null, problem.moments.count
+    centroids, is_null, count = problem.centroids, directions.is_null, problem.moments.count
     varies, eps = columns.varies, epsilon(null)
     rows = jnp.where(varies[None], directions.rows, 0)
     # Rounding errors, in deviations. Part averages out over the rows; that of repeats does not.
@@ -43,14 +43,17 @@ def may_hide_variation(
     spread = rank.noise_share(rows, columns.variance)
     in_products = spread * jnp.square(eps * (4 + by_chance))
     in_means = 4 * eps**2 * spread + rank.noise_share(rows, jnp.square(eps * columns.size))
-    points, exempt = layout.offsets, are_indicators(problem)
-    if len(layout.means) == 1:
-        is_centred = jnp.square(layout.centre / (128 * eps)) < columns.variance
-        points, exempt = layout.means, exempt | is_centred | _are_shares(layout, columns, null)
+    points, exempt = centroids.offsets, are_indicators(problem)
+    if len(centroids.means) == 1:
+        is_centred = jnp.square(centroids.centre / (128 * eps)) < columns.variance
+        points, exempt = (
+            centroids.means,
+            exempt | is_centred | _are_shares(centroids, columns, null),
+        )
 
     def breaks_relation(counted: Array) -> Array:
         part = jnp.where(counted[None], rows, 0)
-        squares = matmul(layout.shares, jnp.square(matmul(points, part.T)))
+        squares = matmul(centroids.shares, jnp.square(matmul(points, part.T)))
         # Noise tilts a null direction toward the others.
         rounding = in_means + 4 * in_products * jnp.where(is_null, 0, spread * squares).sum()
         excess = [squares - rounding]
@@ -75,7 +78,7 @@ def _squared_covariances(
     """The mean square, over classes and kept ``rows``, of each tested direction's covariances."""
     covariances, kept = problem.blend.covariances(products.scatter), (~is_null).astype(rows.dtype)
     variances = jnp.maximum(diagonal(covariances), columns.variance[None])
-    shares = jnp.outer(problem.layout.shares, kept / kept.sum())
+    shares = jnp.outer(problem.centroids.shares, kept / kept.sum())
     crosses = matmul(matmul(rows[None], covariances), tested.T[None])
     per_spread = safe_divide(shares, rank.noise_share(rows[None], variances))
     return einsum("kj,kja->a", per_spread, jnp.square(crosses))
@@ -83,19 +86,19 @@ def _squared_covariances(
 
 def are_indicators(problem: Problem) -> Bool[Array, " d"]:
     """Whether each column has the moments of zeros and ones, whose mean square is their mean."""
-    layout, moments = problem.layout, problem.moments
+    centroids, moments = problem.centroids, problem.moments
     within = safe_divide(moments.scatter.sum(0), moments.weight.sum())
-    mean_square = within + matmul(layout.shares, jnp.square(layout.means))
-    return jnp.abs(mean_square - layout.centre) < 1e-4 * within
+    mean_square = within + matmul(centroids.shares, jnp.square(centroids.means))
+    return jnp.abs(mean_square - centroids.centre) < 1e-4 * within
 
 
 def _are_shares(
-    layout: Layout, columns: rank.Columns, null: Float[Array, "d d"]
+    centroids: Centroids, columns: rank.Columns, null: Float[Array, "d d"]
 ) -> Bool[Array, " d"]:
     """The columns of the null directions, if their sum is fixed at a whole number above zero."""
     involved, units = rank.involved_columns(null, columns, least=1e-6), columns.own_units()
     row = involved.astype(null.dtype)
     rest = rank.without_null_parts(row[None], null, units)[0]
     is_fixed = jnp.square(rest * units).sum() < 1e-6 * jnp.square(row * units).sum()
-    total = matmul(row, layout.centre)
+    total = matmul(row, centroids.centre)
     return involved & is_fixed & (jnp.abs(total - jnp.round(total)) < rank.resolution(row) * total)

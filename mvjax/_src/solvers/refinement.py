@@ -1,9 +1,9 @@
 """Factoring covariances that are singular, or nearly so. None of this is ever differentiated.
 
-If the rows can be read again, they are: each class's scatter is taken anew in a basis that roughly
-whitens it, where small directions keep their digits. The rule in `linalg/rank.py` then finds the
-null directions of the pooled covariance. Every class is whitened on the rest, so that their
-determinants compare.
+If the rows can be read again, they are: each class's scatter is taken anew in a basis that nearly
+whitens it, where small directions keep their digits. That is shifted Cholesky QR. The rule in
+`linalg/rank.py` then finds the null directions of the pooled covariance. Every class is whitened on
+the rest, so that their determinants compare.
 """
 
 import functools
@@ -20,7 +20,7 @@ from mvjax._src.core.status import Status
 from mvjax._src.linalg import lapack, rank
 from mvjax._src.linalg.arithmetic import (
     diagonal,
-    diagonal_along,
+    diagonal_congruence,
     from_diagonal,
     matmul,
     safe_divide,
@@ -31,7 +31,7 @@ from mvjax._src.moments.record import Moments, diagonal_of
 from mvjax._src.ops.class_sums import Sums, SumsAbout
 from mvjax._src.ops.runtime.sample import steps_finer_than
 from mvjax._src.solvers import redundancy
-from mvjax._src.solvers.layout import Layout
+from mvjax._src.solvers.centroids import Centroids
 from mvjax._src.solvers.problem import Factors, Problem, Task
 from mvjax._src.solvers.products import Basis, Products
 from mvjax._src.solvers.regularisation import Blend
@@ -39,13 +39,13 @@ from mvjax._src.solvers.sources import Rereadable, RowsByPosterior, sums_about
 from mvjax._src.solvers.summarised import Summarised
 
 
-class Rough(NamedTuple):
-    """What the first pass says of the rank.
+class ShiftedCholesky(NamedTuple):
+    """The first pass's covariances plus their noise, factored to precondition the second.
 
     Attributes:
         blend: The part of the problem's that counts toward the rank.
         variances: The diagonals of its covariances.
-        whitener, columns: The pooled covariance's rough whitener, and the noise that it assumes.
+        whitener, columns: The pooled one's whitener, and the noise that it was shifted by.
         step: The difference between a column's values that a second pass can still see.
         products: The first pass's. If rows can be read again, it holds the basis to do that in.
     """
@@ -59,7 +59,7 @@ class Rough(NamedTuple):
 
 
 class SecondPass(NamedTuple):
-    """The rows' sums in a rough whitener's basis.
+    """The rows' sums in the preconditioner's basis.
 
     Attributes:
         hidden_steps: Above zero for a column whose values differ by less than even this pass sees.
@@ -77,14 +77,14 @@ def factor_by_refinement(
     """Resolve all that ``rows`` hold or, without them, all that the first pass's products do."""
     assert isinstance(first.structure, Full)
     assert first.products is not None
-    (moments, layout, blend), matrices = problem, first.structure.matrices
-    rough = whiten_roughly(matrices, layout, blend, first.products, rows is not None)
+    (moments, centroids, blend), matrices = problem, first.structure.matrices
+    shifted = factor_with_shift(matrices, centroids, blend, first.products, rows is not None)
     if rows is None:
-        return _resolve(first, problem, rough, None, task)
+        return _resolve(first, problem, shifted, None, task)
     about = SumsAbout(
-        centres=moments.mean, preconditioner=rough.products.preconditioner, pooled=task.pooled
+        centres=moments.mean, preconditioner=shifted.products.preconditioner, pooled=task.pooled
     )
-    return _resolve(first, problem, rough, second_pass(about, rough, rows), task)
+    return _resolve(first, problem, shifted, second_pass(about, shifted, rows), task)
 
 
 @jax.jit
@@ -102,18 +102,21 @@ def resolved_directions(moments: Moments, whiteners: Array, found: Array) -> tup
 
 
 @functools.partial(jax.jit, static_argnames="rereads")
-def whiten_roughly(
+def factor_with_shift(
     matrices: Float[Array, "#k d d"],
-    layout: Layout,
+    centroids: Centroids,
     blend: Blend,
     products: Products,
     rereads: bool,
-) -> Rough:
+) -> ShiftedCholesky:
     """Whiten the covariances plus their noise, which are definite however singular they are."""
     variances = diagonal(matrices)
-    stack = layout.pool(matrices)[None], jax.tree.map(lambda a: a[None], layout.columns(variances))
+    stack = (
+        centroids.pool(matrices)[None],
+        jax.tree.map(lambda a: a[None], centroids.columns(variances)),
+    )
     if by_class := rereads and len(products.scatter) > 1:
-        each = matrices, layout.class_columns(variances)
+        each = matrices, centroids.class_columns(variances)
         stack = jax.tree.map(lambda *both: jnp.concatenate(both), stack, each)
     factors, columns = rank.shifted_cholesky(*stack)
     whiteners = lapack.invert_triangle(factors)
@@ -121,32 +124,34 @@ def whiten_roughly(
     if rereads:
         products = Products(products.scatter, *((own, common) if by_class else (common,)))
     whitener, columns = jax.tree.map(lambda a: a[0], (whiteners, columns))
-    return Rough(blend, variances, whitener, columns, rank.least_visible_step(columns), products)
+    return ShiftedCholesky(
+        blend, variances, whitener, columns, rank.least_visible_step(columns), products
+    )
 
 
-def second_pass(about: SumsAbout, rough: Rough, rows: Rereadable) -> SecondPass:
+def second_pass(about: SumsAbout, shifted: ShiftedCholesky, rows: Rereadable) -> SecondPass:
     """Read the rows again, or whatever stands in for them."""
     sums, source = sums_about(about, rows), rows.rows if isinstance(rows, RowsByPosterior) else rows
     if isinstance(source, Summarised):
         return SecondPass(sums, summarised=source)
     if isinstance(source, Moments):
         return SecondPass(sums)
-    return SecondPass(sums, steps_finer_than(rough.step, source))
+    return SecondPass(sums, steps_finer_than(shifted.step, source))
 
 
 def find_directions(
-    rough: Rough, layout: Layout, products: Products, second: SecondPass | None
+    shifted: ShiftedCholesky, centroids: Centroids, products: Products, second: SecondPass | None
 ) -> tuple[rank.Directions, Float[Array, "#k #d"]]:
     """The pooled covariance's principal directions; and the noise that no second pass removes."""
-    varies = rough.columns.varies
-    varying = jnp.where(varies[None], rough.whitener, 0)
-    along_rough = layout.pool(rough.blend.along(varying[None], products))
+    varies = shifted.columns.varies
+    varying = jnp.where(varies[None], shifted.whitener, 0)
+    preconditioned = centroids.pool(shifted.blend.projected(varying[None], products))
     # That is the noise of a target given as a matrix, and of a scatter that stood in for the rows.
-    lasting = rank.resolution(varying) * rough.blend.target_variances()
+    lasting = rank.resolution(varying) * shifted.blend.target_variances()
     if second is not None and second.summarised:
         lasting += rank.resolution(varying) * second.summarised.variances[None, : len(varying)]
-    noise = rough.columns.noise(1 if second is None else 2) + layout.pool(lasting)
-    return rank.principal_directions(along_rough, rough.whitener, noise, varies), lasting
+    noise = shifted.columns.noise(1 if second is None else 2) + centroids.pool(lasting)
+    return rank.principal_directions(preconditioned, shifted.whitener, noise, varies), lasting
 
 
 def split_at_null(
@@ -165,10 +170,10 @@ def split_at_null(
 def whiten_on(
     bases: Float[Array, "#k d d"], directions: rank.Directions, blend: Blend, products: Products
 ) -> tuple[Float[Array, "#k d d"], Float[Array, "#k d d"]]:
-    """Lower triangles with the spans of rough whiteners, and the factors that make them exact."""
+    """Approximate whiteners as lower triangles, and the factors that make them exact."""
     triangles = lapack.as_lower_triangle(bases)
-    along = blend.along(triangles, products) + _unit_on_null(directions)
-    return triangles, lapack.inverse_cholesky(along)
+    projected = blend.projected(triangles, products) + _unit_on_null(directions)
+    return triangles, lapack.inverse_cholesky(projected)
 
 
 def hidden_variation(
@@ -184,22 +189,28 @@ def hidden_variation(
 
 @jax.jit
 def _resolve(
-    first: Factors, problem: Problem, rough: Rough, second: SecondPass | None, task: Task
+    first: Factors,
+    problem: Problem,
+    shifted: ShiftedCholesky,
+    second: SecondPass | None,
+    task: Task,
 ) -> Factors:
-    (_, layout, blend), columns = problem, rough.columns
-    products, passes = rough.products, 1
+    (_, centroids, blend), columns = problem, shifted.columns
+    products, passes = shifted.products, 1
     if second is not None:
         products, passes = products._replace(scatter=second.sums.second), 2
 
-    directions, lasting = find_directions(rough, layout, products, second)
+    directions, lasting = find_directions(shifted, centroids, products, second)
     null, basis = _subspace(directions, columns, passes, task.orthogonal)
-    noise = rank.rounding_noise(*layout.class_columns(rough.variances), passes) + lasting
-    bases, several = basis[None], len(rough.variances) > 1
-    if several:  # the pooled whitener is too rough for each class
-        along = blend.along(bases, products)
-        padding = from_diagonal(rank.resolution(noise) * diagonal(along))
-        along += padding + _unit_on_null(directions)
-        bases = matmul(lapack.inverse_cholesky(along + diagonal_along(bases, noise)), bases)
+    noise = rank.rounding_noise(*centroids.class_columns(shifted.variances), passes) + lasting
+    bases, several = basis[None], len(shifted.variances) > 1
+    if several:  # the pooled whitener is too far from each class's own
+        projected = blend.projected(bases, products)
+        padding = from_diagonal(rank.resolution(noise) * diagonal(projected))
+        projected += padding + _unit_on_null(directions)
+        bases = matmul(
+            lapack.inverse_cholesky(projected + diagonal_congruence(bases, noise)), bases
+        )
     bases, last = whiten_on(bases, directions, blend, products)
     assert isinstance(first.structure, Full)
     structure = first.structure.replace(
@@ -212,10 +223,10 @@ def _resolve(
     checks = hidden_variation(involved, columns, second)
     if second is None:
         checks.append(faults.flag_class(~jnp.isfinite(diagonal(bases)), Status.INDEFINITE))
-    if len(layout.means) > 1:
-        checks.append(faults.flag(_separates(directions, layout, columns), Status.ZERO_VARIANCE))
+    if len(centroids.means) > 1:
+        checks.append(faults.flag(_separates(directions, centroids, columns), Status.ZERO_VARIANCE))
     if task.given and several:
-        noise = rank.last_digit_noise(rough.variances) / 4
+        noise = rank.last_digit_noise(shifted.variances) / 4
     # A shared covariance was resolved on the subspace when that was chosen.
     singular = ~(rank.noise_share(whiteners, noise) < (1 if several else 4))
     checks.append(
@@ -225,7 +236,7 @@ def _resolve(
         if second is None:
             hides = redundancy.may_hide_variation(problem, products, directions, columns, null)
             # To a shared covariance, all that matters is that the means differ there.
-            shared = len(layout.means) > 1 and not several
+            shared = len(centroids.means) > 1 and not several
             checks.append(
                 faults.flag(hides, Status.ZERO_VARIANCE if shared else Status.ILL_CONDITIONED)
             )
@@ -275,10 +286,10 @@ def _unit_on_null(directions: rank.Directions) -> Float[Array, "1 d d"]:
     return from_diagonal(directions.is_null.astype(directions.noise.dtype))[None]
 
 
-def _separates(directions: rank.Directions, layout: Layout, columns: rank.Columns) -> Array:
+def _separates(directions: rank.Directions, centroids: Centroids, columns: rank.Columns) -> Array:
     """Whether the class means differ along the null directions by more than rounding explains."""
     rows = jnp.where(columns.varies[None], directions.rows, 0)
-    separation = matmul(layout.shares, jnp.square(matmul(layout.offsets, rows.T)))
+    separation = matmul(centroids.shares, jnp.square(matmul(centroids.offsets, rows.T)))
     null = directions.is_null
     kept = jnp.where(null, 0, separation)
     noise = rank.rounding_noise(*columns, passes=2)

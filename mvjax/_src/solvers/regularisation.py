@@ -19,10 +19,16 @@ from mvjax._src.core.records import Struct, is_concrete
 from mvjax._src.core.status import Status
 from mvjax._src.core.transforms import is_traced
 from mvjax._src.linalg import rank
-from mvjax._src.linalg.arithmetic import along, diagonal, diagonal_along, from_diagonal, safe_divide
+from mvjax._src.linalg.arithmetic import (
+    congruence,
+    diagonal,
+    diagonal_congruence,
+    from_diagonal,
+    safe_divide,
+)
 from mvjax._src.moments.algebra import total
 from mvjax._src.moments.record import Moments, degrees_of_freedom
-from mvjax._src.solvers.layout import locate
+from mvjax._src.solvers.centroids import centroids_of
 from mvjax._src.solvers.products import Products
 from mvjax._src.solvers.targets import (
     SPHERICAL,
@@ -125,16 +131,16 @@ class Blend(NamedTuple):
             return covariances
         return covariances + self.toward[:, None, None] * self.target[None]
 
-    def along(self, directions: Float[Array, "#k d d"], products: Products) -> Array:
+    def projected(self, directions: Float[Array, "#k d d"], products: Products) -> Array:
         """The covariances of directions @ x, with all the digits that ``products`` hold."""
         if products.basis is None:
-            return along(directions, self.covariances(products.scatter))
-        result = self.own[:, None, None] * products.along(directions)
+            return congruence(directions, self.covariances(products.scatter))
+        result = self.own[:, None, None] * products.projected(directions)
         if self.pooled is not None:
-            result += self.pooled[:, None, None] * products.pooled_along(directions)
+            result += self.pooled[:, None, None] * products.pooled_projected(directions)
         if self.toward is not None and self.target is not None:
-            result += self.toward[:, None, None] * along(directions, self.target[None])
-        return result + diagonal_along(directions, self.added)
+            result += self.toward[:, None, None] * congruence(directions, self.target[None])
+        return result + diagonal_congruence(directions, self.added)
 
     def target_variances(self) -> Float[Array, "#k #d"]:
         """What a target that is a matrix adds to the covariances' diagonals."""
@@ -217,11 +223,11 @@ def target_units(target: Target, moments: Moments) -> Float[Array, " d"] | None:
 
 @jax.jit
 def _pooled_variances(weight: Array, means: Array, squares: Array) -> Float[Array, " d"]:
-    layout = locate(weight, means, squares)
+    centroids = centroids_of(weight, means, squares)
     within = safe_divide(squares.sum(0), weight.sum())
-    between = (layout.shares[:, None] * jnp.square(layout.offsets)).sum(0)
-    between = jnp.where(rank.Columns(between, 2 * layout.centre).varies, between, 0)
-    return jnp.where(layout.columns(within[None]).varies, within, between)
+    between = (centroids.shares[:, None] * jnp.square(centroids.offsets)).sum(0)
+    between = jnp.where(rank.Columns(between, 2 * centroids.centre).varies, between, 0)
+    return jnp.where(centroids.columns(within[None]).varies, within, between)
 
 
 def _floor(moments: Moments, smoothing: Array) -> Float[Array, " d"]:
@@ -245,7 +251,7 @@ def _floor_of_components(
     floor = smoothing * jnp.fmin(within + smoothing * variance, jnp.square(extents))
     if moments.pooled:  # one far component's noise must not become the variance of all
         return floor[None]
-    sizes = locate(moments.weight, moments.mean, moments.scatter).sizes
+    sizes = centroids_of(moments.weight, moments.mean, moments.scatter).sizes
     own = safe_divide(moments.scatter, moments.weight)
     least = 4 * (rank.rounding_noise(0 * own, sizes) + rank.last_digit_noise(own))
     lifts = (smoothing > 0) & rank.Columns(variance, 2 * overall.mean).varies

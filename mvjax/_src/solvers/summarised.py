@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mvjax._src.linalg.arithmetic import along, diagonal, matmul, safe_divide
+from mvjax._src.linalg.arithmetic import congruence, diagonal, matmul, safe_divide
 from mvjax._src.moments.record import Moments, totals_of
 from mvjax._src.ops.class_sums import Preconditioner, Sums, squares_in
 
@@ -33,7 +33,7 @@ def sums_about_origin(rows: Summarised, preconditioner: Preconditioner) -> Sums:
     d, weight, parts = len(basis), moments.weight, totals_of(moments).mean
     mean = jnp.add(*(matmul(basis, part[:d]) for part in parts))
     own, cross = moments.scatter[:d, :d], moments.scatter[:d, d:]
-    second = along(basis, own) + jnp.outer(weight * mean, mean)
+    second = congruence(basis, own) + jnp.outer(weight * mean, mean)
     if coef is not None:
         bias = jnp.add(*(part[d:] - matmul(part[:d], coef) for part in parts))
         unexplained = cross - matmul(own, coef)

@@ -28,8 +28,8 @@ from mvjax._src.moments.record import Moments, totals_of
 from mvjax._src.moments.rows import summarise
 from mvjax._src.moments.selection import pool
 from mvjax._src.ops.runtime.batch import Batch
+from mvjax._src.solvers.centroids import centroids_of
 from mvjax._src.solvers.factoring import conditioning_of, varying_columns
-from mvjax._src.solvers.layout import locate
 from mvjax._src.solvers.problem import Estimate, Factors, Problem
 from mvjax._src.solvers.regularisation import Regularisation, blend_of
 
@@ -170,16 +170,16 @@ def in_span(rows: Array, shares: Array, levels: Array, scales: Array, means: Arr
 def _change_basis(wide: WideScatter, options: Regularisation) -> tuple[Problem, LowRank, Fault]:
     moments, n = wide.moments, len(wide.labels)
     blend, causes = blend_of(moments, options)
-    layout = locate(moments.weight, moments.mean, moments.scatter)
+    centroids = centroids_of(moments.weight, moments.mean, moments.scatter)
     shares = blend.mix(wide.members())
     floors = blend.added if wide.extra is None else blend.variances(wide.extra)
     count = max(len(shares), len(floors))
     shares = jnp.broadcast_to(shares, (count, n))
 
     variances = lax.stop_gradient(blend.variances(moments.scatter))
-    varies, separated = varying_columns(variances, layout)
-    padded = floors > rank.rounding_noise(*layout.class_columns(variances), passes=2)
-    singular = Status.ZERO_VARIANCE if len(layout.means) > 1 else Status.SINGULAR
+    varies, separated = varying_columns(variances, centroids)
+    padded = floors > rank.rounding_noise(*centroids.class_columns(variances), passes=2)
+    singular = Status.ZERO_VARIANCE if len(centroids.means) > 1 else Status.SINGULAR
     unpadded = (varies[None] & ~padded).any(1)
     too_low = faults.flag_class(unpadded, Status.SINGULAR_CLASS if count > 1 else singular)
 
@@ -196,14 +196,14 @@ def _change_basis(wide: WideScatter, options: Regularisation) -> tuple[Problem, 
             jnp.where(varies[None], lax.rsqrt(positive), 0),
         )
     # Of more classes than rows, only those that have rows matter.
-    means = layout.means[wide.labels] if len(layout.means) > n else layout.means
+    means = centroids.means[wide.labels] if len(centroids.means) > n else centroids.means
     unfactored = in_span(wide.centred, shares, jnp.broadcast_to(levels, count), scales, means)
     fault = faults.first(moments.fault, causes, separated, too_low)
-    return Problem(moments, layout, blend), unfactored, fault
+    return Problem(moments, centroids, blend), unfactored, fault
 
 
 def whitened(unfactored: LowRank, fault: Fault) -> tuple[Factors, Bool[Array, ""]]:
-    """The covariances, whitened in their basis; and whether a Cholesky factor was too rough."""
+    """The covariances, whitened in their basis; and whether Cholesky lost too many digits."""
     fixed, refine = lax.stop_gradient(unfactored), options.current().refine
     roots, first, ill_conditioned = _by_cholesky(fixed.coordinates, fixed.shares, fixed.levels)
     found = refine_if(ill_conditioned, _by_qr, first, roots, fixed.levels) if refine else first

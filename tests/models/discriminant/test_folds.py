@@ -16,7 +16,6 @@ from support import (
 
 import mvjax as mv
 from mvjax import discriminant
-from mvjax._src.models.discriminant import folds as _folds
 from mvjax._src.ops.held_out_scores import HeldOutScores
 
 X, y = blobs()
@@ -121,7 +120,7 @@ def test_shared_axes_serve_the_scaled_target_in_any_units(monkeypatch):
     def nothing(model, fold):
         return HeldOutScores(*[np.nan * model.priors[0]] * 2)
 
-    monkeypatch.setattr(_folds, "_tally_model", nothing)
+    monkeypatch.setattr("mvjax._src.models.discriminant.folds._tally_model", nothing)
     (X, y), folds, shrinkages = blobs(606), np.arange(606).reshape(3, 202), [0.1, 0.5, 0.9]
     X[y == 0, 2] = 0.0
     rows = np.insert(X * [1e-6, 1.0, 1e6, 1.0], 2, 7.0, axis=1)

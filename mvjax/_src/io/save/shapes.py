@@ -29,7 +29,7 @@ Tree = TypeVar("Tree")
 def build_record(cls: type[Record], fields: dict[str, Any]) -> Record:
     """The record with these fields, checked. A stack's axis may be the first or the last."""
 
-    def along(axis: int) -> Record:
+    def with_batch_axis(axis: int) -> Record:
         leading = _move_axis(fields, axis, 0)
         for part in leading.values():  # a migration may compute with these
             if isinstance(part, Struct) and not isinstance(part, Record):
@@ -40,10 +40,10 @@ def build_record(cls: type[Record], fields: dict[str, Any]) -> Record:
 
     with jax.enable_x64(True):  # a record of an earlier format derives fields, in its own type
         try:
-            return along(0)
+            return with_batch_axis(0)
         except (TypeError, ValueError):
             with contextlib.suppress(TypeError, ValueError):
-                return along(-1)
+                return with_batch_axis(-1)
             raise
 
 

@@ -223,15 +223,15 @@ def of_estimate(found: Estimate, kind: Kind, priors: PerClass | None) -> Discrim
     """The classifier with the means and covariances that were ``found``."""
     if kind in MEANS_ONLY and priors is not None:
         raise ValueError(f"kind={kind!r} has equal priors; 'spherical' takes others.")
-    layout, (structure, fault, null_space, *_) = found.problem.layout, found.factors
-    priors, bad_priors = priors_of(layout.shares, 1.0 if kind in MEANS_ONLY else priors)
+    centroids, (structure, fault, null_space, *_) = found.problem.centroids, found.factors
+    priors, bad_priors = priors_of(centroids.shares, 1.0 if kind in MEANS_ONLY else priors)
     is_plain = found.problem.blend.is_plain() if kind == "quadratic" else False
     return Discriminant(
         kind=kind,
-        means=layout.means,
+        means=centroids.means,
         priors=priors,
-        centre=layout.centre,
-        slopes=structure.first().solve(layout.offsets) if len(structure) == 1 else None,
+        centre=centroids.centre,
+        slopes=structure.first().solve(centroids.offsets) if len(structure) == 1 else None,
         structure=structure,
         null_space=null_space,
         noise=noise_of(found),

@@ -18,8 +18,8 @@ from mvjax._src.models.discriminant.scores import classes_of
 from mvjax._src.moments.record import Moments, degrees_of_freedom
 from mvjax._src.ops.left_out_posteriors import FittedClasses, left_out_posteriors
 from mvjax._src.ops.runtime.batch import Batch
+from mvjax._src.solvers.centroids import centroids_of
 from mvjax._src.solvers.estimator import estimate
-from mvjax._src.solvers.layout import locate
 from mvjax._src.solvers.regularisation import Regularisation
 
 
@@ -63,7 +63,7 @@ def leave_one_out(
 @jax.jit
 def _score_left_out(model: Discriminant, moments: Moments, rows: Batch, ddof: ArrayLike) -> Array:
     (ddof,) = checks.scalars(moments.mean, ddof=ddof)
-    columns = locate(moments.weight, model.means).class_columns(model.structure.variances)
+    columns = centroids_of(moments.weight, model.means).class_columns(model.structure.variances)
     one_pass, two_passes = (
         rank.noise_share(
             model.structure.whitener_arrays(), rank.rounding_noise(*columns, passes)

@@ -13,7 +13,7 @@ from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import cast_floats, epsilon, working_dtype
 from mvjax._src.core.transforms import with_jvp
 from mvjax._src.linalg import lapack, rank
-from mvjax._src.linalg.arithmetic import along, from_diagonal, matmul
+from mvjax._src.linalg.arithmetic import congruence, from_diagonal, matmul
 from mvjax._src.models.gaussian.record import Gaussian
 from mvjax._src.models.gaussian.scores import root_of
 
@@ -103,7 +103,7 @@ def _turn_change(turn: Array, a: Array, b: Array) -> Float[Array, "d d"]:
         return matmul(symmetric, spin) + matmul(spin, symmetric)
 
     def solve(_: object, skew: Array) -> Array:
-        return along(axes, along(axes.T, skew) * inverses)
+        return congruence(axes, congruence(axes.T, skew) * inverses)
 
     return matmul(turn, lax.custom_linear_solve(times, product - product.T, solve, symmetric=True))
 

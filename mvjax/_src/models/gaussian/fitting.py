@@ -152,17 +152,17 @@ def from_scatter(
 
 @functools.partial(jax.jit, static_argnames="allow_singular")
 def _of_estimate(found: Estimate, allow_singular: bool) -> Gaussian:
-    layout, (structure, fault, null_space, *_) = found.problem.layout, found.factors
+    centroids, (structure, fault, null_space, *_) = found.problem.centroids, found.factors
     if not allow_singular:
-        constant = ~layout.columns(structure.variances).varies
-        deficient = structure.rank[0] < len(layout.centre)
+        constant = ~centroids.columns(structure.variances).varies
+        deficient = structure.rank[0] < len(centroids.centre)
         singular = (
             faults.flag_column(constant, Status.SINGULAR),
             faults.flag(deficient, Status.SINGULAR),
         )
         fault = faults.first(fault, *singular)
     return Gaussian(
-        mean=layout.centre,
+        mean=centroids.centre,
         structure=with_nan_if_faulty(structure, fault),
         null_space=null_space,
         noise=noise_of(found) if allow_singular else None,

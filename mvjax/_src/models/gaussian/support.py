@@ -43,13 +43,15 @@ class Support(NamedTuple):
 
 def noise_of(found: Estimate) -> Float[Array, " d"]:
     """The noise below which an estimate took a direction for null."""
-    (_, layout, blend, *_), (structure, _, _, products, *_) = found.problem, found.factors
-    one_pass = noise_after(1, layout.means, structure)
+    (_, centroids, blend, *_), (structure, _, _, products, *_) = found.problem, found.factors
+    one_pass = noise_after(1, centroids.means, structure)
     if products is None or products.basis is None or blend.target is not None:
         return one_pass
     # Only redundant columns are sure to have been read again, whether traced or not.
-    varying = layout.columns(structure.variances).varies.sum(dtype=jnp.int32)
-    return jnp.where(structure.rank[0] < varying, noise_after(2, layout.means, structure), one_pass)
+    varying = centroids.columns(structure.variances).varies.sum(dtype=jnp.int32)
+    return jnp.where(
+        structure.rank[0] < varying, noise_after(2, centroids.means, structure), one_pass
+    )
 
 
 def noise_after(passes: int, means: Float[Array, "*batch k d"], structure: Covariances) -> Array:

@@ -77,7 +77,7 @@ def _lost_to_floor(moments: Moments, rows: Batch | None) -> Bool[Array, " d"]:
     structure, null = found.factors.structure.first(), found.factors.null_space
     assert isinstance(structure, Full)
     assert null is not None
-    columns = found.problem.layout.columns(structure.variances[None])
+    columns = found.problem.centroids.columns(structure.variances[None])
     units, floored = columns.own_units(), floored_precision(moments.mean[0], structure.matrices)[0]
     whitener = structure.whiteners * units[None]
     precision = matmul(whitener.T, whitener)

@@ -211,11 +211,11 @@ def _of_primal(
     found: Primal, ridge: ArrayLike, intercept: bool, had_rows: bool, vector: bool
 ) -> tuple[Fit, Bool[Array, ""]]:
     """The regression, and whether its sums of squares have lost digits."""
-    (moments, layout, *_), (structure, fault, null, _, solution) = found.problem, found.factors
+    (moments, centroids, *_), (structure, fault, null, _, solution) = found.problem, found.factors
     model = Regression(
         coef=solution.coef,
-        intercept=solution.level - matmul(layout.centre, solution.coef),
-        centre=layout.centre,
+        intercept=solution.level - matmul(centroids.centre, solution.coef),
+        centre=centroids.centre,
         level=solution.level,
         whitener=structure.whiteners[0],
         rank=structure.ranks[0],
@@ -224,7 +224,7 @@ def _of_primal(
         weight=moments.weight[0],
         residual_ss=solution.residual_ss,
         total_ss=solution.total_ss,
-        ridge=jnp.asarray(ridge, layout.centre.dtype),
+        ridge=jnp.asarray(ridge, centroids.centre.dtype),
         has_intercept=intercept,
         null_space=null,
         variances=structure.variances[0],

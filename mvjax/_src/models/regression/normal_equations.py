@@ -1,7 +1,7 @@
 """Regressing targets on the features, given the whitener of their penalised covariance.
 
 Forming XᵀX squares the condition number. But in the basis of a second pass, the products of the
-roughly whitened rows and of the residuals are well conditioned, and solving from those corrects the
+preconditioned rows and of the residuals are well conditioned, and solving from those corrects the
 first solution. This is the shifted Cholesky QR factorisation of Fukaya et al. (2020), with
 iterative refinement.
 """
@@ -17,7 +17,7 @@ from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import diagonal, matmul, safe_divide
 from mvjax._src.linalg.damping import damp
 from mvjax._src.linalg.structures import Full
-from mvjax._src.models.regression.problem import JointProducts, Problem
+from mvjax._src.models.regression.problem import JointProducts, NormalEquations
 from mvjax._src.ops.class_sums import Preconditioner
 from mvjax._src.solvers.factoring import Conditioning
 from mvjax._src.solvers.products import Products
@@ -52,7 +52,9 @@ class Solution(NamedTuple):
     needs_refit: Bool[Array, " t"] | None = None
 
 
-def solve(problem: Problem, joint: JointProducts, whitener: Float[Array, "d d"]) -> Solution:
+def solve(
+    problem: NormalEquations, joint: JointProducts, whitener: Float[Array, "d d"]
+) -> Solution:
     """One Newton step from the slopes behind ``joint``. ``whitener`` is in its basis."""
     (products, residuals), d, weight = joint, len(whitener), problem.moments.weight[0]
     slope = safe_divide(residuals.cross, weight)
@@ -83,8 +85,8 @@ def solve(problem: Problem, joint: JointProducts, whitener: Float[Array, "d d"])
 def closed_form(
     found: Solution,
     whitener: Float[Array, "d d"],
-    at: Problem,
-    problem: Problem,
+    at: NormalEquations,
+    problem: NormalEquations,
     joint: JointProducts,
 ) -> Solution:
     """A function with the solution's derivative: Σ⁻¹ times the change in the normal equations.
@@ -116,8 +118,8 @@ def closed_form(
 def _sharing(
     found: Solution,
     whitener: Float[Array, "d d"],
-    at: Problem,
-    problem: Problem,
+    at: NormalEquations,
+    problem: NormalEquations,
     products: Products,
 ) -> Float[Array, "d t"]:
     """A function whose derivative is that of the way in which redundant columns share a slope.
@@ -144,7 +146,7 @@ def sharing_in(
     units: Float[Array, " d"],
     ridged: Bool[Array, ""],
     columns: rank.Columns,
-    problem: Problem,
+    problem: NormalEquations,
 ) -> Sharing:
     """The sharing along ``null``, which is orthonormal in ``units``."""
     metric, squares = units * units, problem.moments.scatter[0, : len(units)]
@@ -187,12 +189,12 @@ def is_past_one_pass(structure: Full) -> Bool[Array, "1 d"]:
     return ~(noise <= rank.tolerable_share(noise))
 
 
-def negligible_penalty(problem: Problem) -> Float[Array, "1 d"]:
+def negligible_penalty(problem: NormalEquations) -> Float[Array, "1 d"]:
     """The penalty on each column beside whose variance it is too small to count toward the rank.
 
     Rounding, and not such a penalty, would decide how redundant columns share their slope.
     """
-    d, ridge = len(problem.layout.centre), problem.blend.added
+    d, ridge = len(problem.centroids.centre), problem.blend.added
     variances = problem.blend.mix(problem.moments.scatter[:, :d])
     return jnp.where(ridge > epsilon(variances) ** 0.5 * variances, 0, ridge)
 
@@ -245,7 +247,7 @@ def _unless_noise(solution: Solution, noise: Float[Array, " t"]) -> Solution:
     return solution._replace(residual_ss=jnp.where(holds, squares, jnp.nan))
 
 
-def _ridges(problem: Problem) -> Float[Array, "#d #t"]:
+def _ridges(problem: NormalEquations) -> Float[Array, "#d #t"]:
     """The ridge on each slope, on the scale of the covariance."""
     (factors, extra), shared = problem.penalty, problem.blend.added.T
     if extra is None:
@@ -254,7 +256,7 @@ def _ridges(problem: Problem) -> Float[Array, "#d #t"]:
 
 
 def _with_own_ridges(
-    problem: Problem, whitener: Float[Array, "d d"], whitened: Float[Array, "d t"]
+    problem: NormalEquations, whitener: Float[Array, "d d"], whitened: Float[Array, "d t"]
 ) -> tuple[Float[Array, "d t"], Bool[Array, " t"] | None]:
     """Whitened slopes under the ridge that was factored, as they are under each target's own."""
     factors, extra = problem.penalty

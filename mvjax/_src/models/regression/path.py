@@ -32,7 +32,7 @@ from mvjax._src.models.regression.ridges import checked_factors
 from mvjax._src.moments.algebra import about_origin
 from mvjax._src.moments.record import Moments
 from mvjax._src.moments.rows import summarise
-from mvjax._src.ops.class_sums import lean_targets
+from mvjax._src.ops.class_sums import targets_kept_apart
 from mvjax._src.ops.ridge_errors import RidgeFits, ridge_errors
 from mvjax._src.ops.ridge_errors.xla import squared_residuals
 from mvjax._src.ops.runtime.batch import Batch
@@ -272,7 +272,7 @@ def _without_derivative_at_zeros(solutions: _Solutions, problem: _Problem) -> _S
 
 def _primal(problem: _Problem) -> tuple[Moments, Array, Array]:
     d, rows = problem.rows.X.shape[1], problem.rows
-    moments = problem.moments or summarise(rows, n_targets=lean_targets(rows))
+    moments = problem.moments or summarise(rows, n_targets=targets_kept_apart(rows))
     about = moments if problem.intercept else about_origin(moments)
     second = safe_divide(about.scatter[:d], about.weight)
 
@@ -368,15 +368,15 @@ def _along(
     def together(matrix: Array, penalties: Array, factors: Array, problem: PyTree) -> PyTree:
         # Whitening at a middle penalty first keeps the eigenvalues accurate whatever the units.
         middle = jnp.sqrt(penalties.min()) * jnp.sqrt(penalties.max())
-        rough = whitener(matrix, middle * factors)
-        values, axes = jnp.linalg.eigh(matmul(rough * factors[None], rough.T))
-        basis = matmul(axes.T, rough)
+        at_middle = whitener(matrix, middle * factors)
+        values, axes = jnp.linalg.eigh(matmul(at_middle * factors[None], at_middle.T))
+        basis = matmul(axes.T, at_middle)
         gains = 1 / (1 + (penalties - middle)[:, None] * values[None])
         variance = diagonal(matrix) + middle * factors
         noise = gains * rank.noise_share(basis, rank.rounding_noise(variance, 0 * variance))[None]
         # The eigenvalues are good to eps of the largest, which tells most far from the middle.
         noise += gains * (epsilon(values) * (1 + jnp.abs(penalties - middle) * values[-1]))[:, None]
-        usable = ((gains > 0) & (rough[0, 0] > 0) & (noise < rank.tolerable_share(noise))).all(
+        usable = ((gains > 0) & (at_middle[0, 0] > 0) & (noise < rank.tolerable_share(noise))).all(
             1, keepdims=True
         )
         coef, errors = evaluate(

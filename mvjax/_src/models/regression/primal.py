@@ -23,7 +23,12 @@ from mvjax._src.linalg.cholesky import whitener_change
 from mvjax._src.linalg.structures import Full
 from mvjax._src.models.regression import normal_equations
 from mvjax._src.models.regression.normal_equations import Solution
-from mvjax._src.models.regression.problem import JointProducts, LeastSquares, Penalty, Problem
+from mvjax._src.models.regression.problem import (
+    JointProducts,
+    LeastSquares,
+    NormalEquations,
+    Penalty,
+)
 from mvjax._src.moments.algebra import about_origin
 from mvjax._src.moments.doubled import is_doubled
 from mvjax._src.moments.record import (
@@ -35,11 +40,11 @@ from mvjax._src.moments.record import (
 )
 from mvjax._src.moments.rows import summarise
 from mvjax._src.moments.selection import pool
-from mvjax._src.ops.class_sums import SumsAbout, lean_targets
+from mvjax._src.ops.class_sums import SumsAbout, targets_kept_apart
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers import refinement
+from mvjax._src.solvers.centroids import centroids_of
 from mvjax._src.solvers.factoring import factor_full, outweighs_underflow
-from mvjax._src.solvers.layout import locate
 from mvjax._src.solvers.regularisation import Regularisation, blend_of
 from mvjax._src.solvers.sources import Rereadable, sums_about
 from mvjax._src.solvers.two_passes import Steps, solve_in_two_passes
@@ -64,7 +69,7 @@ class Solved(NamedTuple):
 class Primal(NamedTuple):
     """The solver's answer, and whether one pass left so much noise that a second would help."""
 
-    problem: Problem
+    problem: NormalEquations
     factors: Solved
     ill_conditioned: Bool[Array, ""]
 
@@ -97,7 +102,7 @@ def _first_attempt(
     problem, causes = _build_problem(task, ridges, diagonal_of(moments))
     products = JointProducts.of_moments(moments, task.n_targets)
     covariance = problem.blend.covariances(products.rows.scatter)
-    structure, null_space, conditioning, checks = factor_full(covariance, problem.layout)
+    structure, null_space, conditioning, checks = factor_full(covariance, problem.centroids)
     solution = normal_equations.solve(problem, products, structure.whiteners[0])
     improvable, unresolved = normal_equations.conditioning_of_slopes(
         conditioning, structure, solution
@@ -116,7 +121,7 @@ def _first_attempt(
 
 
 def _summarise(rows: Batch | HostBatch) -> Moments:
-    return summarise(rows, 1, pooled=True, n_targets=lean_targets(rows))
+    return summarise(rows, 1, pooled=True, n_targets=targets_kept_apart(rows))
 
 
 def _as_one_class(task: LeastSquares, moments: Moments) -> Moments:
@@ -125,65 +130,67 @@ def _as_one_class(task: LeastSquares, moments: Moments) -> Moments:
     return pool(moments) if task.intercept else about_origin(pool(moments))
 
 
-def _build_problem(task: LeastSquares, ridges: Ridges, moments: Moments) -> tuple[Problem, Checks]:
+def _build_problem(
+    task: LeastSquares, ridges: Ridges, moments: Moments
+) -> tuple[NormalEquations, Checks]:
     """The problem for some diagonal moments, and the checks of its ridge."""
     (shared, (factors, extra)), weight = ridges, moments.weight
     d = moments.mean.shape[1] - task.n_targets
     blend, checks = blend_of(moments, shared)
     # A ridge on the slopes is added to the scatter, and not to the covariance.
     added = blend.added if factors is None else blend.added * factors[None]
-    return Problem(
+    return NormalEquations(
         moments,
-        locate(weight, moments.mean[:, :d], moments.scatter[:, :d]),
+        centroids_of(weight, moments.mean[:, :d], moments.scatter[:, :d]),
         blend._replace(added=safe_divide(added, weight)),
         Penalty(factors, None if extra is None else safe_divide(extra, weight[0])),
     ), checks
 
 
 def _refine(
-    solved: Solved, problem: Problem, rows: Rereadable | None, task: LeastSquares
+    solved: Solved, problem: NormalEquations, rows: Rereadable | None, task: LeastSquares
 ) -> Solved:
     """Resolve all that ``rows`` hold or, without them, all that the first pass's products do."""
     if rows is None:
         return _resolve(solved, problem, *_start(solved, problem, rereads=False), None, task)
     for done in range(max(task.refinements, 1)):
-        rough, products = _start(solved, problem, rereads=True, refined=done > 0)
+        shifted, products = _start(solved, problem, rereads=True, refined=done > 0)
         about = _sums_wanted(problem, products, rows)
-        second = refinement.second_pass(about, rough, rows)
-        solved = _resolve(solved, problem, rough, products, second, task)
+        second = refinement.second_pass(about, shifted, rows)
+        solved = _resolve(solved, problem, shifted, products, second, task)
     return solved
 
 
-def _sums_wanted(problem: Problem, products: JointProducts, rows: Rereadable) -> SumsAbout:
-    lean = lean_targets(rows) if isinstance(rows, Batch | HostBatch) else 0
+def _sums_wanted(problem: NormalEquations, products: JointProducts, rows: Rereadable) -> SumsAbout:
+    apart = targets_kept_apart(rows) if isinstance(rows, Batch | HostBatch) else 0
     centres = problem.moments.mean
     return SumsAbout(
-        centres=centres, preconditioner=products.preconditioner, pooled=True, n_targets=lean
+        centres=centres, preconditioner=products.preconditioner, pooled=True, n_targets=apart
     )
 
 
 @functools.partial(jax.jit, static_argnames=("rereads", "refined"))
 def _start(
-    first: Solved, problem: Problem, *, rereads: bool, refined: bool = False
-) -> tuple[refinement.Rough, JointProducts]:
-    """The rough whitener and, if the rows are read again, the slopes to take residuals from."""
-    _, layout, blend, _ = problem
+    first: Solved, problem: NormalEquations, *, rereads: bool, refined: bool = False
+) -> tuple[refinement.ShiftedCholesky, JointProducts]:
+    """The shifted factor and, if the rows are read again, the slopes to take residuals from."""
+    _, centroids, blend, _ = problem
     negligible = normal_equations.negligible_penalty(problem)
     blend = blend._replace(added=blend.added - negligible)
     matrices = first.structure.matrices - from_diagonal(negligible)
-    rough = refinement.whiten_roughly(matrices, layout, blend, first.products.rows, rereads)
+    shifted = refinement.factor_with_shift(matrices, centroids, blend, first.products.rows, rereads)
     # Slopes along a direction that only rounding or such a penalty holds up are no start.
-    noise = negligible + rank.rounding_noise(*layout.class_columns(rough.variances))
+    noise = negligible + rank.rounding_noise(*centroids.class_columns(shifted.variances))
     usable = refined | rank.is_definite(first.structure.whiteners[0], 2 * noise[0])
     coef = jnp.where(usable, first.solution.coef, 0) if rereads else None
-    return rough, JointProducts(rough.products, first.products.residuals._replace(coef=coef))
+    return shifted, JointProducts(shifted.products, first.products.residuals._replace(coef=coef))
 
 
 @jax.jit
 def _resolve(
     first: Solved,
-    problem: Problem,
-    rough: refinement.Rough,
+    problem: NormalEquations,
+    shifted: refinement.ShiftedCholesky,
     products: JointProducts,
     second: refinement.SecondPass | None,
     task: LeastSquares,
@@ -192,8 +199,8 @@ def _resolve(
         # The sums are about the mean that is stored, and the slopes would feel its rounding.
         shift = safe_divide(second.sums.first, second.sums.weight) if task.intercept else None
         products = products.from_sums(second.sums, shift)
-    columns = rough.columns
-    directions, _ = refinement.find_directions(rough, problem.layout, products.rows, second)
+    columns = shifted.columns
+    directions, _ = refinement.find_directions(shifted, problem.centroids, products.rows, second)
 
     # Redundant columns share a slope by the least norm in their own units, or by the least penalty.
     ridged = (problem.blend.added > 0).any()
@@ -246,7 +253,7 @@ def _closed_form(
         solution=normal_equations.closed_form(solved.solution, whiteners[0], at, problem, products),
         structure=solved.structure.replace(
             matrices=problem.blend.covariances(products.rows.in_given_units()),
-            whiteners=whitener_change(whiteners, problem.blend.along(whiteners, products.rows)),
+            whiteners=whitener_change(whiteners, problem.blend.projected(whiteners, products.rows)),
         ),
     )
     if from_rows or not is_preconditioned:  # second derivatives read the products, so they move too

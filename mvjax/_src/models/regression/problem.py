@@ -11,7 +11,7 @@ from mvjax._src.linalg.arithmetic import matmul
 from mvjax._src.moments.record import Moments, totals_of
 from mvjax._src.ops.class_moments import scatter_of_steps
 from mvjax._src.ops.class_sums import Preconditioner, Sums, squares_in
-from mvjax._src.solvers.layout import Layout
+from mvjax._src.solvers.centroids import Centroids
 from mvjax._src.solvers.products import Products
 from mvjax._src.solvers.regularisation import Blend
 
@@ -41,7 +41,7 @@ class Penalty(NamedTuple):
     extra: Float[Array, " t"] | None = None
 
 
-class Problem(NamedTuple):
+class NormalEquations(NamedTuple):
     """The features' covariance to factor, with the ridges on its scale.
 
     Attributes:
@@ -49,7 +49,7 @@ class Problem(NamedTuple):
     """
 
     moments: Moments
-    layout: Layout
+    centroids: Centroids
     blend: Blend
     penalty: Penalty
 
@@ -100,9 +100,9 @@ class JointProducts(NamedTuple):
             of_rows, of_residuals = shift[:, :d], shift[:, d:] - matmul(shift[:, :d], coef)
             shift = jnp.hstack([of_rows, of_residuals])
             steps = jnp.hstack([(self.rows.basis.forward * of_rows[:, None]).sum(2), of_residuals])
-            lean = t * (second.shape[-2] < second.shape[-1])
+            apart = t * (second.shape[-2] < second.shape[-1])
             second -= scatter_of_steps(
-                sums.weight, steps, diagonal=False, pooled=True, n_targets=lean
+                sums.weight, steps, diagonal=False, pooled=True, n_targets=apart
             )
         return JointProducts(
             self.rows._replace(scatter=second[:, :d, :d]), _residuals(second, shift, d, coef)

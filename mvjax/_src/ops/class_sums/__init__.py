@@ -5,11 +5,11 @@ from mvjax._src.ops.class_sums.reference import (
     Preconditioner,
     Sums,
     SumsAbout,
-    lean_targets,
     squares_in,
+    targets_kept_apart,
 )
 from mvjax._src.ops.runtime.dispatch import Pass
 
-__all__ = ["Preconditioner", "Sums", "SumsAbout", "class_sums", "lean_targets", "squares_in"]
+__all__ = ["Preconditioner", "Sums", "SumsAbout", "class_sums", "squares_in", "targets_kept_apart"]
 
 class_sums = Pass("class_sums", reference.run, xla.run, kernels=(hopper.KERNEL,), sums=True)

@@ -58,7 +58,7 @@ def squares_in(products: Float[Array, "*k rows d"]) -> Float[Array, "*k d"]:
     return diagonal(products) if products.shape[-2] == products.shape[-1] else products[..., -1, :]
 
 
-def lean_targets(batch: Batch | HostBatch) -> int:
+def targets_kept_apart(batch: Batch | HostBatch) -> int:
     """The ``n_targets`` for a regression: 0 if they are so few that one product in all is best."""
     t = 0 if batch.targets is None else batch.targets.shape[1]
     return t if t > 16 else 0

@@ -30,7 +30,9 @@ def run(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
         k, d = about.centres.shape
         size = max(config.block_rows(max(k, d)), 8 * k * _has_one_matrix(about))
         return sum_blocks(functools.partial(sum_soft_block, config=config), about, batch, size)
-    sum_block = functools.partial(_sum_lean_block if about.n_targets else _sum_block, config=config)
+    sum_block = functools.partial(
+        _sum_block_of_many_targets if about.n_targets else _sum_block, config=config
+    )
     return sum_blocks(sum_block, about, batch, _block_rows(about, batch, config))
 
 
@@ -172,7 +174,7 @@ def _in_whole_panels(rows: PyTree, config: XlaConfig) -> PyTree:
     return jax.tree.map(lambda a: jnp.pad(a, [(0, more)] + [(0, 0)] * (a.ndim - 1)), rows)
 
 
-def _sum_lean_block(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
+def _sum_block_of_many_targets(about: SumsAbout, batch: Batch, config: XlaConfig) -> Sums:
     """The sums of one class with many targets: the features' own, then a strip at a time."""
     features, preconditioner = batch._replace(targets=None), about.preconditioner
     (x,) = columns(features, about.centres.dtype)

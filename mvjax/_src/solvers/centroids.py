@@ -1,4 +1,4 @@
-"""Where classes lie."""
+"""The means of the classes, with their shares of the weight."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import einsum, matmul, safe_divide
 
 
-class Layout(NamedTuple):
+class Centroids(NamedTuple):
     """The classes' shares of the weight, their means, and the mean of those.
 
     A class with no rows has no share, and sits at the centre.
@@ -51,19 +51,19 @@ class Layout(NamedTuple):
         return each[0] if len(each) == 1 else einsum("k,k...->...", self.shares, each)
 
 
-def locate(
+def centroids_of(
     weight: Float[Array, " k"],
     means: Float[Array, "k d"],
     squares: Float[Array, "#k d"] | None = None,
-) -> Layout:
-    """The layout of classes with these weights and means; and these scatters, if they are known."""
+) -> Centroids:
+    """The centroids of classes with these weights and means, and any known scatters."""
     shares, sizes = safe_divide(weight, weight.sum()), jnp.abs(lax.stop_gradient(means))
     if squares is not None:  # values that are all equal have no noise, however large they are
         variances = lax.stop_gradient(safe_divide(jnp.broadcast_to(squares, means.shape), weight))
         sizes = jnp.minimum(sizes, 8 / epsilon(sizes) * jnp.sqrt(jnp.abs(variances)))
     if len(means) == 1:
-        return Layout(shares, means, means[0], sizes)
+        return Centroids(shares, means, means[0], sizes)
     # Offsets from one of the means are exact in a constant column.
     start = lax.stop_gradient(means)[weight.argmax()]
     centre = start + matmul(shares, means - start[None])
-    return Layout(shares, jnp.where(weight[:, None] > 0, means, centre[None]), centre, sizes)
+    return Centroids(shares, jnp.where(weight[:, None] > 0, means, centre[None]), centre, sizes)
