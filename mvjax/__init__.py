@@ -15,7 +15,8 @@ from mvjax import (
     shrinkage,
     stream,
 )
-from mvjax._src.core.options import explain, options
+from mvjax._src.core.options import options
+from mvjax._src.core.plans import explain
 from mvjax._src.core.status import Status, check
 from mvjax._src.io.save import load, save
 from mvjax._src.moments.rows import correlation, covariance

@@ -7,15 +7,14 @@
 
 from mvjax._src.models.gaussian.contributions import contributions
 from mvjax._src.models.gaussian.derived import condition, marginal, project
-from mvjax._src.models.gaussian.distances import frechet, kl
+from mvjax._src.models.gaussian.divergences import frechet, kl
+from mvjax._src.models.gaussian.draws import ellipse, sample
 from mvjax._src.models.gaussian.factors import from_cholesky, from_precision
 from mvjax._src.models.gaussian.fitting import fit, from_covariance, from_moments
 from mvjax._src.models.gaussian.record import Gaussian
 from mvjax._src.models.gaussian.scores import (
-    ellipse,
     logpdf,
     mahalanobis_sq,
-    sample,
     tail_probability,
     whiten,
 )

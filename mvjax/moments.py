@@ -9,12 +9,13 @@ True
 
 from mvjax._src.moments.across import merge_across
 from mvjax._src.moments.algebra import scale, total
+from mvjax._src.moments.groups import by_group
 from mvjax._src.moments.record import Moments, merge
 from mvjax._src.moments.rows import by_class, compute, empty
 from mvjax._src.moments.selection import of_class, resize, select
-from mvjax._src.moments.stacks import by_group, rolling, running
 from mvjax._src.moments.statistics import from_statistics
 from mvjax._src.moments.subtraction import subtract
+from mvjax._src.moments.windows import rolling, running
 
 __all__ = [
     "Moments",

@@ -2,11 +2,9 @@
 
 import copy
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from types import ModuleType
 from typing import Any, NoReturn, TypeVar, cast
 
 import jax
@@ -32,7 +30,8 @@ from mvjax._src.io.arrays import column_names, in_standard_types, native_frame
 from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.moments.rows import summarise, summarise_after
-from mvjax._src.solvers.refinement import resolved_directions
+from mvjax.estimators._failed_rows import FailureTest
+from mvjax.estimators._warnings import status_of
 from mvjax.moments import Moments
 
 Method = TypeVar("Method", bound=Callable[..., object])
@@ -40,8 +39,6 @@ Method = TypeVar("Method", bound=Callable[..., object])
 ScoreFunction = Callable[..., PyTree]
 """``score(model, X, **options)``, which gives one array or several, with a line for each row."""
 
-FailureTest = Callable[[ModuleType, PyTree], NumpyOrJax]
-"""Given ``numpy`` or ``jax.numpy`` and some results, marks those of rows that were not scored."""
 
 Folds = int | BaseCrossValidator | Iterable[tuple[np.ndarray, np.ndarray]] | None
 """scikit-learn's ``cv``: a number of folds, a splitter, or (train, test) pairs of row numbers."""
@@ -325,48 +322,6 @@ class Estimator(BaseEstimator):
     def _invalid_values(self, values: np.ndarray) -> list[tuple[str, np.ndarray]]:
         """Further reasons that a row cannot be scored, and the columns where each holds."""
         return []
-
-
-def status_of(record: Record) -> Status:
-    """A record's status, on the host."""
-    return Status(int(on_host(record.fault)[0]))
-
-
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn about the fit that is under way."""
-    warnings.warn(message, category, stacklevel=2)
-
-
-def warn_of_small_weights(moments: Moments) -> None:
-    """Warn of weights that sum to 1, which an estimate of shrinkage takes for a single row."""
-    weight, count = jax.device_get((moments.weight, moments.count))
-    if weight.sum() < 2 <= count.sum():
-        warn(
-            "A weight counts copies of its row, and these sum to less than two rows, so the "
-            "shrinkage is too strong. Scale them to sum to the number of rows."
-        )
-
-
-def warn_if_unresolved(model: Any, moments: Moments, whiteners: jax.Array) -> None:
-    """Warn if a fit from ``moments`` alone kept directions whose variance it knows only roughly."""
-    if status_of(model) != Status.OK:
-        return
-    resolved, kept = jax.device_get(resolved_directions(moments, whiteners, model.rank))
-    if resolved < kept:
-        warn(
-            f"Only {resolved} of {kept} directions have a variance that moments resolve to 5% at "
-            "this precision. Call fit on all the rows, use float64, or regularise."
-        )
-
-
-def not_finite(xp: ModuleType, result: NumpyOrJax) -> NumpyOrJax:
-    """Failed rows of an affine result, in which one bad value reaches every column."""
-    return ~xp.isfinite(result if result.ndim == 1 else result[:, 0])
-
-
-def is_nan(xp: ModuleType, result: NumpyOrJax) -> NumpyOrJax:
-    """Failed rows of a distance or a log-density, which is infinite off a model's subspace."""
-    return xp.isnan(result)
 
 
 @functools.partial(jax.jit, static_argnums=0)

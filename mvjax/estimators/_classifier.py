@@ -19,8 +19,10 @@ from mvjax._src.io.host_types import LabelsLike, NumbersLike, NumpyOrJax, RowsLi
 from mvjax._src.io.staging import HostBatch, put_beside
 from mvjax._src.ops.runtime.outputs import Ranking
 from mvjax._src.ops.runtime.shards import on_shards
-from mvjax.estimators._base import WARM_ROWS, ScoreFunction, atomic, attribute, warn
+from mvjax.estimators._base import WARM_ROWS, ScoreFunction, atomic, attribute
+from mvjax.estimators._failed_rows import has_no_label, is_nan
 from mvjax.estimators._warm_up import WarmUpMixin
+from mvjax.estimators._warnings import warn
 
 _WARM_K = 16  # after warm_up, one compiled ranking serves every k up to this
 
@@ -67,7 +69,7 @@ class Classifier(ClassifierMixin, WarmUpMixin):
     def predict(self, X: RowsLike) -> NumpyOrJax:
         """The most probable label of each row."""
         codes = self._score(
-            self._functions.predict, X, model=None, failed=_has_no_label, **self._policies()
+            self._functions.predict, X, model=None, failed=has_no_label, **self._policies()
         )
         return self._labels_of(codes)
 
@@ -94,7 +96,7 @@ class Classifier(ClassifierMixin, WarmUpMixin):
             self._functions.top_k,
             X,
             model=self._posterior_model(),
-            failed=first_label_is_missing,
+            failed=has_no_label,
             k=max(k, min(_WARM_K, len(self.classes_))) if is_warm else k,
             **self._policies(),
         )
@@ -129,7 +131,7 @@ class Classifier(ClassifierMixin, WarmUpMixin):
     def _score_classes(self, score: ScoreFunction, X: RowsLike) -> NumpyOrJax:
         """``score`` the rows, as n × k values."""
         model = self._posterior_model()
-        return self._score(score, X, model=model, failed=_has_no_score, **self._policies())
+        return self._score(score, X, model=model, failed=is_nan, **self._policies())
 
     # Any: NumPy's labels, or JAX's where they came from JAX's rows and it can hold them.
     def _labels_of(self, codes: NumpyOrJax) -> Any:
@@ -238,16 +240,3 @@ def _first_columns(values: NumpyOrJax, k: int) -> NumpyOrJax:
     """``values[:, :k]``, cut on the host, where that compiles nothing."""
     columns = jax.device_get(values)[:, :k]
     return put_beside(values, columns) if isinstance(values, jax.Array) else columns
-
-
-def first_label_is_missing(xp: ModuleType, result: tuple[NumpyOrJax, ...]) -> NumpyOrJax:
-    """Failed rows of a result that starts with their labels, or with a ranking of those."""
-    return (result[0] if result[0].ndim == 1 else result[0][:, 0]) < 0
-
-
-def _has_no_label(xp: ModuleType, codes: NumpyOrJax) -> NumpyOrJax:
-    return codes < 0
-
-
-def _has_no_score(xp: ModuleType, scores: NumpyOrJax) -> NumpyOrJax:
-    return xp.isnan(scores[:, 0])

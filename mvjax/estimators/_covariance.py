@@ -2,7 +2,6 @@
 
 from typing import Literal, Self
 
-import jax
 import numpy as np
 
 from mvjax import gaussian, moments
@@ -10,16 +9,9 @@ from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.models.gaussian.fitting import from_scatter
 from mvjax._src.models.gaussian.scores import precision, projected_mahalanobis_sq
 from mvjax.estimators import _conventions
-from mvjax.estimators._base import (
-    Estimator,
-    atomic,
-    attribute,
-    is_nan,
-    not_finite,
-    warn,
-    warn_if_unresolved,
-    warn_of_small_weights,
-)
+from mvjax.estimators._base import Estimator, atomic, attribute
+from mvjax.estimators._failed_rows import is_nan, not_finite
+from mvjax.estimators._warnings import warn, warn_if_unresolved, warn_of_small_weights
 
 
 class UnknownNormError(ValueError, NotImplementedError):
@@ -43,9 +35,7 @@ class EmpiricalCovariance(Estimator):
 
     location_ = attribute(lambda self: self.model_.mean)
     covariance_ = attribute(lambda self: self.model_.covariance)
-    precision_ = attribute(
-        lambda self: self._inverse_covariance() if self.store_precision else None
-    )
+    precision_ = attribute(lambda self: precision(self.model_) if self.store_precision else None)
 
     @atomic
     def fit(self, X: RowsLike, y: object = None, sample_weight: NumbersLike | None = None) -> Self:
@@ -101,9 +91,6 @@ class EmpiricalCovariance(Estimator):
             if not final:
                 warn_if_unresolved(model, self.moments_, model.whitener)
         return self
-
-    def _inverse_covariance(self) -> jax.Array:
-        return precision(self.model_)
 
 
 class LedoitWolf(EmpiricalCovariance):

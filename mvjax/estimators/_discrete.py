@@ -17,8 +17,9 @@ from mvjax._src.core.checks import Policy
 from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.io.staging import HostBatch
 from mvjax.estimators import _conventions
-from mvjax.estimators._base import ScoreFunction, attribute, warn
+from mvjax.estimators._base import ScoreFunction, attribute
 from mvjax.estimators._classifier import Classifier
+from mvjax.estimators._warnings import warn
 
 
 class _DiscreteNB(Classifier):

@@ -23,14 +23,11 @@ from mvjax._src.models.discriminant.scores import centred_plane, centred_scores
 from mvjax._src.models.fisher import of_classifier
 from mvjax._src.solvers.regularisation import Regularisation
 from mvjax.estimators import _conventions
-from mvjax.estimators._base import (
-    attribute,
-    not_finite,
-    raise_unsupported,
-    status_of,
-)
+from mvjax.estimators._base import attribute, raise_unsupported
 from mvjax.estimators._classifier import fitted_priors
+from mvjax.estimators._failed_rows import not_finite
 from mvjax.estimators._gaussian_classifier import GaussianClassifier
+from mvjax.estimators._warnings import status_of
 from mvjax.moments import Moments
 
 Solver = Literal["svd", "lsqr", "eigen"]

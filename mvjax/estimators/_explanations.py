@@ -14,8 +14,8 @@ from mvjax._src.core.compiled import staged
 from mvjax._src.io.arrays import like_frame
 from mvjax._src.io.host_types import NumpyOrJax, RowsLike
 from mvjax._src.ops.runtime.outputs import Nearest
-from mvjax.estimators._base import is_nan
-from mvjax.estimators._classifier import Classifier, first_label_is_missing
+from mvjax.estimators._classifier import Classifier
+from mvjax.estimators._failed_rows import has_no_label, is_nan
 
 
 class ExplanationsMixin(Classifier):
@@ -38,9 +38,7 @@ class ExplanationsMixin(Classifier):
         >>> classifier.nearest(X[::50]).label.tolist()
         [10, 11, 12]
         """
-        found = self._score(
-            discriminant.nearest, X, failed=first_label_is_missing, missing=self.missing
-        )
+        found = self._score(discriminant.nearest, X, failed=has_no_label, missing=self.missing)
         return found._replace(label=self._labels_of(found.label))
 
     # Any: a frame of the user's library, or an array.
@@ -58,7 +56,7 @@ class ExplanationsMixin(Classifier):
         >>> int(classifier.contributions(X[:1].at[0, 3].add(0.6)).argmax())
         3
         """
-        _, values = self._score(_nearest_and_contributions, X, failed=first_label_is_missing)
+        _, values = self._score(_nearest_and_contributions, X, failed=has_no_label)
         return like_frame(X, values)
 
     # Any: as above.

@@ -11,12 +11,8 @@ from mvjax._src.models.discriminant.host_fit import fit_on_host
 from mvjax._src.models.discriminant.kinds import Kind, moments_needed
 from mvjax._src.solvers.regularisation import Regularisation
 from mvjax._src.solvers.wide import WideScatter, full_moments
-from mvjax.estimators._base import (
-    warn,
-    warn_if_unresolved,
-    warn_of_small_weights,
-)
 from mvjax.estimators._explanations import ExplanationsMixin
+from mvjax.estimators._warnings import warn, warn_if_unresolved, warn_of_small_weights
 
 
 class GaussianClassifier(ExplanationsMixin):
@@ -62,8 +58,7 @@ class GaussianClassifier(ExplanationsMixin):
             rows, summary, k, kind, priors, options, floor=floor, standardise=standardise
         )
         self._raise_if_faulty(fit.moments)
-        if rows is not None and fit.is_low_rank:
-            assert isinstance(fit.model.structure, LowRank)
+        if rows is not None and isinstance(fit.model.structure, LowRank):
             self._wide_scatter_ = WideScatter.behind(fit.model.structure, fit.moments, rows)
         elif summary is None:
             self.moments_ = fit.moments

@@ -15,15 +15,10 @@ from mvjax._src.models.discriminant.kinds import Kind, moments_needed
 from mvjax._src.moments.selection import renumber
 from mvjax._src.solvers.regularisation import Regularisation
 from mvjax._src.solvers.targets import Target
-from mvjax.estimators._base import (
-    Folds,
-    atomic,
-    attribute,
-    raise_unsupported,
-    warn,
-)
+from mvjax.estimators._base import Folds, atomic, attribute, raise_unsupported
 from mvjax.estimators._classifier import fitted_priors, read_labels
 from mvjax.estimators._gaussian_classifier import GaussianClassifier
+from mvjax.estimators._warnings import warn
 
 
 class _DiscriminantOfAnyKind(GaussianClassifier):

@@ -8,9 +8,7 @@ from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.solvers.regularisation import Regularisation
 from mvjax.estimators import _conventions
-from mvjax.estimators._base import (
-    attribute,
-)
+from mvjax.estimators._base import attribute
 from mvjax.estimators._classifier import fitted_priors
 from mvjax.estimators._gaussian_classifier import GaussianClassifier
 

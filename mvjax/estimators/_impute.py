@@ -13,7 +13,8 @@ from mvjax import impute
 from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.models.impute.model import default_tol
-from mvjax.estimators._base import Estimator, atomic, attribute, warn
+from mvjax.estimators._base import Estimator, atomic, attribute
+from mvjax.estimators._warnings import warn
 
 
 class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):

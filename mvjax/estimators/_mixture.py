@@ -18,20 +18,13 @@ from mvjax._src.core.records import Record
 from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.io.staging import HostBatch, padded_length
 from mvjax._src.models.discriminant.kinds import Kind, moments_needed
-from mvjax._src.models.mixture.em import Job, Run, likeliest_run
+from mvjax._src.models.mixture.em import EmInputs, Run, likeliest_run
 from mvjax._src.models.mixture.model import count_parameters, of_moments
 from mvjax._src.solvers.regularisation import Regularisation
 from mvjax.estimators import _conventions
-from mvjax.estimators._base import (
-    MENDED_BY_MORE_ROWS,
-    Estimator,
-    atomic,
-    attribute,
-    is_nan,
-    not_finite,
-    status_of,
-    warn,
-)
+from mvjax.estimators._base import MENDED_BY_MORE_ROWS, Estimator, atomic, attribute
+from mvjax.estimators._failed_rows import has_no_label, is_nan, not_finite
+from mvjax.estimators._warnings import status_of, warn
 from mvjax.mixture import Mixture
 
 CovarianceType = Literal["full", "tied", "diag", "spherical"]
@@ -113,7 +106,7 @@ class GaussianMixture(DensityMixin, Estimator):
     def fit(self, X: RowsLike, y: object = None, sample_weight: NumbersLike | None = None) -> Self:
         """Run EM from each start, and keep the likeliest. A weight counts copies of its row."""
         earlier = vars(self).get("model_") if self.warm_start else None
-        return self._fit_from(earlier, X, sample_weight)
+        return self._fit_from(X, sample_weight, earlier)
 
     def fit_predict(
         self, X: RowsLike, y: object = None, sample_weight: NumbersLike | None = None
@@ -124,7 +117,7 @@ class GaussianMixture(DensityMixin, Estimator):
 
     def predict(self, X: RowsLike) -> NumpyOrJax:
         """The most probable component of each row."""
-        return self._score(mixture.predict, X, failed=_has_no_label)
+        return self._score(mixture.predict, X, failed=has_no_label)
 
     def predict_proba(self, X: RowsLike) -> NumpyOrJax:
         """Each row's posterior probability of each component."""
@@ -161,7 +154,7 @@ class GaussianMixture(DensityMixin, Estimator):
 
     @keeps_names
     @atomic
-    def _fit_from(self, earlier: Mixture | None, X: RowsLike, weights: NumbersLike | None) -> Self:
+    def _fit_from(self, X: RowsLike, weights: NumbersLike | None, earlier: Mixture | None) -> Self:
         rows = self._training_batch(X, weights)
         if rows.weights is not None:  # so that rows with no weight take no part in the starts
             weights = np.asarray(rows.weights, float)
@@ -178,7 +171,7 @@ class GaussianMixture(DensityMixin, Estimator):
                 "n_components. Set warm_start=False to start anew."
             )
         seeds = [check_random_state(self.random_state)] * (1 if earlier else self.n_init)
-        job = Job(rows, self._options(), float(self.tol))
+        job = EmInputs(rows, self._options(), float(self.tol))
         start_from = functools.partial(self._start, earlier, rows)
         with self._precision_scope():
             model, history = likeliest_run(start_from, seeds, job, self.max_iter, self._watch)
@@ -305,7 +298,3 @@ class GaussianMixture(DensityMixin, Estimator):
 
     def _n_parameters(self) -> int:
         return int(count_parameters(self.model_.components, self._options()))
-
-
-def _has_no_label(_: object, labels: NumpyOrJax) -> NumpyOrJax:
-    return labels < 0

@@ -1,8 +1,8 @@
 """scikit-learn's least squares and ridge regression."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, Literal, Self, get_args
+from collections.abc import Callable, Iterator, Sized
+from typing import Any, Literal, Self, cast, get_args
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from mvjax import moments, regression
 from mvjax._src.core import checks
 from mvjax._src.io.arrays import as_numbers, in_standard_types
 from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
-from mvjax._src.io.staging import HostBatch, pad_rows, put_beside, stays_on_device
+from mvjax._src.io.staging import HostBatch
 from mvjax._src.models.regression.dual import singular_values, singular_values_of_moments
 from mvjax._src.models.regression.errors import fold_errors
 from mvjax._src.models.regression.fitting import solve, solves_dual
@@ -29,16 +29,9 @@ from mvjax._src.models.regression.problem import LeastSquares
 from mvjax._src.models.regression.units import target_scales
 from mvjax._src.ops.class_sums import targets_kept_apart
 from mvjax._src.ops.runtime.batch import Batch
-from mvjax.estimators._base import (
-    Estimator,
-    Folds,
-    atomic,
-    attribute,
-    not_finite,
-    raise_unsupported,
-    warn,
-    warn_if_unresolved,
-)
+from mvjax.estimators._base import Estimator, Folds, atomic, attribute, raise_unsupported
+from mvjax.estimators._failed_rows import not_finite
+from mvjax.estimators._warnings import warn, warn_if_unresolved
 
 RidgeSolver = Literal["auto", "svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga", "lbfgs"]
 
@@ -62,7 +55,7 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
     @atomic
     def fit(self, X: RowsLike, y: NumbersLike, sample_weight: NumbersLike | None = None) -> Self:
         """Fit, reading the rows again to refine if their conditioning calls for it."""
-        return self._fit_rows(self._regression_batch(X, y, sample_weight), self._choose_ridges)
+        return self._fit_rows(self._regression_batch(X, y, sample_weight))
 
     @atomic
     def partial_fit(
@@ -72,32 +65,26 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         if self.__sklearn_is_fitted__() and "moments_" not in vars(self):
             raise ValueError("A fit to fewer rows than features keeps no moments to add to.")
         rows = self._regression_batch(X, y, sample_weight)
-        return self._fit_rows(rows, self._choose_ridges, final=False)
+        return self._fit_rows(rows, final=False)
 
     def predict(self, X: RowsLike) -> NumpyOrJax:
         """``X @ coef_.T + intercept_``, computed about the mean."""
         return self._score(regression.predict, X, failed=not_finite)
 
-    def _fit_rows(
-        self,
-        rows: HostBatch,
-        choose_ridges: Callable[[HostBatch], NumbersLike],
-        *,
-        final: bool = True,
-    ) -> Self:
+    def _fit_rows(self, rows: HostBatch, *, final: bool = True, **params: object) -> Self:
         """Add ``rows``, and set ``model_``. If ``final``, no more will come."""
         batch, y = _with_target_matrix(rows), _targets(rows)
         with self._precision_scope(), _naming_bad_targets(y):
             if not (final and solves_dual(rows)):
-                apart = (
-                    self.moments_.n_targets
-                    if "moments_" in vars(self)
-                    else targets_kept_apart(batch)
-                )
-                n_targets = apart and _targets(batch).shape[1]
+                earlier, t = vars(self).get("moments_"), _targets(batch).shape[1]
+                apart = targets_kept_apart(batch) if earlier is None else earlier.n_targets
+                n_targets = t if apart else 0
                 summary = self._moments_of(batch, n_targets=n_targets, read_once=not final)
                 self._merge_into("moments_", summary)
-            ridges, t = np.ravel(choose_ridges(rows)).astype(float), _targets(batch).shape[1]
+            ridges, t = (
+                np.ravel(self._choose_ridges(rows, **params)).astype(float),
+                _targets(batch).shape[1],
+            )
             if len(ridges) not in (1, t):
                 raise ValueError(
                     "Number of targets and number of penalties do not correspond: "
@@ -204,25 +191,17 @@ class LinearRegression(_LeastSquares):
         if "level" in options and not 0 < options["level"] < 1:
             raise ValueError(f"level must lie between 0 and 1; got {options['level']!r}.")
         self.summary(weighting=weighting)
-        self.predict(X)  # raises for a row that cannot be scored
-        X = self._validate_rows(X, reset=False)
-        with self._precision_scope(X):
-            if isinstance(X, jax.Array) and stays_on_device(X):
-                return regression.interval(self.model_, X, weighting=weighting, **options)
-            if options.get("weights") is not None:
-                weights = jax.device_get(as_numbers(options["weights"]))
-                if np.shape(weights) != (len(X),):
-                    raise ValueError(
-                        f"weights must hold one value a row, shape {(len(X),)}; "
-                        f"got shape {np.shape(weights)}."
-                    )
-                options["weights"] = pad_rows(weights)
-            rows = pad_rows(jax.device_get(X))
-            padded = regression.interval(self.model_, rows, weighting=weighting, **options)
-            bounds = jax.tree.map(lambda a: a[: len(X)], jax.device_get(padded))
-            if isinstance(X, jax.Array):
-                return jax.tree.map(lambda a: put_beside(X, a), bounds)
-            return bounds
+        given = options.pop("weights", None)
+        by_row = [] if given is None else [np.asarray(jax.device_get(as_numbers(given)))]
+        if by_row and by_row[0].shape != (n := len(cast(Sized, X)),):
+            raise ValueError(
+                f"weights must hold one value a row, shape {(n,)}; got shape {by_row[0].shape}."
+            )
+
+        def bounds(model: Any, X: NumpyOrJax, weights: Any = None) -> regression.Interval:
+            return regression.interval(model, X, weighting=weighting, weights=weights, **options)
+
+        return self._score(bounds, X, *by_row, failed=not_finite)
 
     def _choose_ridges(self, rows: HostBatch) -> float:
         if self.positive:
@@ -231,14 +210,8 @@ class LinearRegression(_LeastSquares):
             raise_unsupported("tol", self.tol, "the rank is decided at the precision of the rows")
         return 0.0
 
-    def _fit_rows(
-        self,
-        rows: HostBatch,
-        choose_ridges: Callable[[HostBatch], NumbersLike],
-        *,
-        final: bool = True,
-    ) -> Self:
-        super()._fit_rows(rows, choose_ridges, final=final)
+    def _fit_rows(self, rows: HostBatch, *, final: bool = True, **params: object) -> Self:
+        super()._fit_rows(rows, final=final, **params)
         if "moments_" not in vars(self):
             with self._precision_scope():
                 batch = Batch._make(_with_target_matrix(rows))
@@ -348,8 +321,7 @@ class RidgeCV(_Penalised):
                 f"Passing {sorted(params)} to RidgeCV.fit is only supported if "
                 "enable_metadata_routing=True, which sklearn.set_config sets."
             )
-        rows = self._regression_batch(X, y, sample_weight)
-        return self._fit_rows(rows, lambda rows: self._choose_ridges(rows, **params))
+        return self._fit_rows(self._regression_batch(X, y, sample_weight), final=True, **params)
 
     def get_metadata_routing(self) -> MetadataRouter:
         """Where ``fit`` sends metadata: to this estimator, its scorer and its splitter."""

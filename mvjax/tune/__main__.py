@@ -1,7 +1,7 @@
 """Check each implementation against float64 on this GPU, time it, and record the winners.
 
-`kernels="auto"` then uses the winners, in processes that start afterwards. A run needs no network
-and stops itself within 3 minutes. The next run goes on from where it stopped.
+`kernels="auto"` then uses the winners. A run needs no network, and
+stops itself within 3 minutes. The next run goes on from where it stopped.
 """
 
 import argparse

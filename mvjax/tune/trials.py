@@ -9,6 +9,7 @@ import jax
 
 from mvjax._src.core import options
 from mvjax._src.core.options import Choice
+from mvjax._src.core.plans import marking_plans, plans_in
 from mvjax.bench.samples import Case, Hardship
 from mvjax.bench.timing import IN_FLIGHT, warm_calls
 from mvjax.tune.workloads import PASSES, Workload
@@ -74,9 +75,9 @@ def _compile(
     job: Workload, case: Case, choice: Choice, arguments: tuple[Any, ...]
 ) -> tuple[Callable[..., Any] | None, str]:
     """The job's program, or None if the chosen implementation gave way; and its problem."""
-    with options.marking_plans():
+    with marking_plans():
         traced = jax.jit(job.function(case)).trace(*arguments)
-    ours = [plan for plan in options.plans_in(traced.jaxpr) if plan.pass_name == choice.pass_name]
+    ours = [plan for plan in plans_in(traced.jaxpr) if plan.pass_name == choice.pass_name]
     (problem,) = {str(plan.problem) for plan in ours}
     served = all(plan.form == choice.form for plan in ours)
     return traced.lower().compile() if served else None, problem

@@ -3,10 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from support import (
-    IRIS,
-    SPECIES,
-)
+from support import IRIS, SPECIES
 
 import mvjax as mv
 from mvjax import discriminant, regression

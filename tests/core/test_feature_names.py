@@ -206,6 +206,16 @@ def test_wrappers_check_numbered_columns(make, tmp_path):
     close(fitted.fit(swapped, SPECIES).predict(swapped), fitted.predict(swapped.to_numpy()))
 
 
+@pytest.mark.parametrize(
+    ("make", "method"),
+    [(E.GaussianMixture, "predict"), (E.GaussianImputer, "transform"), (E.OAS, "mahalanobis")],
+)
+def test_wrappers_with_no_labels_check_numbered_columns(make, method):
+    frame = pd.DataFrame(IRIS)
+    with pytest.raises(ValueError, match="Column 0 is 3 in X, but 0"):
+        getattr(make().fit(frame), method)(frame.iloc[:, ::-1])
+
+
 def test_a_wrapper_names_every_record_that_it_holds():
     wrapper = E.LinearDiscriminantAnalysis().fit(FRAME, SPECIES).partial_fit(FRAME, SPECIES)
     assert wrapper.moments_.feature_names == wrapper.projection_.feature_names == NAMES

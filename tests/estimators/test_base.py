@@ -5,13 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
-from support import (
-    IRIS,
-    SPECIES,
-    WEIGHTS,
-    blobs,
-    close,
-)
+from support import IRIS, SPECIES, WEIGHTS, blobs, close
 
 import mvjax as mv
 from mvjax import discriminant

@@ -7,14 +7,7 @@ import pandas as pd
 import pytest
 from sklearn import discriminant_analysis
 from sklearn.datasets import load_digits
-from support import (
-    IRIS,
-    SPECIES,
-    blobs,
-    class_parameters,
-    close,
-    log_posterior,
-)
+from support import IRIS, SPECIES, blobs, class_parameters, close, log_posterior
 
 import mvjax as mv
 from mvjax import estimators as E

@@ -6,13 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from support import (
-    IRIS,
-    SPECIES,
-    class_parameters,
-    close,
-    log_posterior,
-)
+from support import IRIS, SPECIES, class_parameters, close, log_posterior
 
 import mvjax as mv
 from mvjax import estimators as E

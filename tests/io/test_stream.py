@@ -6,13 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from support import (
-    IRIS,
-    SPECIES,
-    WEIGHTS,
-    blobs,
-    close,
-)
+from support import IRIS, SPECIES, WEIGHTS, blobs, close
 
 import mvjax as mv
 from mvjax import stream

@@ -3,9 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from support import (
-    IRIS,
-)
+from support import IRIS
 
 import mvjax as mv
 from mvjax import fisher, regression

@@ -2,14 +2,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import linalg
-from support import (
-    IRIS,
-    SPECIES,
-    blobs,
-    check_derivatives,
-    class_parameters,
-    close,
-)
+from support import IRIS, SPECIES, blobs, check_derivatives, class_parameters, close
 
 from mvjax import estimators as E
 from mvjax import fisher

@@ -4,14 +4,7 @@ import jax
 import numpy as np
 import pytest
 from sklearn.exceptions import ConvergenceWarning
-from support import (
-    IRIS,
-    WEIGHTS,
-    blobs,
-    close,
-    repeated,
-    with_gaps,
-)
+from support import IRIS, WEIGHTS, blobs, close, repeated, with_gaps
 
 import mvjax as mv
 from mvjax import estimators as E

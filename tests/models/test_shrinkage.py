@@ -6,15 +6,7 @@ from sklearn import covariance as reference
 from sklearn import covariance as sk
 from sklearn.datasets import load_wine
 from sklearn.model_selection import cross_val_score
-from support import (
-    IRIS,
-    SPECIES,
-    WEIGHTS,
-    blobs,
-    class_parameters,
-    close,
-    repeated,
-)
+from support import IRIS, SPECIES, WEIGHTS, blobs, class_parameters, close, repeated
 
 import mvjax as mv
 from mvjax import moments as M

@@ -4,14 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import (
-    IRIS,
-    SPECIES,
-    WEIGHTS,
-    check_derivatives,
-    class_parameters,
-    close,
-)
+from support import IRIS, SPECIES, WEIGHTS, check_derivatives, class_parameters, close
 
 import mvjax as mv
 from mvjax import moments as M

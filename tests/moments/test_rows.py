@@ -1,13 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from support import (
-    IRIS,
-    SPECIES,
-    WEIGHTS,
-    blobs,
-    close,
-)
+from support import IRIS, SPECIES, WEIGHTS, blobs, close
 
 import mvjax as mv
 from mvjax import moments

@@ -4,15 +4,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import special
-from support import (
-    IRIS,
-    SPECIES,
-    blobs,
-    check_derivatives,
-    class_parameters,
-    close,
-    log_posterior,
-)
+from support import IRIS, SPECIES, blobs, check_derivatives, class_parameters, close, log_posterior
 
 from mvjax import discriminant
 from mvjax import estimators as E

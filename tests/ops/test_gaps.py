@@ -7,15 +7,7 @@ import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 from scipy import special, stats
-from support import (
-    IRIS,
-    SPECIES,
-    blobs,
-    class_parameters,
-    close,
-    log_posterior,
-    with_gaps,
-)
+from support import IRIS, SPECIES, blobs, class_parameters, close, log_posterior, with_gaps
 
 import mvjax as mv
 from mvjax import discriminant, impute

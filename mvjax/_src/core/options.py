@@ -1,15 +1,11 @@
 """Choices that change how a result is computed, and not what it means."""
 
 import numbers
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Literal, NamedTuple, TypedDict, Unpack, get_args
 
 import jax
-from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import PyTree
-
-from mvjax._src.core import watched_files
 
 Products = Literal["auto", "float32", "bf16x6", "tf32"]
 Kernels = Literal["auto", "xla", "native", "mosaic", "split"]
@@ -23,24 +19,8 @@ class Choice(NamedTuple):
     config: Hashable
 
 
-class Plan(NamedTuple):
-    """How one pass over the rows will run, and why. ``print`` gives it as a line.
-
-    ``problem`` is the kind of problem under which a tuning record would cover the call.
-    """
-
-    pass_name: str
-    form: str
-    config: Hashable
-    reason: str
-    problem: str | None = None
-
-    def __str__(self) -> str:
-        return f"{self.pass_name}: the {self.form} implementation, since {self.reason}"
-
-
 class Options(NamedTuple):
-    """The settings of :func:`options`, :func:`pinned` and :func:`marking_plans`."""
+    """The settings of :func:`options`, :func:`pinned` and `plans.marking_plans`."""
 
     products: Products = "auto"
     kernels: Kernels = "auto"
@@ -83,11 +63,9 @@ def options(**changes: Unpack[_Changes]) -> Iterator[None]:
             tuning has found another right and faster on its kind of card. ``"xla"`` is the XLA
             implementation, always. ``"native"`` is like ``"auto"`` on a CPU, but raises a
             ``ValueError`` if the kernels were not built. ``"mosaic"`` demands the Hopper kernels,
-            and ``"split"`` the float16
-            split product: a call that has such an implementation, and that it cannot serve, raises
-                a
-            ``ValueError`` with the reason. But ``top_k``, and a fit's rare second pass, take the
-            XLA implementation.
+            and ``"split"`` the float16 split product: a call that has such an implementation, and
+            that it cannot serve, raises a ``ValueError`` with the reason. But ``top_k``, and a
+            fit's rare second pass, take the XLA implementation.
         products: How a GPU multiplies float32 rows when scoring in the XLA implementation.
             ``"float32"`` is one plain product. ``"bf16x6"`` is six on the matrix units of Ampere
             and later, and as accurate. ``"auto"`` (the default) takes those for wide products on
@@ -134,51 +112,6 @@ def pinned(*choices: Choice) -> Iterator[None]:
 def restored(earlier: Options) -> AbstractContextManager[None]:
     """Put back, inside a ``with`` block, options that :func:`current` gave."""
     return _current(earlier)
-
-
-def marking_plans() -> AbstractContextManager[None]:
-    """Have each pass that is traced inside a ``with`` block leave its plan in the program.
-
-    There :func:`plans_in` finds it, even if the trace came from JAX's cache.
-    """
-    return _current(current()._replace(marks_plans=True))
-
-
-def marked(rows: PyTree, plan: Plan) -> PyTree:
-    """``rows``, through an operation that does nothing but hold ``plan``."""
-    return checkpoint_name(rows, plan)  # type: ignore[arg-type]
-
-
-def plans_in(program: object) -> Iterator[Plan]:
-    """The plans marked in a jaxpr, and in those that it calls."""
-    for equation in getattr(program, "eqns", ()):
-        for value in equation.params.values():
-            if isinstance(value, Plan):
-                yield value
-            for inner in value if type(value) in (tuple, list) else (value,):
-                yield from plans_in(inner)
-
-
-def explain(function: Callable[..., object], *args: object, **kwargs: object) -> list[Plan]:
-    """Say which code a call would run on the default device, and why, without running it.
-
-    Args:
-        function: Any of mvjax's functions, or one of your own that calls them.
-        args, kwargs: Its arguments.
-
-    Returns:
-        A plan for each distinct pass over the rows, in the order of tracing. Each has a
-        ``pass_name``, a ``form``, a ``config`` and a ``reason``. The XLA implementation finds every
-        derivative, and may take a kernel's place under ``vmap``, whatever the plan says.
-
-    >>> with mv.options(kernels="xla"):
-    ...     print(*mv.explain(mv.discriminant.predict, mv.discriminant.fit(X, y, 3), X))
-    distances: the xla implementation, since it was asked for
-    """
-    watched_files.notice_changes()
-    with marking_plans():
-        program = jax.make_jaxpr(lambda: function(*args, **kwargs))()
-    return list(dict.fromkeys(plans_in(program)))
 
 
 def target_chip() -> str:

@@ -34,9 +34,9 @@ def static(*, default: object = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-def internal() -> Any:
+def internal(*, default: object = dataclasses.MISSING) -> Any:
     """Declare a field that the rest of mvjax reads, but that is not shown or promised to users."""
-    return dataclasses.field(repr=False)
+    return dataclasses.field(default=default, repr=False)
 
 
 def to_device(array: np.ndarray) -> Array:

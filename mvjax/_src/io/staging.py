@@ -116,11 +116,6 @@ def put_beside(X: jax.Array, values: np.ndarray) -> jax.Array:
     return jax.device_put(values, sharding if X.committed else None)
 
 
-def pad_rows(array: np.ndarray) -> np.ndarray:
-    """``array``, with its last row repeated up to :func:`padded_length`."""
-    return array.take(np.arange(padded_length(len(array))), axis=0, mode="clip")
-
-
 def device_dtype(array: np.ndarray) -> np.dtype:
     """The type in which JAX would hold ``array``; a float where its integers would wrap."""
     dtype = array.dtype.newbyteorder("=")

@@ -20,7 +20,7 @@ from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.io.staging import Arrays, Stager, merge_summaries
 from mvjax._src.models.regression.fitting import joint_moments
 from mvjax._src.moments.doubled import parts_after
-from mvjax._src.moments.stacks import rolling, running
+from mvjax._src.moments.windows import rolling, running
 from mvjax._src.ops.runtime.per_group import per_group
 
 _Summary = TypeVar("_Summary", bound=Record)

@@ -1,23 +1,14 @@
 """Class priors."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from mvjax._src.core import checks, faults
 from mvjax._src.core.checks import PerClass
 from mvjax._src.core.faults import Checks
 from mvjax._src.core.status import Status
-from mvjax._src.core.transforms import with_tangent_of
+from mvjax._src.core.transforms import no_derivative_where
 from mvjax._src.linalg.arithmetic import safe_divide
-
-
-def nan_slope_where(is_zero: Bool[Array, " k"], priors: Float[Array, " k"]) -> Float[Array, " k"]:
-    """``priors``, with a derivative of NaN in those that are zero.
-
-    Scores hold a prior's logarithm. At −∞ that has lost the density of the class, which is what
-    the derivative of a posterior depends on.
-    """
-    return with_tangent_of(priors, priors * jnp.where(is_zero, jnp.nan, jnp.ones_like(priors)))
 
 
 def priors_of(
@@ -28,7 +19,10 @@ def priors_of(
     if given is None:
         return safe_divide(weight, weight.sum()), empty
     priors = checks.per_class("priors", given, len(weight), weight.dtype)
-    present = jnp.where(weight > 0, nan_slope_where((priors == 0) & (weight > 0), priors), 0)
+    priors = jnp.broadcast_to(priors, weight.shape)
+    # Scores hold a prior's logarithm. At −∞ that has lost the density of the class, which is what
+    # the derivative of a posterior depends on.
+    present = jnp.where(weight > 0, no_derivative_where((priors == 0) & (weight > 0), priors), 0)
     usable = (
         (priors >= 0).all()
         & (priors.sum() < 1 / jnp.finfo(priors.dtype).tiny)

@@ -66,7 +66,7 @@ class Spread:
         return epsilon(self.weight) * jnp.abs(self.mean.value)
 
     @functools.cached_property
-    def least_squares(self) -> Float[Array, "k 1"]:
+    def min_sum_of_squares(self) -> Float[Array, "k 1"]:
         """A sum over classes like each one that is right to 1e-3, though terms are flushed."""
         least = 32 * len(self.weight) * float(jnp.finfo(self.weight.dtype).tiny)
         return least * jnp.maximum(self.count, self.weight)[:, None]
@@ -74,7 +74,7 @@ class Spread:
     @property
     def is_faint(self) -> Bool[Array, "k d"]:
         """Whether a column's squares are under that. It is never so for a class with no rows."""
-        return self.squares.sum(0, keepdims=True) < self.least_squares
+        return self.squares.sum(0, keepdims=True) < self.min_sum_of_squares
 
     def is_within(self, deviation: Float[Array, "k d"]) -> Bool[Array, "k d"]:
         """Whether the squares are less than a class would have with this ``deviation``."""
@@ -109,7 +109,7 @@ def underflow(spread: Spread, steps: Float[Array, "#k d"] | None = None) -> Bool
     shown = (mean.error != 0) & (jnp.abs(mean.value) > dead)
     shown = shown if steps is None else shown | (jnp.abs(steps) > dead)
     # In a larger column, squares this small come of weights that have faded, and not of its unit.
-    is_small = spread.weight[:, None] * spread.spacing**2 < spread.least_squares
+    is_small = spread.weight[:, None] * spread.spacing**2 < spread.min_sum_of_squares
     return spread.is_faint & is_small & shown
 
 

@@ -267,10 +267,10 @@ def _of_shard(batch: Batch, k: int, form: ScatterSettings) -> Moments:
 
 
 def from_sums(
-    centres: Array, sums: Sums, causes: Checks, *, diagonal: bool, pooled: bool, n_targets: int = 0
+    centres: Array, sums: Sums, causes: Checks, *, diagonal: bool, pooled: bool
 ) -> Moments:
     """Class moments, from the sums of their rows about ``centres``."""
-    form = ScatterSettings(diagonal=diagonal, pooled=pooled, n_targets=n_targets)
+    form = ScatterSettings(diagonal=diagonal, pooled=pooled, n_targets=0)
     return _checked(moments_from_sums(SumsAbout(centres=centres, **form), sums), causes, form)
 
 

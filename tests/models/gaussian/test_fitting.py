@@ -3,12 +3,7 @@ import numpy as np
 import pytest
 from scipy import stats
 from sklearn import covariance as reference
-from support import (
-    IRIS,
-    SPECIES,
-    class_parameters,
-    close,
-)
+from support import IRIS, SPECIES, class_parameters, close
 
 import mvjax as mv
 from mvjax import gaussian

@@ -14,7 +14,7 @@ from support import IRIS, WEIGHTS, blobs, check_derivatives, close, log_joint, r
 import mvjax as mv
 from mvjax import mixture
 from mvjax._src.io.staging import HostBatch
-from mvjax._src.models.mixture.em import Job, likeliest_run
+from mvjax._src.models.mixture.em import EmInputs, likeliest_run
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers.regularisation import Regularisation
 from mvjax.estimators import GaussianMixture
@@ -199,7 +199,7 @@ def test_a_start_that_collapses_gives_way_to_one_that_does_not():
     rows = np.r_[IRIS[:-2], START[1][[2, 2]] + 30]
     far = mixture.from_parameters(START[0], START[1] + [[0], [0], [30]], START[2])
     starts = [far, mixture.from_parameters(START[0], START[1] - [[1e3], [1e3], [0]], START[2])]
-    job = Job(HostBatch(rows), Regularisation(), 1e-3)
+    job = EmInputs(HostBatch(rows), Regularisation(), 1e-3)
     seen = []
     best = likeliest_run(starts.__getitem__, [0, 1], job, 9, seen.append)
     assert [run.model.status for run in seen[:3]] == [0, mv.Status.SINGULAR_CLASS, 0]
@@ -212,7 +212,7 @@ def test_without_refining_the_loop_does_not_branch():
         model = mixture.from_parameters(*START[:2], np.ones((3, 4)), kind="naive_bayes")
 
         def run(X):
-            job = Job(Batch.checked(X), Regularisation(), 1e-3)
+            job = EmInputs(Batch.checked(X), Regularisation(), 1e-3)
             return likeliest_run(lambda _: model, [KEY], job, 7).model
 
         return str(jax.make_jaxpr(run)(IRIS))

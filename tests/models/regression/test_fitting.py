@@ -5,14 +5,7 @@ import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import PolynomialFeatures
-from support import (
-    IRIS,
-    WEIGHTS,
-    blobs,
-    check_derivatives,
-    close,
-    repeated,
-)
+from support import IRIS, WEIGHTS, blobs, check_derivatives, close, repeated
 
 import mvjax as mv
 from mvjax import estimators as E

@@ -6,13 +6,7 @@ import jax
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from support import (
-    IRIS,
-    WEIGHTS,
-    blobs,
-    close,
-    repeated,
-)
+from support import IRIS, WEIGHTS, blobs, close, repeated
 
 import mvjax as mv
 from mvjax import estimators, regression

@@ -6,15 +6,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import special
-from support import (
-    IRIS,
-    SPECIES,
-    blobs,
-    check_derivatives,
-    class_parameters,
-    close,
-    log_posterior,
-)
+from support import IRIS, SPECIES, blobs, check_derivatives, class_parameters, close, log_posterior
 
 import mvjax as mv
 from mvjax import discriminant

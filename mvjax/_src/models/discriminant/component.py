@@ -8,8 +8,9 @@ from mvjax._src.core.compiled import compiled, staged
 from mvjax._src.core.positions import check_positions, from_start
 from mvjax._src.linalg.arithmetic import from_diagonal
 from mvjax._src.linalg.structures import Diagonal, Full
+from mvjax._src.models.discriminant.kinds import check_has_covariance
 from mvjax._src.models.discriminant.record import Discriminant
-from mvjax._src.models.discriminant.scores import as_densities, check_has_covariance
+from mvjax._src.models.discriminant.scores import as_densities
 from mvjax._src.models.gaussian.record import Gaussian, with_nan_if_faulty
 
 
@@ -29,7 +30,7 @@ def component(model: Discriminant, k: int | Int[ArrayLike, ""]) -> Gaussian:
     (4, 4)
     """
     checks.not_a_stack(model)
-    check_has_covariance(model)
+    check_has_covariance(model.kind)
     check_positions("k", k, len(model.means), ndim=0)
     return _component(model, k)
 

@@ -12,7 +12,15 @@ from jaxtyping import Real
 from mvjax._src.core import checks, faults
 from mvjax._src.core.checks import Labels, PerClass, Rows, Weights
 from mvjax._src.core.compiled import staged
-from mvjax._src.models.discriminant.kinds import KINDS, MEANS_ONLY, Kind, moments_needed, task_of
+from mvjax._src.models.discriminant.kinds import (
+    KINDS,
+    MEANS_ONLY,
+    Kind,
+    check_covariances,
+    covariance_shapes,
+    moments_needed,
+    task_of,
+)
 from mvjax._src.models.discriminant.record import Discriminant
 from mvjax._src.models.gaussian.support import noise_of
 from mvjax._src.models.priors import priors_of
@@ -162,12 +170,9 @@ def _kind_of(means: tuple[int, ...], shape: tuple[int, ...] | None, kind: Kind |
     """The kind whose covariances have this ``shape``, given that of the ``means``."""
     if len(means) != 2 or means[0] < 2:
         raise ValueError(f"means must be k × d, with two classes or more; got shape {means}.")
-    k, d = means
-    shapes = dict(zip(KINDS, [(k, d, d), (d, d), (k, d), (d,), (), None, None], strict=True))
+    shapes = covariance_shapes(*means)
     kind = kind or next((name for name in KINDS if shapes[name] == shape), "quadratic")
-    checks.choice("kind", kind, KINDS)
-    if shapes[kind] != shape:
-        raise ValueError(f"kind={kind!r} takes covariances of shape {shapes[kind]}; got {shape}.")
+    check_covariances(kind, means, shape)
     return kind
 
 

@@ -34,11 +34,6 @@ class HostFit(NamedTuple):
     shrinkage: PerClass | str | None
     floor: float = 0.0
 
-    @property
-    def is_low_rank(self) -> bool:
-        """Whether the covariances are held as a diagonal plus low rank."""
-        return isinstance(self.model.structure, LowRank)
-
 
 def fit_on_host(
     rows: HostBatch | None,

@@ -42,3 +42,22 @@ def task_of(kind: Kind, n_classes: int) -> Task:
     if kind == "spherical":
         return Task(n_classes, "spherical")
     return Task(n_classes, "diagonal" if diagonal else "full", pooled)
+
+
+def check_has_covariance(kind: Kind) -> None:
+    """Refuse the kinds that have means alone, and so no density."""
+    checks.choice("kind", kind, KINDS)
+    if kind in MEANS_ONLY:
+        raise ValueError(f"kind={kind!r} has no covariance, and so no density: use 'spherical'.")
+
+
+def covariance_shapes(k: int, d: int) -> dict[Kind, tuple[int, ...] | None]:
+    """The shape in which users give each kind's covariances."""
+    return dict(zip(KINDS, [(k, d, d), (d, d), (k, d), (d,), (), None, None], strict=True))
+
+
+def check_covariances(kind: Kind, means: tuple[int, ...], shape: tuple[int, ...] | None) -> None:
+    """Refuse covariances whose ``shape`` does not suit ``kind`` and the shape of the ``means``."""
+    checks.choice("kind", kind, KINDS)
+    if (expected := covariance_shapes(*means)[kind]) != shape:
+        raise ValueError(f"kind={kind!r} takes covariances of shape {expected}; got {shape}.")

@@ -13,7 +13,7 @@ from mvjax._src.core.checks import Points, Policy
 from mvjax._src.core.compiled import compiled, staged
 from mvjax._src.linalg.arithmetic import safe_log
 from mvjax._src.linalg.structures import Covariances, Diagonal
-from mvjax._src.models.discriminant.kinds import MEANS_ONLY
+from mvjax._src.models.discriminant.kinds import MEANS_ONLY, check_has_covariance
 from mvjax._src.models.discriminant.record import Discriminant
 from mvjax._src.models.gaussian.class_scores import score_classes
 from mvjax._src.models.gaussian.singular_derivatives import with_exact_log_dets
@@ -72,7 +72,7 @@ def log_joint(model: Discriminant, X: Points, *, missing: Policy = "error") -> F
     >>> mv.discriminant.log_joint(model, X).shape
     (150, 3)
     """
-    check_has_covariance(model)
+    check_has_covariance(model.kind)
     return joint_densities(model, X, "scores", missing)
 
 
@@ -105,14 +105,6 @@ def needs_support(model: Discriminant) -> bool:
 def support_of(model: Discriminant) -> Support:
     """The subspace on which the classes have their mass."""
     return Support(model.means, model.structure, model.null_space, model.noise)
-
-
-def check_has_covariance(model: Discriminant) -> None:
-    """Refuse the kinds that have means alone, and so no density."""
-    if model.kind in MEANS_ONLY:
-        raise ValueError(
-            f"kind={model.kind!r} has no covariance, and so no density: use 'spherical'."
-        )
 
 
 @compiled("missing")

@@ -37,7 +37,7 @@ from mvjax._src.solvers.sources import RowsByPosterior
 Seed = TypeVar("Seed")
 
 
-class Job(NamedTuple):
+class EmInputs(NamedTuple):
     """What every step of a fit shares. Convergence takes a change of less than ``tol``."""
 
     rows: Batch | HostBatch
@@ -114,14 +114,14 @@ def fit(
     checks.size_limit("The starts", shape, jnp.float32, "Use a smaller n_init")
     options = options_for(rows, shrinkage, ridge, smoothing)
 
-    def from_key(key: PRNGKeyArray, job: Job) -> Mixture:
+    def from_key(key: PRNGKeyArray, job: EmInputs) -> Mixture:
         start_from = functools.partial(
             start, rows=job.rows, k=n_components, kind=kind, options=job.options
         )
         seeds = split_key(key, int(n_init))
         return likeliest_run(start_from, seeds, job, int(max_iter), looks_ahead=True).model
 
-    return call_batching_on_shards(from_key, key, Job(rows, options, as_jit_argument(tol)))
+    return call_batching_on_shards(from_key, key, EmInputs(rows, options, as_jit_argument(tol)))
 
 
 @keeps_names
@@ -152,7 +152,7 @@ def step(
     """
     checks.record("model", model, Mixture)
     rows = rows_to_stream(X, weights)
-    job = Job(rows, options_for(rows, shrinkage, ridge, smoothing))
+    job = EmInputs(rows, options_for(rows, shrinkage, ridge, smoothing))
     result = call_batching_on_shards(_advance, model, job)
     return result, result.log_likelihood
 
@@ -160,7 +160,7 @@ def step(
 def likeliest_run(
     start_from: Callable[[Seed], Mixture],
     seeds: Sequence[Seed],
-    job: Job,
+    job: EmInputs,
     max_iter: int,
     watch: Callable[[Run], None] = lambda run: None,
     *,
@@ -208,7 +208,7 @@ class _State(NamedTuple):
     def at_start(cls, model: Mixture, looks_ahead: bool) -> "_State":
         return cls(model, np.array(np.inf, model.log_likelihood.dtype) if looks_ahead else None)
 
-    def advance(self, job: Job) -> "_State":
+    def advance(self, job: EmInputs) -> "_State":
         model = _advance(self.model, job)
         if self.gain is None:
             return _State(model, None)
@@ -236,7 +236,7 @@ def _looking_ahead(
 
 
 @functools.partial(jax.jit, static_argnames=("max_iter", "looks_ahead"))
-def _scan(first: Mixture, job: Job, max_iter: int, looks_ahead: bool) -> Mixture:
+def _scan(first: Mixture, job: EmInputs, max_iter: int, looks_ahead: bool) -> Mixture:
     """Take ``max_iter`` steps, in which a mixture that is finished stays as it is."""
 
     @jax.checkpoint
@@ -269,7 +269,7 @@ def _likeliest(
     return jnp.where(usable, jnp.asarray(log_likelihoods), -jnp.inf).argmax()
 
 
-def _advance(model: Mixture, job: Job) -> Mixture:
+def _advance(model: Mixture, job: EmInputs) -> Mixture:
     """The mixture after one more step."""
     kind = model.components.kind
     classes = _joint_classes(model.components, np.zeros(job.rows.X.shape[1:]))

@@ -13,11 +13,17 @@ from mvjax import discriminant
 from mvjax._src.core import checks, faults, validators
 from mvjax._src.core.compiled import staged
 from mvjax._src.core.records import Record
+from mvjax._src.core.transforms import no_derivative_where
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.models.discriminant.fitting import of_estimate
-from mvjax._src.models.discriminant.kinds import Kind, moments_needed, task_of
+from mvjax._src.models.discriminant.kinds import (
+    Kind,
+    check_covariances,
+    check_has_covariance,
+    moments_needed,
+    task_of,
+)
 from mvjax._src.models.discriminant.record import Discriminant
-from mvjax._src.models.priors import nan_slope_where
 from mvjax._src.moments.record import Moments
 from mvjax._src.moments.rows import from_sums
 from mvjax._src.moments.statistics import parameter_checks
@@ -125,13 +131,6 @@ def count_parameters(components: Discriminant, options: Regularisation) -> Int[A
     return jnp.where(jnp.all(shrinkage == 1), spherical, in_all).astype(jnp.int32)
 
 
-def check_kind(kind: Kind) -> None:
-    """Refuse a kind that has no covariance, and so no density."""
-    if kind in ("nearest_mean", "inner_product"):
-        raise ValueError(f"kind={kind!r} has no covariance to fit a mixture with: use 'spherical'.")
-    moments_needed(kind)
-
-
 @jax.jit
 def _unstepped(components: Discriminant, options: Regularisation) -> Mixture:
     return Mixture(
@@ -148,7 +147,7 @@ def _unstepped(components: Discriminant, options: Regularisation) -> Mixture:
 def _as_moments(
     weights: ArrayLike, means: ArrayLike, covariances: ArrayLike, kind: Kind
 ) -> Moments:
-    check_kind(kind)
+    check_has_covariance(kind)
     weights, means, covariances = checks.floats(
         weights=weights, means=means, covariances=covariances
     )
@@ -156,14 +155,10 @@ def _as_moments(
         raise ValueError(
             f"Expected k weights and k × d means; got {weights.shape} and {means.shape}."
         )
-    (k, d), form = means.shape, moments_needed(kind)
+    d, form = means.shape[1], moments_needed(kind)
     one = (d,) if form.diagonal else (d, d)
-    shape = () if kind == "spherical" else one if form.pooled else (k, *one)
-    if covariances.shape != shape:
-        raise ValueError(
-            f"kind={kind!r} takes covariances of shape {shape}; got {covariances.shape}."
-        )
-    weights = nan_slope_where(weights == 0, weights)
+    check_covariances(kind, means.shape, covariances.shape)
+    weights = no_derivative_where(weights == 0, weights)
     scales = weights.sum(keepdims=True) if form.pooled else weights
     covariances = jnp.broadcast_to(covariances, (len(scales), *one))
     fault = faults.first(validators.of_weights(weights), parameter_checks(means, covariances))

@@ -18,8 +18,8 @@ from mvjax._src.core.transforms import varying_like
 from mvjax._src.io.staging import HostBatch, rows_to_stream
 from mvjax._src.linalg.arithmetic import matmul, safe_divide, safe_sqrt
 from mvjax._src.linalg.structures import Diagonal
-from mvjax._src.models.discriminant.kinds import Kind, moments_needed
-from mvjax._src.models.mixture.model import Mixture, check_kind, of_moments, options_for
+from mvjax._src.models.discriminant.kinds import Kind, check_has_covariance, moments_needed
+from mvjax._src.models.mixture.model import Mixture, of_moments, options_for
 from mvjax._src.moments.record import Moments
 from mvjax._src.moments.rows import summarise
 from mvjax._src.ops.distances import Classes, distances
@@ -66,7 +66,7 @@ def start(
     key: PRNGKeyArray, rows: Batch | HostBatch, k: int, kind: Kind, options: Regularisation
 ) -> Mixture:
     """:func:`init`, for rows that have been checked."""
-    check_kind(kind)
+    check_has_covariance(kind)
     checks.whole_number("n_components", k, 1, len(rows.X))
     k = int(k)
     for_sample, for_seeds = split_key(key, 2)

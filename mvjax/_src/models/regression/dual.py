@@ -46,7 +46,9 @@ class Unweighted(NamedTuple):
     root: Float[Array, " n"]
     A: Float[Array, "n d"]
     B: Float[Array, "n t"]
-    taken: Float[Array, "n m"]  # times its transpose, the projector on what was taken out of both
+    projected_out: Float[
+        Array, "n m"
+    ]  # times its transpose, the projector on what was taken out of both
     centred: Float[Array, "n d+t"]  # the rows and targets, before they were scaled
 
     def variances(self) -> Float[Array, " d"]:
@@ -69,7 +71,9 @@ class Unweighted(NamedTuple):
         size = lax.stop_gradient(jnp.square(self.A).sum() / len(self.A))
         size = jnp.where(size > 0, size, 1)
         empty = from_diagonal((self.root == 0).astype(self.A.dtype))
-        return row_gram(self.A) + size * (matmul(self.taken, self.taken.T) + empty), size
+        return row_gram(self.A) + size * (
+            matmul(self.projected_out, self.projected_out.T) + empty
+        ), size
 
 
 def unweighted(rows: Batch, intercept: bool) -> Unweighted:
@@ -112,8 +116,10 @@ def evenly_penalised(
             coef += free_scale[:, None] * matmul(inverse, given.B - matmul(given.A, coef))
         return coef
 
-    taken = jnp.concatenate([given.taken, on_free], 1)
-    return given._replace(A=rest(given.A * scale[None]), B=rest(given.B), taken=taken), slopes
+    projected_out = jnp.concatenate([given.projected_out, on_free], 1)
+    return given._replace(
+        A=rest(given.A * scale[None]), B=rest(given.B), projected_out=projected_out
+    ), slopes
 
 
 def _free_columns(given: Unweighted, factors: Float[Array, " d"]) -> tuple[Array, Array, Array]:
@@ -251,7 +257,7 @@ def _implicit(
             pull += matmul(A.T, dual)
         start = scale * (scale * pull)
         targets = targets * per_root - unfitted - fixed_ridges * dual - matmul(A, start)
-        rest = matmul(whitener, _damped(whitener, fixed_extra, untaken(targets))[0])
+        rest = matmul(whitener, _damped(whitener, fixed_extra, project_out(targets))[0])
         step, rest = scale * matmul(whitened.T, rest), matmul(whitener.T, rest)
         targets -= matmul(A, step) + fixed_ridges * rest
         return jnp.concatenate(
@@ -259,12 +265,12 @@ def _implicit(
                 start + step if to_free is None else start + step + matmul(to_free, targets),
                 matmul(to_level.T, targets),
                 weightless + root * (dual + rest),
-                jnp.where(found.gram_rank < n, root * (unfitted + untaken(targets)), 0),
+                jnp.where(found.gram_rank < n, root * (unfitted + project_out(targets)), 0),
             ]
         )
 
-    def untaken(a: Array) -> Array:
-        return a - matmul(even.taken, matmul(even.taken.T, a))
+    def project_out(a: Array) -> Array:
+        return a - matmul(even.projected_out, matmul(even.projected_out.T, a))
 
     right_side = jnp.pad(on_fit * Y, ((d + 1, n), (0, 0)))
     coef = lax.custom_linear_solve(
@@ -291,7 +297,7 @@ def _solve(given: Unweighted, ridge: Float[Array, ""], penalty: Penalty) -> _Sol
     factors = None if factors is None else jnp.where(ridge > 0, factors, 1)
     problem, slopes = evenly_penalised(given, factors)
     scale = jnp.where(ridge > 0, 1, given.equilibrating())
-    _, _, root, A, B, taken, _ = problem = problem._replace(A=problem.A * scale[None])
+    _, _, root, A, B, projected_out, _ = problem = problem._replace(A=problem.A * scale[None])
     (n, d), eps = A.shape, epsilon(A)
     gram, size = problem.filled_gram()
     gram += ridge * jnp.eye(n, dtype=A.dtype)
@@ -307,7 +313,7 @@ def _solve(given: Unweighted, ridge: Float[Array, ""], penalty: Penalty) -> _Sol
 
     def by_svd() -> tuple[Array, Array, Array, Array | None]:
         padding = from_diagonal(safe_sqrt(ridge + jnp.where(root == 0, size, 0)))
-        wide = jnp.concatenate([A, jnp.sqrt(size) * taken, padding], 1)
+        wide = jnp.concatenate([A, jnp.sqrt(size) * projected_out, padding], 1)
         left, values, right = jnp.linalg.svd(finite_or_zero(wide), full_matrices=False)
         kept = values > rank.resolution(scale) / 2 * values[0]
         whitener = safe_divide(left.T, jnp.where(kept, values, 0))

@@ -1,7 +1,5 @@
 """The record, and prediction."""
 
-import dataclasses
-
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Real
@@ -10,7 +8,7 @@ from mvjax._src.core import checks, faults, validators
 from mvjax._src.core.checks import Points, Rows, Weights
 from mvjax._src.core.compiled import compiled
 from mvjax._src.core.faulty_fields import nan_field_if_faulty
-from mvjax._src.core.records import Record, static
+from mvjax._src.core.records import Record, internal, static
 from mvjax._src.ops.affine import Affine, affine
 from mvjax._src.ops.runtime.batch import Batch
 
@@ -50,8 +48,8 @@ class Regression(Record):
     ridge: Float[Array, ""] | Float[Array, "*t"]
     has_intercept: bool = static()
     # For inference: the directions that the whitener leaves out, and the columns' variances.
-    null_space: Float[Array, "d d"] | None = dataclasses.field(default=None, repr=False)
-    variances: Float[Array, " d"] | None = dataclasses.field(default=None, repr=False)
+    null_space: Float[Array, "d d"] | None = internal(default=None)
+    variances: Float[Array, " d"] | None = internal(default=None)
 
 
 @compiled()

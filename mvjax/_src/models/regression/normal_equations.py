@@ -24,7 +24,7 @@ from mvjax._src.solvers.products import Products
 from mvjax._src.solvers.summarised import Summarised, sums_about_origin
 
 
-class Sharing(NamedTuple):
+class MinimumNorm(NamedTuple):
     """How redundant columns share a slope: with the least norm under a diagonal ``metric``.
 
     Attributes:
@@ -48,7 +48,7 @@ class Solution(NamedTuple):
     level: Float[Array, " t"]
     residual_ss: Float[Array, " t"]
     total_ss: Float[Array, " t"]
-    sharing: Sharing
+    minimum_norm: MinimumNorm
     needs_refit: Bool[Array, " t"] | None = None
 
 
@@ -72,7 +72,7 @@ def solve(
         level=level,
         residual_ss=_squares_after(in_basis, joint),
         total_ss=problem.moments.scatter[0, d:],
-        sharing=Sharing(jnp.zeros_like(whitener), nothing, nothing),
+        minimum_norm=MinimumNorm(jnp.zeros_like(whitener), nothing, nothing),
         needs_refit=needs_refit,
     )
     noise = _cancellation(in_basis, diagonal(products.scatter[0]), residuals.squares)
@@ -104,18 +104,18 @@ def closed_form(
     coef = matmul(whitener.T, whitened) / weight
     by_slopes = -2 * weight * (_ridges(at) * found.coef * coef).sum(0)
     if options.current().refine or products.basis is not None:  # else no column is redundant
-        coef += _sharing(found, whitener, at, problem, products)
+        coef += _minimum_norm_change(found, whitener, at, problem, products)
     return Solution(
         coef=coef,
         level=problem.moments.mean[0, d:],
         residual_ss=_squares_after(step, joint) + by_slopes,
         total_ss=problem.moments.scatter[0, d:],
-        sharing=found.sharing,
+        minimum_norm=found.minimum_norm,
         needs_refit=found.needs_refit,
     )
 
 
-def _sharing(
+def _minimum_norm_change(
     found: Solution,
     whitener: Float[Array, "d d"],
     at: NormalEquations,
@@ -127,7 +127,7 @@ def _sharing(
     The slopes have the least norm βᵀMβ, so NMβ = 0 for the null directions N. As those turn, by
     dN = −N dΣ Σ⁺, and as M changes, the slopes must move along them to keep it so.
     """
-    coef, (null, metric, per_square) = found.coef, found.sharing
+    coef, (null, metric, per_square) = found.coef, found.minimum_norm
     moving = per_square * problem.moments.scatter[0, : len(coef)]
     if at.penalty.factors is not None:
         assert problem.penalty.factors is not None
@@ -141,18 +141,18 @@ def _sharing(
     return matmul(null.T, turning / at.moments.weight[0] - matmul(null, moving[:, None] * coef))
 
 
-def sharing_in(
+def minimum_norm_in(
     null: Float[Array, "d d"],
     units: Float[Array, " d"],
     ridged: Bool[Array, ""],
     columns: rank.Columns,
     problem: NormalEquations,
-) -> Sharing:
-    """The sharing along ``null``, which is orthonormal in ``units``."""
+) -> MinimumNorm:
+    """The minimum-norm rule along ``null``, which is orthonormal in ``units``."""
     metric, squares = units * units, problem.moments.scatter[0, : len(units)]
     # The units of a ridge are held within a multiple of the columns' own.
     by_penalty = (ridged & (metric < columns.variance / (65 * epsilon(units)))) | ~columns.varies
-    return Sharing(
+    return MinimumNorm(
         null * columns.varies[None].astype(null.dtype),
         metric,
         jnp.where(by_penalty, 0, metric / squares),

@@ -25,7 +25,7 @@ from mvjax._src.linalg.cholesky import inverse_cholesky
 from mvjax._src.linalg.lapack import finite_or_zero
 from mvjax._src.models.regression.dual import Unweighted, evenly_penalised, unweighted
 from mvjax._src.models.regression.fitting import solve, solves_dual
-from mvjax._src.models.regression.leverage import errors_by_qr
+from mvjax._src.models.regression.left_out_by_qr import errors_by_qr
 from mvjax._src.models.regression.model import Targets, checked_batch
 from mvjax._src.models.regression.problem import LeastSquares
 from mvjax._src.models.regression.ridges import checked_factors
@@ -308,7 +308,7 @@ def _dual(problem: _Problem) -> tuple[Moments, Array, Array]:
         # With G the inverse, residuals are ridge·GB, and 1 − leverage is ridge·diag G: no
         # difference is taken, though the fit all but interpolates.
         even, size, problem = given
-        filled = jnp.outer(1 / (size + ridges), jnp.square(even.taken).sum(1))
+        filled = jnp.outer(1 / (size + ridges), jnp.square(even.projected_out).sum(1))
         kept = ridges[:, None] * (matmul(gains, jnp.square(basis)) - filled)
         coef = matmul(basis, even.B)
         errors = _left_out(even, basis, ridges[:, None] * gains, coef, kept)
@@ -327,7 +327,7 @@ def _dual_by_svd(problem: _Problem) -> tuple[Array, Array]:
     gains = 1 / (values[None] ** 2 + ridges)
     fits = _dual_fits(even, right, values[None] * gains, matmul(left.T, even.B))
     # What was taken out of the rows is no part of their residuals.
-    left -= matmul(even.taken, matmul(even.taken.T, left))
+    left -= matmul(even.projected_out, matmul(even.projected_out.T, left))
     kept = matmul(ridges * gains, jnp.square(left).T)
     errors = _left_out(even, left.T, ridges * gains, matmul(left.T, even.B), kept)
     coef, errors = problem.evaluate(fits, errors)

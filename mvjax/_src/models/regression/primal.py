@@ -207,14 +207,16 @@ def _resolve(
     units = jnp.stack([columns.own_units(), columns.common_units(problem.penalty.factors)])
     nulls, bases = refinement.split_at_null(directions, columns, units)
     null, basis, metric = (jnp.where(ridged, a[1], a[0]) for a in (nulls, bases, units))
-    sharing = normal_equations.sharing_in(null, metric, ridged, columns, problem)
+    minimum_norm = normal_equations.minimum_norm_in(null, metric, ridged, columns, problem)
 
     triangle, last = refinement.whiten_on(basis[None], directions, problem.blend, products.rows)
     structure = first.structure.replace(
         whiteners=matmul(last, triangle), ranks=len(basis) - directions.nullity[None]
     )
     in_basis = matmul(last, products.rows.coordinates(triangle))[0]
-    solution = normal_equations.solve(problem, products, in_basis)._replace(sharing=sharing)
+    solution = normal_equations.solve(problem, products, in_basis)._replace(
+        minimum_norm=minimum_norm
+    )
 
     lost = ~jnp.isfinite(diagonal(structure.whiteners))
     if second is None:

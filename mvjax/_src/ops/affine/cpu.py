@@ -28,5 +28,5 @@ def supports(affine: Affine, X: Array) -> bool:
 KERNEL = cpu_kernels.cpu_kernel(
     run,
     supports,
-    f"at most {_MOST_COLUMNS:,} columns of results, and {cpu_kernels.MOST_RANKS} ranks",
+    f"at most {_MOST_COLUMNS:,} columns of results, and {cpu_kernels.MAX_TOP_K} ranks",
 )

@@ -194,7 +194,7 @@ def _sum_block_of_many_targets(about: SumsAbout, batch: Batch, config: XlaConfig
         return first, jnp.concatenate([cross, squares])[None]
 
     u, w = x - centre, batch.weights_or_ones(x.dtype)
-    (z,) = _turned(
+    (z,) = _preconditioned(
         [u],
         alone.preconditioner and alone.preconditioner.replace(bases=alone.preconditioner.bases[0]),
     )
@@ -226,9 +226,9 @@ def _sum_soft_pooled(
 
     def of_class(one: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         centre, weights, shared = one
-        gaps = centres - centre[None]
+        offsets = centres - centre[None]
         first = (weights[:, None] * (x - centre[None])).sum(0)
-        between = matmul(gaps.T, shared[:, None] * gaps)
+        between = matmul(offsets.T, shared[:, None] * offsets)
         return first, (weights[:, None] * (anchors - centre[None]), between)
 
     first, totals = each_class(of_class, (centres, w.T, pair_weights.T))
@@ -246,7 +246,7 @@ def _gram(
 
     The rows are one matrix, or a stack of tiles. Only the upper part is formed.
     """
-    z = config.barrier(_turned(parts, preconditioner))
+    z = config.barrier(_preconditioned(parts, preconditioner))
     if w is None:
         wz = z
     elif preconditioner is None and not config.barriers:  # one stored array is then both sides
@@ -267,7 +267,7 @@ def _(
     # The change is symmetric, so half of it is enough. That half is turned after it is summed,
     # which spares a product with every row, and still never squares the rows as they were given.
     (w, parts, preconditioner), (dw, dparts, dpreconditioner) = primals, tangents
-    z = jnp.concatenate(_turned(parts, preconditioner), -1)
+    z = jnp.concatenate(_preconditioned(parts, preconditioner), -1)
     wz, summed = (
         z if w is None else w[..., None] * z,
         functools.partial(einsum, "...nd,...ne->...de"),
@@ -276,7 +276,7 @@ def _(
         jnp.zeros_like(summed(wz, part)) if isinstance(dpart, SymbolicZero) else summed(wz, dpart)
         for part, dpart in zip(parts, dparts, strict=True)
     ]
-    halves = _turned(halves, preconditioner)
+    halves = _preconditioned(halves, preconditioner)
     if preconditioner is not None and not isinstance(dpreconditioner.bases, SymbolicZero):
         halves[0] += matmul(summed(wz, parts[0]), dpreconditioner.bases.mT)
     if preconditioner is not None and not isinstance(dpreconditioner.coef, SymbolicZero | None):
@@ -287,7 +287,7 @@ def _(
     return _gram(*primals, config), half + half.mT
 
 
-def _turned(parts: list[Array], preconditioner: Preconditioner | None) -> list[Array]:
+def _preconditioned(parts: list[Array], preconditioner: Preconditioner | None) -> list[Array]:
     """Centred features, and any targets, under ``preconditioner``."""
     if preconditioner is None:
         return parts

@@ -50,5 +50,5 @@ def _arrays_of(classes: Classes) -> tuple[Array, Array, Array]:
     return classes.means, classes.covariances.whitener_arrays(), classes.offsets
 
 
-NEEDS = f"full or diagonal covariances, and at most {cpu_kernels.MOST_RANKS} ranks"
+NEEDS = f"full or diagonal covariances, and at most {cpu_kernels.MAX_TOP_K} ranks"
 KERNEL = cpu_kernels.cpu_kernel(run, supports, NEEDS)

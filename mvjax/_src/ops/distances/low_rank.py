@@ -17,14 +17,14 @@ from mvjax._src.linalg.arithmetic import diagonal, gram, matmul
 from mvjax._src.linalg.low_rank import LowRank
 
 
-class _Found(NamedTuple):
+class _Distances(NamedTuple):
     """The squared distances, and the arguments at which their derivative is to be taken."""
 
     squared: Float[Array, "n k"]
     at: tuple[Array, Array, LowRank]
 
 
-class _Slopes(NamedTuple):
+class _Solves(NamedTuple):
     """With v = Σ⁻¹(x − m) in scaled units: v's products with the scaled rows, and with itself."""
 
     on_rows: Float[Array, "k n m"]
@@ -65,18 +65,18 @@ def _split(x: Array, means: Array, stack: LowRank) -> tuple[Array, Array, Array]
     return matmul(centred, stack.inner.mT), common, off.T
 
 
-def _find(x: Array, means: Array, stack: LowRank) -> _Found:
+def _find(x: Array, means: Array, stack: LowRank) -> _Distances:
     whitened, common, off = _split(x, means, stack)
     # The abs keeps the sum from fusing with the product before it. XLA would do that in only some
     # of a softmax's three copies of the scores, and the best would then differ from the maximum.
     squared = jnp.square(whitened).sum(2) + jnp.abs((common[None] + off) / stack.levels[:, None])
-    return _Found(squared.T, (x, means, stack))
+    return _Distances(squared.T, (x, means, stack))
 
 
-def _closed_form(found: _Found, x: Array, means: Array, stack: LowRank) -> _Found:
+def _closed_form(found: _Distances, x: Array, means: Array, stack: LowRank) -> _Distances:
     """A distance is the least of ‖x − m − Aᵀα‖² / level + Σ α² / share, so α may be held fixed."""
     at = found.at[2]
-    slopes = with_jvp(_slopes_in_basis, lambda _, *args: _slopes(*args))(*found.at)
+    slopes = with_jvp(_solves_in_basis, lambda _, *args: _solves(*args))(*found.at)
     y, steps, nearest = _about_nearest(x, means, stack)
     spanning = jnp.concatenate([stack.rows * stack.scales, steps])
     to_mean = jnp.eye(len(means), dtype=x.dtype)[:, None] - nearest[None]
@@ -88,22 +88,22 @@ def _closed_form(found: _Found, x: Array, means: Array, stack: LowRank) -> _Foun
     )
     squared -= stack.levels[:, None] * slopes.squared
     squared -= (stack.shares[:, None] * jnp.square(slopes.on_rows)).sum(2)
-    return _Found(squared.T, (x, means, stack))
+    return _Distances(squared.T, (x, means, stack))
 
 
-def _slopes_in_basis(x: Array, means: Array, stack: LowRank) -> _Slopes:
+def _solves_in_basis(x: Array, means: Array, stack: LowRank) -> _Solves:
     whitened, common, off = _split(x, means, stack)
     squared = jnp.square(matmul(whitened, stack.inner)).sum(2)
     squared += (common[None] + off) / jnp.square(stack.levels)[:, None]
-    return _Slopes(matmul(whitened, matmul(stack.inner, stack.coordinates.mT)), squared)
+    return _Solves(matmul(whitened, matmul(stack.inner, stack.coordinates.mT)), squared)
 
 
-def _slopes(x: Array, means: Array, stack: LowRank) -> _Slopes:
+def _solves(x: Array, means: Array, stack: LowRank) -> _Solves:
     """The same a class at a time. Only second derivatives need it."""
 
-    def of_class(one: LowRank, mean: Array) -> _Slopes:
+    def of_class(one: LowRank, mean: Array) -> _Solves:
         v = one.solve(x - mean[None])
-        return _Slopes(matmul(v, one.rows.T), matmul(jnp.square(v), one.floors / one.levels))
+        return _Solves(matmul(v, one.rows.T), matmul(jnp.square(v), one.floors / one.levels))
 
     # A covariance for each mean, even if they share one, and still with the one basis.
     each = stack.of_class(jnp.arange(len(means))).replace(

@@ -3,7 +3,8 @@
 Rows of different groups never meet in a product, not even times zero, so NaN stays in its own.
 """
 
-from mvjax._src.ops.group_moments import cpu, reference, xla
+from mvjax._src.ops.class_moments import cpu
+from mvjax._src.ops.group_moments import reference, xla
 from mvjax._src.ops.runtime.dispatch import Pass
 
 __all__ = ["group_moments"]

@@ -12,7 +12,7 @@ from mvjax._src.ops.runtime.config import XlaConfig
 
 
 def run(candidates: CandidatesOnAxes, batch: Batch, config: XlaConfig) -> HeldOutScores:
-    """HeldOutScores ``batch`` a block at a time."""
+    """Tally ``batch`` a block at a time."""
     count, k, d = candidates.precisions.shape
     size = config.block_rows(k * max(count, d))
     return sum_blocks(functools.partial(_tally_block, config=config), candidates, batch, size)

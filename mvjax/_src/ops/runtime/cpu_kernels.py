@@ -12,7 +12,7 @@ from mvjax._src.native.library import instruction_sets
 from mvjax._src.ops.runtime.kernel import Kernel, Operands, Result, Rows
 from mvjax._src.ops.runtime.outputs import Nearest, Output, Ranking, Top
 
-MOST_RANKS = 32
+MAX_TOP_K = 32
 """Each rank costs a kernel one more look at every class, so beyond this XLA's sort is quicker."""
 
 
@@ -43,7 +43,7 @@ def can_read(X: Array) -> bool:
 
 def can_give(output: object) -> bool:
     """Whether a scoring kernel gives this output."""
-    return not isinstance(output, Top) or output.k <= MOST_RANKS
+    return not isinstance(output, Top) or output.k <= MAX_TOP_K
 
 
 # Any: an array for every output but "nearest" and Top.

@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from mvjax._src.core import options
 from mvjax._src.core.options import target_chip
+from mvjax._src.core.plans import marked
 from mvjax._src.core.transforms import (
     varying_like,
     vmap_where,
@@ -37,8 +38,8 @@ class Pass(Generic[Operands, Rows, Result]):
     Attributes:
         reference: A few plain lines that define the result. Tests hold every implementation to
             them.
-        xla: The implementation that runs everywhere, and supplies every implementation's
-            derivatives and batching.
+        xla: The implementation that runs everywhere, and by default gives kernels their derivatives
+            and batching.
         kernels: Faster implementations for some shapes and chips.
         sums: Whether the result is a sum over the rows. Otherwise it has an entry for each.
         linearise: ``linearise(result, operands, rows, config)`` has the pass's derivative at a
@@ -73,7 +74,7 @@ class Pass(Generic[Operands, Rows, Result]):
         if options.current().marks_plans:
             plan = on_cpu if target_chip() == "cpu" else on_gpu
             problem = kind_of_problem(self.name, operands, rows)
-            rows = options.marked(rows, plan._replace(problem=problem))
+            rows = marked(rows, plan._replace(problem=problem))
         if on_cpu[:3] == on_gpu[:3] or (on_cpu.form == "native" and target_chip() == "cpu"):
             return self._implementation(on_cpu.form, on_cpu.config)(operands, rows)
         # The platform is known only when the program is lowered.

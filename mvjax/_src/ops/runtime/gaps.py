@@ -20,7 +20,7 @@ from mvjax._src.core.branching import worst_case
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import map_blocks, sum_blocks
 from mvjax._src.ops.runtime.config import XlaConfig
-from mvjax._src.ops.runtime.tiling import rank_in_label
+from mvjax._src.ops.runtime.tiling import index_in_label
 
 Operands = TypeVar("Operands")
 Result = TypeVar("Result")
@@ -111,9 +111,9 @@ def visit_by_gap_count(
         if len(block.X) <= config.gap_run_rows:
             return one_run(operands, block)
         classes = size_class(block.X)
-        counts, rank = rank_in_label(classes, len(slot_counts), config)
-        place = (jnp.cumsum(counts, dtype=jnp.int32) - counts)[classes] + rank
-        order = rank.at[place].set(jnp.arange(len(rank), dtype=jnp.int32), unique_indices=True)
+        counts, index = index_in_label(classes, len(slot_counts), config)
+        place = (jnp.cumsum(counts, dtype=jnp.int32) - counts)[classes] + index
+        order = index.at[place].set(jnp.arange(len(index), dtype=jnp.int32), unique_indices=True)
         ordered = jax.tree.map(lambda a: a[order], block)
         result = visit(one_run, operands, ordered, config.gap_run_rows)
         return result if sums else jax.tree.map(lambda a: a[place], result)

@@ -8,7 +8,8 @@ import jax
 from jaxtyping import PyTree
 
 from mvjax._src.core import options
-from mvjax._src.core.options import Choice, Plan, target_chip
+from mvjax._src.core.options import Choice, target_chip
+from mvjax._src.core.plans import Plan
 from mvjax._src.ops.runtime import config as xla_configs
 from mvjax._src.ops.runtime import tuning_records
 from mvjax._src.ops.runtime.blocks import count_rows
@@ -104,7 +105,7 @@ class Planner(Generic[Operands, Rows, Result]):
         if products != "auto" and not self.sums:
             return self._default(f"products={products!r} was asked for")
         if (problem := kind_of_problem(self.name, operands, rows)) is None:
-            return self._default("the pass has no other form")
+            return self._default("the pass has no other implementation")
         if is_second_pass(operands):
             return self._default("a fit's rare second pass is not tuned")
         entries = jax.tree.leaves(rows)[0].size  # a chunk of host rows has enough, however wide
@@ -123,7 +124,7 @@ class Planner(Generic[Operands, Rows, Result]):
         known = {(choice.form, repr(choice.config)): choice for choice in self.choices(chip)}
         if (choice := known.get((winner.form, winner.config))) is None:
             tuning_records.warn_ignored(
-                f"the tuned implementation of {problem}", f"{chip} has no such form"
+                f"the tuned implementation of {problem}", f"{chip} has no such one"
             )
             return self._default(
                 "the tuning record names an implementation that this chip does not have"

@@ -52,7 +52,7 @@ def is_second_pass(operands: object) -> bool:
 
 
 def ranks_classes(operands: Any) -> bool:
-    """Whether these operands ask for each row's best few classes, which no kernel finds."""
+    """Whether these operands ask for each row's best few classes, which no GPU kernel finds."""
     return isinstance(getattr(getattr(operands, "classes", operands), "output", None), Top)
 
 

@@ -25,7 +25,7 @@ def steps_finer_than(step: Float[Array, " d"], rows: Batch | HostBatch) -> Float
 
 
 def extents(rows: Batch | HostBatch) -> Float[Array, " d"]:
-    """The range that each column would have if all its gaps were the median one; NaN if constant.
+    """A robust range: each column's median spacing times their number; NaN if it is constant.
 
     Neither far rows nor the gaps between clusters raise it.
     """
@@ -70,11 +70,11 @@ def _count_steps(step: Array, batch: Batch) -> Float[Array, " d"]:
 @jax.jit
 def _extents(batch: Batch) -> Float[Array, " d"]:
     def of_shard(_: None, batch: Batch) -> Array:
-        gaps = jnp.diff(jnp.sort(_sampled(batch).X, axis=0), axis=0, append=jnp.nan)
-        count = (gaps > 0).sum(0, keepdims=True, dtype=jnp.int32)
-        ordered = jnp.sort(jnp.where(gaps > 0, gaps, jnp.nan), axis=0)  # NaN goes last
+        spacings = jnp.diff(jnp.sort(_sampled(batch).X, axis=0), axis=0, append=jnp.nan)
+        count = (spacings > 0).sum(0, keepdims=True, dtype=jnp.int32)
+        ordered = jnp.sort(jnp.where(spacings > 0, spacings, jnp.nan), axis=0)  # NaN goes last
         median = jnp.take_along_axis(ordered, jnp.maximum(count - 1, 0) // 2, axis=0)
-        return (count.astype(gaps.dtype) * median)[0]
+        return (count.astype(spacings.dtype) * median)[0]
 
     return on_shards(of_shard, None, lax.stop_gradient(batch), jnp.fmax)
 

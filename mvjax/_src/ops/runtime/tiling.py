@@ -12,7 +12,7 @@ from mvjax._src.ops.runtime.config import XlaConfig, are_few
 from mvjax._src.ops.runtime.panels import PANEL, panel_rows
 
 
-def rank_in_label(
+def index_in_label(
     labels: Int[Array, " n"], k: int, config: XlaConfig
 ) -> tuple[Int[Array, " k"], Int[Array, " n"]]:
     """How many rows have each label, and for each row how many before it share its own."""
@@ -85,10 +85,10 @@ def tile_by_label(labels: Int[Array, " n"], k: int, d: int, config: XlaConfig) -
     # Small tiles waste less on padding; below d rows, their products outweigh the rows.
     size = max(min(n // (8 * k), panel_rows(d, config)), min(n // k, d), 8)
     tiles = (n + k * (size - 1)) // size
-    counts, rank = rank_in_label(labels, k, config)
+    counts, index = index_in_label(labels, k, config)
     taken = (counts + size - 1) // size
     ends = jnp.cumsum(taken, dtype=jnp.int32)
-    places = (ends - taken)[labels] * size + rank
+    places = (ends - taken)[labels] * size + index
     members = jnp.full(tiles * size, n, jnp.int32)
     members = members.at[places].set(jnp.arange(n, dtype=jnp.int32), unique_indices=True)
     members = members.reshape(tiles, size)

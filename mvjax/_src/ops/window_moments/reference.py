@@ -24,7 +24,7 @@ class WindowMoments(NamedTuple):
     scatter: Float[Array, "m d d"] | Float[Array, "m d"]
 
     def times(self, factor: Array | None) -> "WindowMoments":
-        """The spreads with their rows' weights times any ``factor``, which matches leading axes."""
+        """The moments with their rows' weights times any ``factor``, which matches leading axes."""
         if factor is None:
             return self
         weight, scatter = (
@@ -52,7 +52,7 @@ class Windows(NamedTuple):
 
 
 def run(series: Series, windows: Windows) -> WindowMoments:
-    """The spread of each window. Its core counts as one more row, with a scatter of its own."""
+    """The moments of each window. Its core counts as one more row, with a scatter of its own."""
     x, w = gather(series.X, windows.members, windows.weights), windows.weights
     if series.cores is None:
         return _plain_moments(x, w, series.diagonal)

@@ -38,7 +38,7 @@ def run(series: Series, windows: Windows, config: XlaConfig) -> WindowMoments:
 
 
 def _sums_of_windows(found: WindowMoments, series: Series, windows: Windows) -> WindowMoments:
-    """Sums about the means ``found``. They have the spreads' derivatives, at zero weights too."""
+    """Sums about the means ``found``. They have the moments' derivatives, at zero weights too."""
     centre, _ = split_first_sum(found.mean)
     x, w = gather(series.X, windows.members, windows.weights), windows.weights
     u = x - centre.value[:, None] - centre.error[:, None]

@@ -24,9 +24,9 @@ def errors_by_qr(given: Unweighted, penalties: Float[Array, " d"]) -> Float[Arra
     squares = lax.stop_gradient(jnp.square(A).sum(0))
     least = jnp.where(squares > 0, rank.resolution(A) ** 2 * squares, 1)
     # With no intercept, its column is zero and a penalty takes its place.
-    unused = jnp.all(given.taken == 0, keepdims=True)[0].astype(A.dtype)
+    unused = jnp.all(given.projected_out == 0, keepdims=True)[0].astype(A.dtype)
     padding = from_diagonal(jnp.concatenate([unused, jnp.sqrt(jnp.maximum(penalties, least))]))
-    stacked = jnp.concatenate([jnp.concatenate([given.taken, A], 1), padding])
+    stacked = jnp.concatenate([jnp.concatenate([given.projected_out, A], 1), padding])
     basis, _ = jnp.linalg.qr(finite_or_zero(stacked))
 
     def rest(a: Array) -> Array:  # twice, since the columns may explain nearly all of it

@@ -14,8 +14,8 @@ from mvjax._src.core.dtypes import cast_floats, epsilon, working_dtype
 from mvjax._src.core.transforms import with_jvp
 from mvjax._src.linalg import lapack, rank
 from mvjax._src.linalg.arithmetic import congruence, from_diagonal, matmul
+from mvjax._src.models.gaussian.draws import root_of
 from mvjax._src.models.gaussian.record import Gaussian
-from mvjax._src.models.gaussian.scores import root_of
 
 
 @compiled()
@@ -65,35 +65,35 @@ def frechet(a: Gaussian, b: Gaussian) -> Float[Array, ""]:
     10.0
     """
     a, b = _comparable(a, b)
-    trace = _least_squares_apart(options.current().refine, root_of(a), root_of(b))
+    trace = _procrustes_residual(options.current().refine, root_of(a), root_of(b))
     distance = jnp.square(a.mean - b.mean).sum() + trace
     return faults.nan_if_faulty(faults.first(a.fault, b.fault), distance)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _least_squares_apart(may_branch: bool, a: Float[Array, "d d"], b: Float[Array, "d d"]) -> Array:
+def _procrustes_residual(may_branch: bool, a: Float[Array, "d d"], b: Float[Array, "d d"]) -> Array:
     """The least ‖a − Qb‖² over orthogonal Q."""
-    return jnp.square(a - matmul(_best_turn(may_branch, a, b), b)).sum()
+    return jnp.square(a - matmul(_polar_factor(may_branch, a, b), b)).sum()
 
 
-@_least_squares_apart.defjvp
+@_procrustes_residual.defjvp
 def _(
     may_branch: bool, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     # Q is at a minimum, so its own change enters only the second derivative.
     (a, b), (da, db) = primals, tangents
-    turn = with_jvp(functools.partial(_best_turn, may_branch), _turn_change)(a, b)
-    apart = a - matmul(turn, b)
-    return jnp.square(apart).sum(), 2 * (apart * (da - matmul(turn, db))).sum()
+    rotation = with_jvp(functools.partial(_polar_factor, may_branch), _polar_factor_change)(a, b)
+    apart = a - matmul(rotation, b)
+    return jnp.square(apart).sum(), 2 * (apart * (da - matmul(rotation, db))).sum()
 
 
-def _turn_change(turn: Array, a: Array, b: Array) -> Float[Array, "d d"]:
-    """A function with the derivative of the best turn Q. It changes by QΩ, to keep Qᵀabᵀ symmetric.
+def _polar_factor_change(rotation: Array, a: Array, b: Array) -> Float[Array, "d d"]:
+    """A function with the polar factor's derivative. Q changes by QΩ, to keep Qᵀabᵀ symmetric.
 
     With H that symmetric product, HΩ + ΩH is twice the skew part of its change. That is solved on
     H's own axes.
     """
-    product = matmul(turn.T, matmul(a, b.T))
+    product = matmul(rotation.T, matmul(a, b.T))
     symmetric = (product + product.T) / 2
     values, axes = lapack.eigh(lax.stop_gradient(symmetric))
     resolved = values[0] > rank.resolution(values) * values[-1]
@@ -105,21 +105,23 @@ def _turn_change(turn: Array, a: Array, b: Array) -> Float[Array, "d d"]:
     def solve(_: object, skew: Array) -> Array:
         return congruence(axes, congruence(axes.T, skew) * inverses)
 
-    return matmul(turn, lax.custom_linear_solve(times, product - product.T, solve, symmetric=True))
+    return matmul(
+        rotation, lax.custom_linear_solve(times, product - product.T, solve, symmetric=True)
+    )
 
 
-def _best_turn(
+def _polar_factor(
     may_branch: bool, a: Float[Array, "d d"], b: Float[Array, "d d"]
 ) -> Float[Array, "d d"]:
     """The orthogonal Q that minimises ‖a − Qb‖: the polar factor of abᵀ.
 
     That product squares the rows, so its small directions are lost beside a large one. Where that
-    could show in the distance, they are turned again among themselves.
+    could show in the distance, they are rotated again among themselves.
     """
     left, values, right = lapack.svd(matmul(a, b.T))
     a, b, eps = matmul(left.T, a), matmul(right, b), epsilon(a)
 
-    def turn_the_small() -> Array:
+    def rotate_the_small() -> Array:
         limit = eps**0.5 * values[0]
         small = values < limit
         settled = from_diagonal(jnp.full_like(values, limit))
@@ -127,9 +129,9 @@ def _best_turn(
         return matmul(matmul(left, inner[0]), matmul(inner[2], right))
 
     if not may_branch:
-        return turn_the_small()
+        return rotate_the_small()
     close = jnp.square(a - b).sum() < 1000 * len(a) * eps * values[0]
-    return lax.cond(worst_case(close), turn_the_small, lambda: matmul(left, right))
+    return lax.cond(worst_case(close), rotate_the_small, lambda: matmul(left, right))
 
 
 def _comparable(a: Gaussian, b: Gaussian) -> tuple[Gaussian, Gaussian]:
