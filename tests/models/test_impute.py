@@ -101,11 +101,12 @@ def with_a_small_difference(size):
 
 
 @pytest.mark.parametrize("size", [1e-2, 1e-3, 1e-4])
-@pytest.mark.parametrize("gaps", ["none", "in that column", "anywhere"])
+@pytest.mark.parametrize("gaps", ["none", "in that column", "elsewhere", "anywhere"])
 def test_a_column_that_float32_cannot_fill_is_named(size, gaps):
     rows = with_a_small_difference(size)
     rows = with_gaps(rows, 0.05) if gaps == "anywhere" else rows
-    rows[:: 7 if gaps == "in that column" else 1000, 2] *= 1 if gaps == "none" else np.nan
+    if gaps in ("in that column", "elsewhere"):
+        rows[::7, 2 if gaps == "in that column" else 5] = np.nan
     with pytest.raises(ValueError, match=r"ill-conditioned.*\(column 2"):
         mv.check(impute.fit(np.float32(rows)))
 
@@ -120,19 +121,33 @@ def test_moments_a_trace_and_float64_name_such_a_column_too():
         GaussianImputer().fit(with_a_small_difference(1e-6))
 
 
-@pytest.mark.parametrize("name", ["gaps elsewhere", "near twins", "one-hot", "smooth"])
+@pytest.mark.parametrize("name", ["near twins", "one-hot", "smooth"])
 def test_redundancy_that_costs_no_fill_is_no_fault(name):
     rng, rows = np.random.default_rng(0), with_a_small_difference(1e-3)
     gaps = rng.random(rows.shape) < 0.05
-    if name == "gaps elsewhere":
-        gaps[:, 2] = False
-    elif name == "near twins":
+    if name == "near twins":
         rows[:, 2] = rng.standard_normal(400)
     elif name == "one-hot":
         rows[:, :3], gaps[:, :3] = np.eye(3)[np.r_[2, np.arange(399) % 2]], gaps[:, :1]
     else:
         rows = rows[:, 2:5] @ np.vander(np.linspace(1, 2, 6), 3).T
     assert impute.fit(np.float32(np.where(gaps, np.nan, rows))).status == mv.Status.OK
+
+
+def test_rows_in_tiny_units_get_a_status_and_the_wrapper_fills_them():
+    tiny = np.float32(1e-20 * GAPPY)
+    assert impute.fit(tiny).status == mv.Status.UNDERFLOW
+    close(
+        1e20 * GaussianImputer().fit_transform(tiny), GaussianImputer().fit_transform(GAPPY), 1e-4
+    )
+
+
+def test_twins_do_not_stop_em_early_in_other_columns():
+    Z = np.random.default_rng(0).standard_normal((400, 3))
+    rows = np.float32(np.c_[Z[:, 0], Z[:, 0] + Z[:, 1] / 3, Z[:, 2], Z[:, 2]])
+    rows[60:, 1] = np.nan
+    alone, beside = (impute.transform(impute.fit(X), X)[:, 1] for X in (rows[:, :3], rows))
+    close(beside, alone, 3e-3)
 
 
 def test_unfinished_em_is_reported():

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mvjax._src.core.dtypes import epsilon, working_dtype
 from mvjax._src.core.transforms import varying_like
 from mvjax._src.linalg import rank
-from mvjax._src.linalg.arithmetic import from_diagonal, safe_divide, safe_sqrt
+from mvjax._src.linalg.arithmetic import diagonal, from_diagonal, safe_divide, safe_sqrt
 from mvjax._src.models.impute.floor import floored_precision
 from mvjax._src.ops.expected_sums import ExpectedSums, expected_sums
 from mvjax._src.ops.fill_gaps import Normal
@@ -58,13 +58,15 @@ def run_em(
         old = progress.estimate
         sums = expected_sums(Normal(mean=old.mean, precision=old.precision), rows)
         new = _maximise(sums, old.mean, weight, varies)
-        move = jnp.maximum(
-            (jnp.abs(new.mean - old.mean) * scale).max(),
-            (jnp.abs(new.covariance - old.covariance) * jnp.outer(scale, scale)).max(),
+        # In the columns that need the floor, the steps themselves are only accurate to about √eps.
+        noise = 8 * epsilon(mean) * diagonal(old.precision) * variance
+        enough = jnp.maximum(
+            tol, jnp.where(old.floored, jnp.minimum(noise, epsilon(mean) ** 0.5), 0)
         )
-        # Next to a floored column, the steps themselves are only this accurate.
-        enough = jnp.where(old.floored, jnp.maximum(tol, epsilon(mean) ** 0.5), tol)
-        return _Progress(new, progress.n_iter + 1, ~(move > enough))
+        moves = jnp.abs(new.covariance - old.covariance) * jnp.outer(scale, scale)
+        unsettled = (moves > jnp.maximum(enough[:, None], enough[None])).any()
+        unsettled |= (jnp.abs(new.mean - old.mean) * scale > enough).any()
+        return _Progress(new, progress.n_iter + 1, ~unsettled)
 
     def unfinished(progress: _Progress) -> Bool[Array, ""]:
         return ~progress.converged & (progress.n_iter < jnp.asarray(max_iter, jnp.int32))

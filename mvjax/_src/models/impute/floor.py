@@ -52,11 +52,10 @@ def floored_precision(
 
 @jax.jit
 def check_rows(fault: Fault, mean: Array, covariance: Array, rows: Batch) -> Fault:
-    """Check that the floor spoils no column that has gaps or, if none has any, none at all."""
+    """:func:`check_moments`, from rows that a normal fills."""
     normal = Normal(mean=mean, precision=floored_precision(mean, covariance)[0])
     filled = rows._replace(X=fill_gaps(normal, rows.X))
-    gappy = (jnp.isnan(rows.X) & rows.has_weight()[:, None]).any(0)
-    lost = _lost_to_floor(summarise(filled, 1, pooled=True), filled) & (gappy | ~gappy.any())
+    lost = _lost_to_floor(summarise(filled, 1, pooled=True), filled)
     return faults.first(fault, faults.flag_column(lost, Status.ILL_CONDITIONED))
 
 

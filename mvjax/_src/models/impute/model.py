@@ -25,6 +25,7 @@ from mvjax._src.models.impute.floor import (
     rank_above_floor,
 )
 from mvjax._src.moments.record import Moments, check_form
+from mvjax._src.moments.rows import summarise
 from mvjax._src.ops.fill_gaps import Normal, fill_gaps
 from mvjax._src.ops.runtime.batch import Batch
 
@@ -70,7 +71,8 @@ def fit(
         weights: How many copies of each row there are; by default one.
         max_iter: The most EM steps to take.
         tol: EM stops once no mean or covariance moves by more than this, in units of the columns'
-            deviations. The default is 2e-5 in float32 and 4e-11 in float64.
+            deviations. The default is 2e-5 in float32 and 4e-11 in float64. Redundant columns need
+            only settle to √eps.
 
     Returns:
         The imputer. Its ``converged`` says whether EM finished. Its status is ``ILL_CONDITIONED``
@@ -154,12 +156,14 @@ def _fit(
     (tol,) = checks.scalars(mean, tol=default_tol(mean.dtype) if tol is None else tol)
     estimate, n_iter, converged = run_em(rows, weight, mean, variance, max_iter, tol)
     lost = faults.flag(~jnp.isfinite(estimate.mean), Status.SINGULAR)
+    at_means = rows._replace(X=jnp.where(jnp.isnan(rows.X), mean[None], rows.X.astype(mean.dtype)))
+    out_of_range = summarise(lax.stop_gradient(at_means), diagonal=True).fault
     return Imputer(
         mean=estimate.mean,
         covariance=estimate.covariance,
         n_iter=n_iter,
         converged=converged,
-        fault=faults.first(fault, lost),
+        fault=faults.first(fault, out_of_range, lost),
     ), estimate.floored
 
 
