@@ -276,6 +276,17 @@ def test_reverse_mode_through_a_fixed_number_of_steps():
     check_derivatives(function, IRIS, 0.1)
 
 
+def test_the_derivative_of_a_few_steps_includes_the_start():
+    X, step = np.random.default_rng(0).standard_normal((2, 200, 2))
+    X[:100, 0] += 2.5
+
+    @jax.jit
+    def mean(t):
+        return mixture.fit(jax.random.key(0), X + t * step, 2).means[1, 0]
+
+    close(jax.jvp(mean, (0.0,), (1.0,))[1], (mean(1e-6) - mean(-1e-6)) / 2e-6, 1e-5)
+
+
 def test_the_gradient_of_a_converged_fit_is_that_of_its_fixed_point():
     def function(X):
         return mixture.fit(KEY, X, 2, kind="naive_bayes", tol=0.0, max_iter=40).means

@@ -51,8 +51,7 @@ def init(
         X, n_components, kind, weights, shrinkage, ridge, smoothing: As in :func:`fit`.
 
     Returns:
-        A mixture whose components have the clusters' means and their pooled covariance. It is a
-        constant to derivatives.
+        A mixture whose components have the clusters' means and their pooled covariance.
 
     >>> mv.mixture.init(jax.random.key(0), X, 3).means.shape
     (3, 4)
@@ -72,8 +71,7 @@ def start(
     for_sample, for_seeds = split_key(key, 2)
     sample = draw_rows(for_sample, rows, max(4096, 64 * k))
     moments, clusters = _cluster(for_seeds, sample, k, kind)
-    options = jax.tree.map(lax.stop_gradient, options).replace(pooling=1.0)
-    return of_moments(moments, clusters, kind, options)
+    return of_moments(moments, clusters, kind, options.replace(pooling=1.0))
 
 
 @functools.partial(jax.jit, static_argnames="count")
@@ -85,7 +83,8 @@ def split_key(key: PRNGKeyArray, count: int) -> list[PRNGKeyArray]:
 @functools.partial(jax.jit, static_argnames=("k", "kind"))
 def _cluster(key: PRNGKeyArray, sample: Batch, k: int, kind: Kind) -> tuple[Moments, Batch]:
     """The moments of ``sample`` by k-means cluster, and its rows with those labels."""
-    sample = lax.stop_gradient(sample.zero_unweighted_extremes())
+    moving = sample.zero_unweighted_extremes()
+    sample = lax.stop_gradient(moving)  # the labels have no derivative
     overall = summarise(sample, diagonal=True)
     x = (sample.X.astype(overall.mean.dtype) - overall.mean[None]) * safe_divide(
         1.0, safe_sqrt(overall.variance())
@@ -99,7 +98,7 @@ def _cluster(key: PRNGKeyArray, sample: Batch, k: int, kind: Kind) -> tuple[Mome
         return jnp.where(clusters.weight[:, None] > 0, clusters.mean, centres), None
 
     centres, _ = lax.scan(move_to_means, _seeds(key, standardised, k), length=_KMEANS_STEPS)
-    labelled = sample._replace(labels=_to(centres, x, "labels"))
+    labelled = moving._replace(labels=_to(centres, x, "labels"))
     moments = summarise(labelled, k, **moments_needed(kind)._asdict())
     return moments.replace(fault=faults.first(overall.fault, moments.fault)), labelled
 

@@ -106,7 +106,7 @@ def _draw_from_devices(key: PRNGKeyArray, batch: Batch, count: int) -> Batch:
             shard.X[chosen], weights=jnp.where(usable, w.sum() / own, jnp.minimum(w.min(), 0))
         )
 
-    sample = on_shards(draw, key, lax.stop_gradient(batch))
+    sample = on_shards(draw, key, batch)
     mesh = jax.typeof(sample.X).sharding.mesh
     if not mesh.explicit_axes:
         return sample
