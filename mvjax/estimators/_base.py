@@ -81,10 +81,10 @@ def atomic(method: Method) -> Method:
             draft.__dict__ = {
                 name: v for name, v in vars(self).items() if name not in stale
             } | state
-            numbered = draft._check_numbered_columns(args[0] if args else kwargs.get("X"))
+            other_names = draft._check_other_names(args[0] if args else kwargs.get("X"))
             draft._name_records(None)  # as in the functions, no compiled code sees the names
             method(draft, *args, **kwargs)
-            draft._name_records(draft._feature_names() or numbered)
+            draft._name_records(draft._feature_names() or other_names)
             return draft.__dict__
 
         try:
@@ -145,13 +145,15 @@ class Estimator(BaseEstimator):
             return as_names(names)
         return getattr(vars(self).get("model_"), "feature_names", None)
 
-    def _check_numbered_columns(self, X: object) -> Names | None:
-        """The columns of ``X`` and of the model, if they are named by numbers; they must agree.
+    def _check_other_names(self, X: object) -> Names | None:
+        """The columns of ``X`` and of the model, which must agree, unless strings name them.
 
-        scikit-learn checks only names that are strings.
+        scikit-learn checks strings, and no other names.
         """
-        both = (self._feature_names(), "the fit"), (as_names(column_names(X) or ()), "X")
-        columns = agreed(NamedColumns(a, owner) for a, owner in both if a and isinstance(a[0], int))
+        given = column_names(X) or ()
+        of_X = () if all(isinstance(name, str) for name in given) else as_names(given)
+        of_fit = None if "feature_names_in_" in vars(self) else self._feature_names()
+        columns = agreed(NamedColumns(*a) for a in ((of_fit or (), "the fit"), (of_X, "X")) if a[0])
         return None if columns is None else columns.names
 
     def _name_records(self, names: Names | None) -> None:
@@ -166,7 +168,7 @@ class Estimator(BaseEstimator):
             return X  # the full check would outlast scoring one row
         if column_names(X) is not None:
             validate_data(self, native_frame(X), reset=reset, skip_check_array=True)
-            self._check_numbered_columns(X)
+            self._check_other_names(X)
             return check_array(in_standard_types(X), ensure_all_finite=False, estimator=self)
         X = X if getattr(X, "ndim", None) == 1 else in_standard_types(X)  # refused below, by type
         if reset:

@@ -216,6 +216,28 @@ def test_wrappers_with_no_labels_check_numbered_columns(make, method):
         getattr(make().fit(frame), method)(frame.iloc[:, ::-1])
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        [0.5, 1.0, 1.5, 2.0],
+        pd.MultiIndex.from_product([["a", "b"], [1, 2]]),
+        pd.date_range("2020", periods=4),
+    ],
+    ids=["floats", "tuples", "dates"],
+)
+def test_wrappers_check_names_of_any_type(names):
+    frame = pd.DataFrame(IRIS, columns=names)
+    wrapper = E.LinearDiscriminantAnalysis().fit(frame, SPECIES)
+    assert wrapper.score(frame, SPECIES) == 0.98
+    with pytest.raises(ValueError, match="Column 0 is"):
+        wrapper.predict(frame.iloc[:, ::-1])
+
+
+def test_a_target_that_is_a_frame_is_checked():
+    with pytest.raises(ValueError, match="Column 0 is 'd' in target"):
+        mv.gaussian.fit(FRAME, shrinkage=0.5, target=REVERSED.cov())
+
+
 def test_a_wrapper_names_every_record_that_it_holds():
     wrapper = E.LinearDiscriminantAnalysis().fit(FRAME, SPECIES).partial_fit(FRAME, SPECIES)
     assert wrapper.moments_.feature_names == wrapper.projection_.feature_names == NAMES

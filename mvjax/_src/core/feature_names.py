@@ -22,7 +22,9 @@ R = TypeVar("R")
 Rule = Callable[[Names, Any, Mapping[str, Any]], Names | None]
 """The names for a result, from those of the arguments, the result, and the arguments by name."""
 
-_BY_FEATURE = frozenset({"X", "mean", "means", "cov", "covariance", "covariances", "precision"})
+_BY_FEATURE = frozenset(
+    {"X", "mean", "means", "cov", "covariance", "covariances", "precision", "target"}
+)
 """The arguments whose last axis runs over the features."""
 
 _ENTRY_BY_FEATURE = frozenset({"W", "penalty_factor"})
