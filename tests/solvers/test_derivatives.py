@@ -255,6 +255,17 @@ def test_gaps_in_redundant_columns_follow_the_redundancy(score):
     np.testing.assert_allclose(*slopes_and_curvature(loss), rtol=1e-4)
 
 
+@pytest.mark.parametrize("units", [[1, 1, 1, 1], [1, 1, 1, 1e8], [1, 0.1, 1e8, 1]])
+def test_a_singular_normals_density_follows_a_redundancy_in_any_units(units):
+    X = blobs(48, 3)[0]
+
+    def loss(t):
+        rows = jnp.c_[X, (2 + t) * X[:, 0] + X[:, 1]] * np.array([units], float)
+        return gaussian.logpdf(gaussian.fit(rows, allow_singular=True), rows).mean()
+
+    np.testing.assert_allclose(*slopes_and_curvature(loss), rtol=1e-4)
+
+
 def test_a_singular_normals_results_follow_a_redundancy_or_have_no_derivative():
     X, key = blobs(48, 3)[0], jax.random.key(0)
 

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from mvjax._src.core import checks
 from mvjax._src.core.records import Struct
+from mvjax._src.core.transforms import with_tangent_of
 from mvjax._src.linalg import tiny
 from mvjax._src.linalg.arithmetic import diagonal, from_diagonal, matmul, safe_sqrt
 
@@ -107,6 +108,12 @@ class Covariances(Struct):
     ) -> Result:
         """``function(covariance, each[k])`` for every covariance, ``at_once`` of them a step."""
         return map_in_groups(function, (self, each), at_once)
+
+
+def moving_null(rows: Rows, covariance: Covariances) -> Rows:
+    """Null directions of one covariance, with the derivative that keeps them null as it changes."""
+    rows = lax.stop_gradient(rows)
+    return with_tangent_of(rows, rows - covariance.solve(covariance.times(rows)))
 
 
 def map_in_groups(function: Callable[..., Result], stacks: PyTree, at_once: int) -> Result:

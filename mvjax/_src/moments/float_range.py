@@ -98,6 +98,15 @@ def are_rounded(spread: Spread, *, fades: bool = False) -> Bool[Array, "k d"]:
     return (spread.squares > 0) & (is_large | may_be_dropped) & spread.is_within(least)
 
 
+def of_given_means(means: Array, variances: Array) -> Checks:
+    """Check that no mean is so large that float32's steps there are a good part of a deviation."""
+    if means.dtype != jnp.float32:
+        return []
+    spacing = epsilon(means) * jnp.abs(means)
+    coarse = (spacing >= 2) & (variances > 0) & (variances < jnp.square(_SPACINGS * spacing))
+    return faults.flag_column(coarse, Status.LARGE_INTEGERS)
+
+
 def underflow(spread: Spread, steps: Float[Array, "#k d"] | None = None) -> Bool[Array, "k d"]:
     """Whether a column varies, but by too little for its weighted squares to be summed.
 

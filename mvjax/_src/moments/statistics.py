@@ -13,6 +13,7 @@ from mvjax._src.core.status import Status
 from mvjax._src.linalg import arithmetic, rank
 from mvjax._src.linalg.arithmetic import Compensated
 from mvjax._src.linalg.cholesky import is_symmetric
+from mvjax._src.moments.float_range import of_given_means
 from mvjax._src.moments.record import Moments, Totals, from_totals
 
 
@@ -78,12 +79,14 @@ def from_statistics(
 def parameter_checks(means: jax.Array, covariances: jax.Array) -> Checks:
     """Check that given means are finite, and so are their variances or symmetric covariances."""
     if covariances.ndim == means.ndim:
-        sound = jnp.isfinite(covariances)
+        variances, sound = covariances, jnp.isfinite(covariances)
     else:
+        variances = arithmetic.diagonal(covariances)
         sound = (is_symmetric if means.ndim == 1 else jax.vmap(is_symmetric))(covariances)
     return [
         faults.flag(~jnp.isfinite(means), Status.NOT_FINITE),
         faults.flag(~sound, Status.BAD_COVARIANCE),
+        of_given_means(means, variances),
     ]
 
 

@@ -181,7 +181,8 @@ def _as_given(means: ArrayLike, covariances: ArrayLike, kind: Kind) -> tuple[Mom
     means, given = checks.floats(means=means, covariances=covariances)
     (k, d), form = means.shape, moments_needed(kind)
     given = jnp.broadcast_to(given, (1 if form.pooled else k, d) + (() if form.diagonal else (d,)))
-    moments = as_moments(means, given, parameter_checks(means, given), pooled=form.pooled)
+    causes = parameter_checks(means, 0 * given if kind in MEANS_ONLY else given)
+    moments = as_moments(means, given, causes, pooled=form.pooled)
     return moments, Blend.as_given(given)
 
 

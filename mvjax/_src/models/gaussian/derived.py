@@ -1,24 +1,37 @@
 """Normals made from another: projections, marginals and conditionals."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Real
+from jaxtyping import Array, Bool, Float, Real
 
-from mvjax._src.core import checks, faults
-from mvjax._src.core.compiled import compiled
+from mvjax._src.core import checks, faults, options
+from mvjax._src.core.branching import refine_if
+from mvjax._src.core.compiled import staged
 from mvjax._src.core.dtypes import cast_floats
 from mvjax._src.core.feature_names import dropped, picked, without_known
 from mvjax._src.core.status import Status
-from mvjax._src.linalg.arithmetic import matmul
-from mvjax._src.models.gaussian.fitting import of_definite
-from mvjax._src.models.gaussian.record import Gaussian
+from mvjax._src.linalg import rank
+from mvjax._src.linalg.arithmetic import (
+    diagonal,
+    diagonal_congruence,
+    from_diagonal,
+    gram,
+    matmul,
+    row_products,
+)
+from mvjax._src.linalg.cholesky import inverse_cholesky, invert
+from mvjax._src.linalg.low_rank import LowRank
+from mvjax._src.models.gaussian.draws import root_of
+from mvjax._src.models.gaussian.record import Gaussian, of_whitener
 
 
-@compiled(names=dropped)
+@staged(names=dropped)
 def project(g: Gaussian, W: Real[ArrayLike, "d *r"]) -> Gaussian:
     """The distribution of Wᵀx.
 
@@ -38,11 +51,10 @@ def project(g: Gaussian, W: Real[ArrayLike, "d *r"]) -> Gaussian:
         raise ValueError(f"W must have shape ({len(mean)}, r) or ({len(mean)},); got {W.shape}.")
     W = W.reshape(len(mean), -1)
     checks.size_limit("The covariance", (W.shape[1],) * 2, W.dtype, "Project on fewer directions")
-    covariance = cast_floats(g.structure.first(), W.dtype)
-    return of_definite(matmul(mean, W), matmul(covariance.times(W.T), W), g.fault, g.is_plain)
+    return _of_combinations(cast_floats(g, W.dtype), W.T)
 
 
-@compiled("features", names=picked("features"))
+@staged("features", names=picked("features"))
 def marginal(g: Gaussian, features: Sequence[int]) -> Gaussian:
     """The distribution of some features alone.
 
@@ -59,12 +71,10 @@ def marginal(g: Gaussian, features: Sequence[int]) -> Gaussian:
     chosen = _positions(g, features)
     shape = len(chosen), len(g.mean)
     checks.size_limit("The covariance's rows", shape, g.mean.dtype, "Choose fewer features")
-    picks = jax.nn.one_hot(chosen, len(g.mean), dtype=g.mean.dtype)
-    covariance = g.structure.first().times(picks)[:, chosen]
-    return of_definite(g.mean[chosen], covariance, g.fault, g.is_plain)
+    return _of_combinations(g, jax.nn.one_hot(chosen, len(g.mean), dtype=g.mean.dtype))
 
 
-@compiled("features", names=without_known)
+@staged("features", names=without_known)
 def condition(g: Gaussian, features: Sequence[int], values: Real[ArrayLike, " r"]) -> Gaussian:
     """The distribution of the other features, once some are known.
 
@@ -87,12 +97,73 @@ def condition(g: Gaussian, features: Sequence[int], values: Real[ArrayLike, " r"
             f"Expected one value for each feature given, and a feature left over; got {len(given)} "
             f"of {len(g.mean)} features, and values of shape {values.shape}."
         )
-    known = marginal(g, features)
-    gain = matmul(g.covariance[np.ix_(rest, given)], known.whitener.T)
-    mean = g.mean[rest] + matmul(gain, matmul(known.whitener, values - known.mean))
-    fault = faults.first(known.fault, faults.flag(~jnp.isfinite(values), Status.NOT_FINITE))
-    covariance = g.covariance[np.ix_(rest, rest)] - matmul(gain, gain.T)
-    return of_definite(mean, covariance, fault, is_plain=0)
+    return _given_the_first(marginal(g, (*given.tolist(), *rest.tolist())), values)
+
+
+@jax.jit
+def _given_the_first(joint: Gaussian, values: Float[Array, " r"]) -> Gaussian:
+    """The last rows of a triangular whitener whiten the last features, given the first."""
+    r = len(values)
+    gain, whitener = jnp.split(joint.whitener[r:], [r], 1)
+    lower = jnp.tril(invert(whitener.T).T)  # an upper triangle needs no elimination
+    mean = joint.mean[r:] - matmul(lower, matmul(gain, values - joint.mean[:r]))
+    fault = faults.first(joint.fault, faults.flag(~jnp.isfinite(values), Status.NOT_FINITE))
+    return of_whitener(mean, gram(lower), whitener, fault, is_plain=0)
+
+
+class _Factored(NamedTuple):
+    covariance: Float[Array, "r r"]
+    whitener: Float[Array, "r r"]
+
+
+def _of_combinations(g: Gaussian, M: Float[Array, "r d"]) -> Gaussian:
+    """The normal of Mx. Where the covariance of x has lost its digits, its factor supplies them."""
+    first, is_noisy = _by_covariance(g, M)
+    if not options.current().refine:
+        return _as_normal(_by_root(first, g, M), g, M)
+    return _as_normal(refine_if(is_noisy, _by_root, first, g, M), g, M)
+
+
+@jax.jit
+def _by_covariance(g: Gaussian, M: Float[Array, "r d"]) -> tuple[_Factored, Bool[Array, ""]]:
+    covariance = row_products(g.structure.first().times(M), M)
+    whitener = inverse_cholesky(covariance)
+    is_exact = _noise_shares(whitener, g, M, passes=1) < rank.tolerable_share(M)
+    return _Factored(covariance, whitener), ~is_exact.all()
+
+
+@jax.jit
+def _by_root(_: _Factored, g: Gaussian, M: Float[Array, "r d"]) -> _Factored:
+    """The same by shifted Cholesky QR of a root of the covariance, so that nothing is squared."""
+    if isinstance(one := g.structure.first(), LowRank):
+        roots = jnp.concatenate([M, row_products(M, one.rows)], 1)
+        weights = jnp.concatenate([one.floors, one.shares])
+    else:
+        roots, weights = row_products(M, root_of(g)), jnp.ones_like(g.mean)
+    covariance = diagonal_congruence(roots, weights)
+    shift = from_diagonal(rank.rounding_noise(diagonal(covariance), jnp.zeros_like(M[:, 0])))
+    whitener = inverse_cholesky(covariance + 4 * shift)
+    for _step in range(2):  # whatever the last one was, the next is right; so is its derivative
+        whitener = lax.stop_gradient(whitener)
+        nearly = diagonal_congruence(matmul(whitener, roots), weights)
+        whitener = matmul(inverse_cholesky(nearly), whitener)
+    return _Factored(covariance, whitener)
+
+
+@jax.jit
+def _as_normal(found: _Factored, g: Gaussian, M: Float[Array, "r d"]) -> Gaussian:
+    variance = diagonal(found.covariance)
+    fault = faults.first(
+        g.fault,
+        faults.flag_column(variance <= rank.last_digit_noise(variance), Status.SINGULAR),
+        faults.flag(~(_noise_shares(found.whitener, g, M, passes=2) < 1), Status.SINGULAR),
+    )
+    return of_whitener(matmul(M, g.mean), *found, fault, g.is_plain)
+
+
+def _noise_shares(whitener: Array, g: Gaussian, M: Array, passes: int) -> Float[Array, " r"]:
+    noise = rank.rounding_noise(g.structure.variances[0], jnp.zeros_like(g.mean), passes)
+    return rank.noise_share(lax.stop_gradient(matmul(whitener, M)), noise)
 
 
 def _positions(g: Gaussian, features: Sequence[int]) -> np.ndarray:

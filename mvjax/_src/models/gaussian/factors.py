@@ -11,8 +11,8 @@ from mvjax._src.core.status import Status
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import diagonal, matmul
 from mvjax._src.linalg.cholesky import inverse_cholesky, invert, is_symmetric
-from mvjax._src.linalg.structures import Full
-from mvjax._src.models.gaussian.record import Gaussian, with_nan_if_faulty
+from mvjax._src.models.gaussian.record import Gaussian, of_whitener
+from mvjax._src.moments.float_range import of_given_means
 
 
 @compiled()
@@ -65,14 +65,7 @@ def _of_lower(mean: Array, lower: Array, causes: Checks) -> Gaussian:
     fault = faults.first(
         faults.flag(~jnp.isfinite(mean), Status.NOT_FINITE),
         causes,
+        of_given_means(mean, diagonal(covariance)),
         faults.flag(~(jnp.isfinite(covariance) & jnp.isfinite(whitener)), Status.BAD_FACTOR),
     )
-    structure = with_nan_if_faulty(Full.from_whiteners(covariance[None], whitener[None]), fault)
-    return Gaussian(
-        mean=mean,
-        structure=structure,
-        null_space=jnp.zeros_like(lower),
-        noise=None,
-        is_plain=jnp.int32(1),
-        fault=fault,
-    )
+    return of_whitener(mean, covariance, whitener, fault).replace(null_space=jnp.zeros_like(lower))

@@ -19,8 +19,9 @@ from mvjax._src.io.staging import HostBatch
 from mvjax._src.linalg import lapack, rank
 from mvjax._src.linalg.arithmetic import diagonal, from_diagonal
 from mvjax._src.linalg.cholesky import inverse_cholesky
-from mvjax._src.linalg.structures import Full
-from mvjax._src.models.gaussian.record import Gaussian, with_nan_if_faulty
+from mvjax._src.linalg.structures import moving_null
+from mvjax._src.models.gaussian.record import Gaussian, of_whitener, with_nan_if_faulty
+from mvjax._src.models.gaussian.singular_derivatives import with_exact_log_dets
 from mvjax._src.models.gaussian.support import noise_of
 from mvjax._src.moments.doubled import is_doubled
 from mvjax._src.moments.record import Moments, check_form, with_class_axis
@@ -161,6 +162,8 @@ def _of_estimate(found: Estimate, allow_singular: bool) -> Gaussian:
             faults.flag(deficient, Status.SINGULAR),
         )
         fault = faults.first(fault, *singular)
+    elif null_space is not None:
+        structure = with_exact_log_dets(structure, moving_null(null_space, structure.first()))
     return Gaussian(
         mean=centroids.centre,
         structure=with_nan_if_faulty(structure, fault),
@@ -171,28 +174,18 @@ def _of_estimate(found: Estimate, allow_singular: bool) -> Gaussian:
     )
 
 
-def of_definite(
-    mean: Array, covariance: Array, causes: Checks, is_plain: ArrayLike = 1
-) -> Gaussian:
+@jax.jit
+def _from_definite(mean: ArrayLike, cov: ArrayLike) -> Gaussian:
     """The normal with a covariance that is known to its last digit, and must be definite."""
-    variance = diagonal(covariance)
-    noise, whitener = rank.last_digit_noise(variance), inverse_cholesky(covariance)
-    indefinite = ~rank.is_definite(whitener, noise)
-    singular = faults.first(causes, faults.flag(indefinite, Status.SINGULAR))
-    structure = with_nan_if_faulty(Full.from_whiteners(covariance[None], whitener[None]), singular)
+    mean, covariance, causes = _checked(mean, cov)
+    noise, whitener = rank.last_digit_noise(diagonal(covariance)), inverse_cholesky(covariance)
+    fault = faults.first(causes, faults.flag(~rank.is_definite(whitener, noise), Status.SINGULAR))
+    normal = of_whitener(mean, covariance, whitener, fault)
     # Scores do not read the fault, so this costs nothing unless the status is wanted.
-    if settings.current().refine:
-        fault = refine_if(singular[0] == Status.SINGULAR.value, _diagnose, singular, covariance)
-    else:
-        fault = _diagnose(singular, covariance)
-    return Gaussian(
-        mean=mean,
-        structure=structure,
-        null_space=None,
-        noise=None,
-        is_plain=jnp.asarray(is_plain, jnp.int32),
-        fault=fault,
-    )
+    if not settings.current().refine:
+        return normal.replace(fault=_diagnose(fault, covariance))
+    is_singular = fault[0] == Status.SINGULAR.value
+    return normal.replace(fault=refine_if(is_singular, _diagnose, fault, covariance))
 
 
 def _diagnose(fault: Fault, covariance: Array) -> Fault:
@@ -206,11 +199,6 @@ def _diagnose(fault: Fault, covariance: Array) -> Fault:
         faults.flag_column(is_singular & constant, Status.SINGULAR),
         fault,
     )
-
-
-@jax.jit
-def _from_definite(mean: ArrayLike, cov: ArrayLike) -> Gaussian:
-    return of_definite(*_checked(mean, cov))
 
 
 @jax.jit

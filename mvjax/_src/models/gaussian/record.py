@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from mvjax._src.core import faults
@@ -72,6 +73,21 @@ class Gaussian(Record):
             fault, mean = (changes.get(name, getattr(self, name)) for name in ("fault", "mean"))
             changes |= fields_for(mean, *pair, fault)
         return super().replace(**changes)
+
+
+def of_whitener(
+    mean: Array, covariance: Array, whitener: Array, fault: Fault, is_plain: ArrayLike = 1
+) -> Gaussian:
+    """The normal with these arrays, which has full rank unless it has a fault."""
+    structure = Full.from_whiteners(covariance[None], whitener[None])
+    return Gaussian(
+        mean=mean,
+        structure=with_nan_if_faulty(structure, fault),
+        null_space=None,
+        noise=None,
+        is_plain=jnp.asarray(is_plain, jnp.int32),
+        fault=fault,
+    )
 
 
 def fields_for(mean: Array, covariance: Array, whitener: Array, fault: Fault) -> dict[str, Any]:

@@ -27,9 +27,9 @@ def public_whiteners(structure: Covariances) -> Array:
 
 
 def with_exact_log_dets(structure: Covariances, null_space: Array | None) -> Covariances:
-    """A classifier's covariances, with the derivative of the term that their determinants share.
+    """Covariances, with the derivative of the term that their determinants share.
 
-    The estimator gives tr(Σ⁻dΣ), where Σ⁻ = WᵀW is a pseudo-inverse only in standardised columns.
+    The estimator gives tr(Σ⁻dΣ), where Σ⁻ = WᵀW may be a pseudo-inverse in rescaled columns.
     As the null directions N turn by dN, a pseudo-determinant also gains 2·tr(dN (N⁺ − K)), where K
     is the part of (W + N)⁻¹ that inverts N.
     """

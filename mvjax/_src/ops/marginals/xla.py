@@ -14,7 +14,7 @@ from mvjax._src.core.transforms import varying_like, with_tangent_of
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import gram, matmul, safe_divide
 from mvjax._src.linalg.cholesky import inverse_cholesky
-from mvjax._src.linalg.structures import Covariances, Diagonal
+from mvjax._src.linalg.structures import Covariances, Diagonal, moving_null
 from mvjax._src.ops.marginals.reference import Marginals
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.ops.runtime.blocks import map_blocks
@@ -88,8 +88,7 @@ def _lend_variance(null: Array, variances: Array, is_density: bool) -> tuple[Arr
 
 def _kept_null(rows: Array, covariance: Covariances, is_density: bool) -> Array:
     """Null directions as a function of the covariance; for densities, of lengths that stay."""
-    moving = rows - covariance.solve(covariance.times(rows))
-    moving = with_tangent_of(rows, moving)  # rounding would tilt it
+    moving = moving_null(rows, covariance)
     if not is_density:
         return moving
     change = safe_divide(gram(moving) - gram(rows), jnp.square(rows).sum(1).max())
