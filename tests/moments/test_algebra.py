@@ -1,5 +1,7 @@
 """The algebra of moments, against NumPy."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,6 +74,46 @@ def test_subtract_reports_a_lost_row_and_a_lost_direction():
     assert status_without_first(X) == mv.Status.OK
     X[1:, 3] = X[1:, 2] + 0.02 * X[1:, 3]
     assert status_without_first(X) == mv.Status.CANCELLED
+
+
+@pytest.mark.parametrize("form", [{}, {"pooled": True}, {"diagonal": True}])
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda m: m,
+        lambda m: M.scale(M.scale(m, 2.0**-20), 2.0**20),
+        lambda m: M.select(M.select(m, [3, 2, 1, 0]), [3, 2, 1, 0]),
+        lambda m: M.scale(m, 0.0).merge(m),
+        lambda m: pickle.loads(pickle.dumps(m)),
+    ],
+)
+def test_subtract_counts_the_errors_of_earlier_subtractions(form, between):
+    rows, outliers = X.astype(np.float32), np.eye(150)[60:62]
+    rows[60:62, 2] = 1e3, 1e2
+    once = between(M.subtract(of(np.ones(150), rows, **form), of(outliers[0], rows, **form)))
+    assert_describes(once, 1 - outliers[0], rows, 1e-4)
+    twice = M.subtract(once, of(outliers[1], rows, **form))
+    with pytest.raises(ValueError, match=r"column 2\) cannot be told from rounding"):
+        mv.check(twice)
+    fresh = M.subtract(of(1 - outliers[0], rows, **form), of(outliers[1], rows, **form))
+    assert fresh.status == mv.Status.OK
+
+
+@pytest.mark.parametrize("growth", [1.0, 0.99])
+def test_a_window_that_slides_by_subtraction_is_right_or_says_so(growth):
+    rows = np.random.default_rng(0).standard_normal((2000, 5, 3))
+    rows = np.float32(rows * growth ** np.arange(2000)[:, None, None])
+
+    def slide(window, pair):
+        window = M.subtract(window.merge(M.compute(pair[0])), M.compute(pair[1]))
+        return window, (window.status, window.variance())
+
+    start = M.compute(rows[:10].reshape(-1, 3))
+    _, (status, variance) = jax.lax.scan(slide, start, (rows[10:], rows[:-10]))
+    exact = np.array([rows[i : i + 10].astype(float).var((0, 1)) for i in range(1, 1991)])
+    assert np.all(np.abs(np.float64(variance) / exact - 1)[status == 0] < 0.01)
+    assert np.all(status[:300] == 0)
+    assert status[-1] == (mv.Status.OK if growth == 1 else mv.Status.CANCELLED)
 
 
 def test_classes_columns_and_statistics():

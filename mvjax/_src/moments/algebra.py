@@ -60,7 +60,8 @@ def scale(moments: Moments, factor: ArrayLike) -> Moments:
     finite = jnp.isfinite(totals.weight.value).all() & jnp.isfinite(totals.scatter.value).all()
     overflow = faults.flag(~finite, status.Status.OVERFLOW)
     fault = faults.first(moments.fault, validators.of_weights(factors), overflow)
-    return from_totals(totals, fault, **scatter_settings(moments))
+    residue = lax.stop_gradient(times(factors, Compensated.exactly(moments._residue)).value)
+    return from_totals(totals, fault, residue, **scatter_settings(moments))
 
 
 @compiled()
@@ -93,7 +94,8 @@ def _total(moments: Moments) -> Moments:
         mean=two_sum(start, shift),
         scatter=Compensated.exactly(moments.scatter.sum(0) + between),
     )
-    return from_totals(totals, moments.fault, diagonal=moments.diagonal, pooled=False)
+    residue = moments._residue.max(0)
+    return from_totals(totals, moments.fault, residue, diagonal=moments.diagonal, pooled=False)
 
 
 def _total_with_first_sums(found: Moments, moments: Moments) -> Moments:
@@ -112,4 +114,4 @@ def about_origin(moments: Moments) -> Moments:
     totals = totals_of(moments)._replace(
         mean=Compensated.exactly(jnp.zeros_like(moments.mean)), scatter=Compensated.exactly(scatter)
     )
-    return from_totals(totals, moments.fault, **form)
+    return from_totals(totals, moments.fault, moments._residue, **form)

@@ -50,6 +50,8 @@ class Moments(Record):
     scatter: Float[Array, "*k d d"] | Float[Array, "*k d"]
     # The rounding error of each of the four, which lets float32 count past 2²⁴. See Totals.
     _lost: tuple[Array, ...]
+    # The error in each column's sum of squares that rows since subtracted have left behind.
+    _residue: Float[Array, "*k d"]
     diagonal: bool = static()
     pooled: bool = static()
     n_targets: int = static(default=0)
@@ -123,12 +125,19 @@ def scatter_settings(moments: Moments) -> ScatterSettings:
 
 
 def from_totals(
-    totals: Totals, fault: Fault, *, diagonal: bool, pooled: bool, n_targets: int = 0
+    totals: Totals,
+    fault: Fault,
+    residue: Array | None = None,
+    *,
+    diagonal: bool,
+    pooled: bool,
+    n_targets: int = 0,
 ) -> Moments:
-    """The inverse of :func:`totals_of`."""
+    """The inverse of :func:`totals_of`. By default, no rows have been subtracted."""
     return Moments(
         **{name: total.value for name, total in totals._asdict().items()},
         _lost=tuple(total.error for total in totals),
+        _residue=jnp.zeros_like(totals.mean.value) if residue is None else residue,
         diagonal=diagonal,
         pooled=pooled,
         n_targets=n_targets,
@@ -165,7 +174,8 @@ def _merge_doubled(a: Moments, b: Moments) -> Moments:
 def widened(moments: Moments) -> Moments:
     """The moments in float64, with their rounding errors added back. It needs x64."""
     totals = (two_sum(*cast_floats(total, jnp.float64)) for total in totals_of(moments))
-    return from_totals(Totals(*totals), moments.fault, **scatter_settings(moments))
+    residue = moments._residue.astype(jnp.float64)
+    return from_totals(Totals(*totals), moments.fault, residue, **scatter_settings(moments))
 
 
 def as_doubled(moments: Moments) -> Moments:
@@ -177,8 +187,9 @@ def as_doubled(moments: Moments) -> Moments:
         )  # a compiler may skip a cast and its inverse
         return cast_floats(Compensated(high, (total.value - high) + total.error), jnp.float32)
 
-    totals = Totals(*map(split, totals_of(moments)))
-    return from_totals(totals, moments.fault, **scatter_settings(moments)).replace(_is_doubled=True)
+    totals, residue = Totals(*map(split, totals_of(moments))), moments._residue.astype(jnp.float32)
+    doubled = from_totals(totals, moments.fault, residue, **scatter_settings(moments))
+    return doubled.replace(_is_doubled=True)
 
 
 @jax.jit
@@ -187,7 +198,8 @@ def merge_unchecked(a: Moments, b: Moments) -> Moments:
     form, sides, firsts = scatter_settings(a), [], []
     for side in a, b:
         mean, first = split_first_sum(totals_of(side).mean)
-        sides.append(from_totals(totals_of(side)._replace(mean=mean), side.fault, **form))
+        totals = totals_of(side)._replace(mean=mean)
+        sides.append(from_totals(totals, side.fault, side._residue, **form))
         firsts.append(first)
     both, first = _merge(sides[0], sides[1], checked=False), firsts[0] + firsts[1]
     shift, totals = safe_divide(first, both.weight), totals_of(both)
@@ -198,7 +210,7 @@ def merge_unchecked(a: Moments, b: Moments) -> Moments:
         scatter += cross_products(own, step, **form)
     mean = with_first_sum(totals.mean._replace(value=both.mean + shift), both.weight, first)
     totals = totals._replace(mean=mean, scatter=totals.scatter._replace(value=scatter))
-    return from_totals(totals, both.fault, **form)
+    return from_totals(totals, both.fault, both._residue, **form)
 
 
 def _merge(a: Moments, b: Moments, *, checked: bool = True) -> Moments:
@@ -217,10 +229,12 @@ def _merge(a: Moments, b: Moments, *, checked: bool = True) -> Moments:
         mean=start.plus(Compensated.exactly(share[..., None] * step)),
         scatter=left.scatter.plus(Compensated(added, right.scatter.error)),
     )
+    residue = jnp.maximum(a._residue, b._residue)
     if not checked:
-        return from_totals(totals, a.fault, **form)
+        return from_totals(totals, a.fault, residue, **form)
     steps = jnp.where(reduced_weight[..., None] > 0, step, 0)
-    return from_totals(totals, _fault_of_merge(a.fault, b.fault, totals, steps, a.diagonal), **form)
+    fault = _fault_of_merge(a.fault, b.fault, totals, steps, a.diagonal)
+    return from_totals(totals, fault, residue, **form)
 
 
 def _fault_of_merge(a: Fault, b: Fault, totals: Totals, steps: Array, diagonal: bool) -> Fault:
@@ -292,7 +306,9 @@ def diagonal_of(moments: Moments) -> Moments:
         return moments
     totals = totals_of(moments)
     totals = totals._replace(scatter=jax.tree.map(squares_in, totals.scatter))
-    return from_totals(totals, moments.fault, diagonal=True, pooled=moments.pooled)
+    return from_totals(
+        totals, moments.fault, moments._residue, diagonal=True, pooled=moments.pooled
+    )
 
 
 def check_all_pairs(moments: Moments) -> None:

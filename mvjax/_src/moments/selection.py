@@ -121,6 +121,7 @@ def _select(moments: Moments, columns: ArrayLike) -> Moments:
     return from_totals(
         totals._replace(mean=mean, scatter=scatter),
         faults.first(moments.fault.at[2].set(culprit), outside),
+        moments._residue[..., chosen],
         diagonal=moments.diagonal,
         pooled=moments.pooled,
     ).replace(_is_doubled=moments._is_doubled)
@@ -132,7 +133,8 @@ def pool(moments: Moments) -> Moments:
         return moments
     scatter = Compensated.exactly(moments.scatter.sum(0, keepdims=True))
     totals = totals_of(moments)._replace(scatter=scatter)
-    return from_totals(totals, moments.fault, **scatter_settings(moments)).replace(pooled=True)
+    summed = from_totals(totals, moments.fault, moments._residue, **scatter_settings(moments))
+    return summed.replace(pooled=True)
 
 
 def _map_classes(function: Callable[[Array], Array], moments: Moments) -> Moments:
@@ -143,5 +145,6 @@ def _map_classes(function: Callable[[Array], Array], moments: Moments) -> Moment
         mapped = mapped._replace(scatter=totals.scatter)
     else:
         mapped = jax.tree.map(function, totals)
-    result = from_totals(mapped, moments.fault, diagonal=moments.diagonal, pooled=moments.pooled)
+    residue = function(moments._residue)
+    result = from_totals(mapped, moments.fault, residue, **scatter_settings(moments))
     return result.replace(_is_doubled=moments._is_doubled)

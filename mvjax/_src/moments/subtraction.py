@@ -40,8 +40,8 @@ def subtract(a: Moments, b: Moments) -> Moments:
     status is ``CANCELLED``. If ``b`` cannot have been part of ``a``, it is ``NOT_A_SUBSET``.
 
     A column is ``CANCELLED`` once it keeps under about 10⁻⁴ of its scatter in float32, or 10⁻¹³ in
-    float64. Removing a huge outlier does that, and so does removing every row in which a column
-    varies. Not every wrong ``b`` is noticed, and each call judges only its own step.
+    float64, in one call or over many. Removing a huge outlier does that, and so does removing every
+    row in which a column varies. Moments cannot show every ``b`` that was never part of ``a``.
 
     Args:
         a: The moments of all the rows.
@@ -84,10 +84,11 @@ def _subtract(a: Moments, b: Moments) -> Moments:
         mean=_zero_where(emptied, whole.mean.plus(Compensated.exactly(shift))),
         scatter=whole.scatter.minus(part.scatter).minus(between),
     )
-    rest = from_totals(totals, faults.first(a.fault, b.fault), **form)
+    rest = from_totals(totals, faults.first(a.fault, b.fault), a._residue, **form)
 
-    noise = _MARGIN * _scatter_noise(*lax.stop_gradient((a, shift)))
     squares = diagonal_of(rest).scatter
+    residue = _scatter_noise(*lax.stop_gradient((a, b, shift, squares)))
+    noise = _MARGIN * residue
     has_no_scatter = _per_scatter(count.value <= 1, a.pooled) & (squares <= noise).all(1)
     # Equal weights cancel only if the means are equal too.
     storing = a.weight[:, None] * jnp.square(4 * epsilon(step) * a.mean)
@@ -105,20 +106,28 @@ def _subtract(a: Moments, b: Moments) -> Moments:
         faults.flag_class(rank.is_indefinite(*_square_part(rest, noise)), Status.NOT_A_SUBSET),
         faults.flag_column(lost, Status.CANCELLED, by_class=True),
         faults.flag_class(lost_row.any(1) & has_no_scatter, Status.CANCELLED),
-        faults.flag_class(
-            _hides_a_direction(rest, noise / _MARGIN) & ~has_no_scatter, Status.CANCELLED
-        ),
+        faults.flag_class(_hides_a_direction(rest, residue) & ~has_no_scatter, Status.CANCELLED),
     )
     totals = totals._replace(scatter=_zero_where(has_no_scatter, totals.scatter))
-    return from_totals(totals, fault, **form)
+    residue = jnp.where(has_no_scatter[:, None], jnp.zeros_like(a._residue), residue)
+    return from_totals(totals, fault, residue, **form)
 
 
-def _scatter_noise(whole: Moments, shift: Float[Array, "k d"]) -> Float[Array, "#k d"]:
-    """The rounding error of what is left: from the whole's scatter, and from its mean."""
+def _scatter_noise(
+    whole: Moments, part: Moments, shift: Float[Array, "k d"], left: Float[Array, "#k d"]
+) -> Float[Array, "#k d"]:
+    """The rounding error of the squares that are ``left``.
+
+    It comes from the whole's scatter and mean, or from earlier subtractions, each of which also
+    rounds what it takes away.
+    """
     squares = diagonal_of(whole).scatter
     from_mean = 2 * whole.weight[:, None] * jnp.abs(shift) * _mean_noise(whole)
     from_mean = from_mean.sum(0, keepdims=True) if whole.pooled else from_mean
-    return rank.resolution(squares) * squares + from_mean
+    earlier = jnp.maximum(whole._residue, part._residue)
+    earlier = earlier.max(0, keepdims=True) if whole.pooled else earlier
+    earlier += epsilon(squares) * jnp.abs(squares - left)
+    return jnp.maximum(rank.resolution(squares) * squares + from_mean, earlier)
 
 
 def _mean_noise(whole: Moments) -> Float[Array, "k d"]:

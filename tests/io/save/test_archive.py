@@ -181,6 +181,14 @@ def test_files_of_format_5_answer_as_new_fits_do(name):
     close(QUESTIONS_5[name](model), QUESTIONS_5[name](fitted))
 
 
+def test_saved_moments_keep_the_error_that_subtraction_left():
+    """The file is of float32 rows 1e4, 4e2 and iris's first column, less the first of them."""
+    rest = mv.load(FORMAT_5 / "subtracted.npz")
+    assert rest.status == mv.Status.OK
+    second = mv.moments.compute(np.float32([[4e2]]))
+    assert mv.moments.subtract(rest, second).status == mv.Status.CANCELLED
+
+
 def test_a_loaded_wrapper_keeps_its_labels_and_goes_on_fitting(tmp_path):
     first = E.LinearDiscriminantAnalysis(priors=np.array([0.2, 0.3, 0.5])).fit(
         FRAME[::2], NAMES[::2]

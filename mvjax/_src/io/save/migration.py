@@ -2,7 +2,8 @@
 
 Format 1 holds covariances and whiteners as plain arrays. Format 2's low-rank covariances have no
 basis. Formats 2 to 4 hold the training rows of a low-rank fit. Up to format 4, a normal or a
-classifier has no ``noise`` or ``is_plain``, and the records in a wrapper have no feature names.
+classifier has no ``noise`` or ``is_plain``, moments have no ``_residue``, and the records in a
+wrapper have no feature names.
 """
 
 import functools
@@ -22,6 +23,7 @@ from mvjax._src.models.discriminant import record as discriminant
 from mvjax._src.models.fisher import Fisher
 from mvjax._src.models.gaussian import record as gaussian
 from mvjax._src.models.gaussian.support import noise_after
+from mvjax._src.moments.record import Moments
 from mvjax._src.ops.runtime.batch import Batch
 from mvjax._src.solvers import wide
 
@@ -46,6 +48,8 @@ def record_fields(cls: type[Record], fields: dict[str, Any]) -> dict[str, Any]:
     if cls is Fisher and "within_rank" not in fields:  # format 1 zeroed each column that it dropped
         kept = (fields["directions"] != 0).any(-1)
         return fields | {"within_rank": kept.sum(-1, dtype=jnp.int32)}
+    if cls is Moments and "_residue" not in fields:
+        return fields | {"_residue": jnp.zeros_like(fields["mean"])}
     if cls is gaussian.Gaussian:
         return _of_normal(dict(fields))
     return _of_classifier(dict(fields)) if cls is discriminant.Discriminant else fields
