@@ -22,7 +22,7 @@ from mvjax._src.core.arguments import as_jit_argument
 from mvjax._src.core.buffers import on_host
 from mvjax._src.core.checks import Policy
 from mvjax._src.core.compiled import unguarded
-from mvjax._src.core.feature_names import NamedColumns, agreed, named
+from mvjax._src.core.feature_names import agreed_names, named
 from mvjax._src.core.records import Names, Record, as_names
 from mvjax._src.core.status import Status, check
 from mvjax._src.io import staging
@@ -67,6 +67,7 @@ FITTED_STATE = {
     "loo_error_",
     "_double_",
     "_singular_",
+    "_target_names_",
     "_wide_scatter_",
 }
 
@@ -153,8 +154,7 @@ class Estimator(BaseEstimator):
         given = column_names(X) or ()
         of_X = () if all(isinstance(name, str) for name in given) else as_names(given)
         of_fit = None if "feature_names_in_" in vars(self) else self._feature_names()
-        columns = agreed(NamedColumns(*a) for a in ((of_fit or (), "the fit"), (of_X, "X")) if a[0])
-        return None if columns is None else columns.names
+        return agreed_names({"the fit": of_fit or (), "X": of_X}) or None
 
     def _name_records(self, names: Names | None) -> None:
         """Give ``model_``, and every other record that the wrapper holds, these column names."""

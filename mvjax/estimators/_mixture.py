@@ -105,8 +105,8 @@ class GaussianMixture(DensityMixin, Estimator):
 
     def fit(self, X: RowsLike, y: object = None, sample_weight: NumbersLike | None = None) -> Self:
         """Run EM from each start, and keep the likeliest. A weight counts copies of its row."""
-        earlier = vars(self).get("model_") if self.warm_start else None
-        return self._fit_from(X, sample_weight, earlier)
+        last_fit = vars(self).get("model_") if self.warm_start else None
+        return self._fit_from(X, sample_weight, last_fit)
 
     def fit_predict(
         self, X: RowsLike, y: object = None, sample_weight: NumbersLike | None = None
@@ -154,7 +154,7 @@ class GaussianMixture(DensityMixin, Estimator):
 
     @keeps_names
     @atomic
-    def _fit_from(self, X: RowsLike, weights: NumbersLike | None, earlier: Mixture | None) -> Self:
+    def _fit_from(self, X: RowsLike, weights: NumbersLike | None, last_fit: Mixture | None) -> Self:
         rows = self._training_batch(X, weights)
         if rows.weights is not None:  # so that rows with no weight take no part in the starts
             weights = np.asarray(rows.weights, float)
@@ -165,14 +165,14 @@ class GaussianMixture(DensityMixin, Estimator):
         self._check_arguments(len(rows.X))
         self._check_start(rows.X.shape[1])
         settings = _KINDS[self.covariance_type], self.n_components
-        if earlier and (earlier.components.kind, len(earlier.weights)) != settings:
+        if last_fit and (last_fit.components.kind, len(last_fit.weights)) != settings:
             raise ValueError(
                 "warm_start goes on from the last fit, which had another covariance_type or "
                 "n_components. Set warm_start=False to start anew."
             )
-        seeds = [check_random_state(self.random_state)] * (1 if earlier else self.n_init)
+        seeds = [check_random_state(self.random_state)] * (1 if last_fit else self.n_init)
         job = EmInputs(rows, self._options(), float(self.tol))
-        start_from = functools.partial(self._start, earlier, rows)
+        start_from = functools.partial(self._start, last_fit, rows)
         with self._precision_scope():
             model, history = likeliest_run(start_from, seeds, job, self.max_iter, self._watch)
             self._set_model(model, final=True)
@@ -249,11 +249,11 @@ class GaussianMixture(DensityMixin, Estimator):
             print(f"  Iteration {steps}: mean log-density {float(run.history[-1]):.5f}")
 
     def _start(
-        self, earlier: Mixture | None, rows: HostBatch, rng: np.random.RandomState
+        self, last_fit: Mixture | None, rows: HostBatch, rng: np.random.RandomState
     ) -> Mixture:
-        """The ``earlier`` fit; or else the given parameters, with the rest from a drawn start."""
-        if earlier:
-            return earlier.replace(converged=jax.device_put(np.False_))
+        """The ``last_fit``; or else the given parameters, with the rest from a drawn start."""
+        if last_fit:
+            return last_fit.replace(converged=jax.device_put(np.False_))
         kind = _KINDS[self.covariance_type]
         given = {"weights": self.weights_init, "means": self.means_init}
         if self.precisions_init is not None:

@@ -17,7 +17,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from mvjax import moments, regression
 from mvjax._src.core import checks
-from mvjax._src.io.arrays import as_numbers, in_standard_types
+from mvjax._src.core.feature_names import agreed_names
+from mvjax._src.core.records import Names, as_names
+from mvjax._src.io.arrays import as_numbers, column_names, in_standard_types
 from mvjax._src.io.host_types import NumbersLike, NumpyOrJax, RowsLike
 from mvjax._src.io.staging import HostBatch
 from mvjax._src.models.regression.dual import singular_values, singular_values_of_moments
@@ -71,6 +73,11 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         """``X @ coef_.T + intercept_``, computed about the mean."""
         return self._score(regression.predict, X, failed=not_finite)
 
+    def score(self, X: RowsLike, y: NumbersLike, sample_weight: NumbersLike | None = None) -> float:
+        """R², averaged over the targets."""
+        self._check_target_names(y)
+        return super().score(X, y, sample_weight)
+
     def _fit_rows(self, rows: HostBatch, *, final: bool = True, **params: object) -> Self:
         """Add ``rows``, and set ``model_``. If ``final``, no more will come."""
         batch, y = _with_target_matrix(rows), _targets(rows)
@@ -122,6 +129,8 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
             raise ValueError(f"Sample weights must be 1D array or scalar; got shape {shape}.")
         rows = self._training_batch(X, sample_weight)
         dtype = np.float64 if self._double_ else np.float32
+        if names := self._check_target_names(y):
+            self._target_names_ = names
         y = in_standard_types(y)
         if isinstance(y, jax.Array):
             targets = y
@@ -130,6 +139,12 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
         check_consistent_length(rows.X, targets)
         with self._precision_scope():
             return rows._replace(targets=targets.astype(dtype, copy=False))
+
+    def _check_target_names(self, y: NumbersLike) -> Names:
+        """The columns of ``y`` and of the targets that were fitted, which must agree."""
+        return agreed_names(
+            {"the fit": vars(self).get("_target_names_", ()), "y": as_names(column_names(y) or ())}
+        )
 
     def _validated_model(self) -> regression.Regression:
         self._raise_if_faulty(self.model_)

@@ -84,7 +84,7 @@ def test_records_that_meet_must_agree():
         mv.gaussian.kl(mv.gaussian.fit(FRAME), mv.gaussian.fit(REVERSED))
     with pytest.raises(ValueError, match=SWAPPED):
         mv.gaussian.from_covariance(FRAME.mean(), REVERSED.cov())
-    with pytest.raises(ValueError, match=SWAPPED):
+    with pytest.raises(ValueError, match="Column 0 is 'a' in last_fit, but 'd' in X"):
         E.GaussianMixture(warm_start=True).fit(FRAME).fit(REVERSED)
 
 
@@ -242,3 +242,15 @@ def test_a_wrapper_names_every_record_that_it_holds():
     wrapper = E.LinearDiscriminantAnalysis().fit(FRAME, SPECIES).partial_fit(FRAME, SPECIES)
     assert wrapper.moments_.feature_names == wrapper.projection_.feature_names == NAMES
     assert wrapper.fit(IRIS, SPECIES).model_.feature_names is None
+
+
+@pytest.mark.parametrize("wrapper", [E.LinearRegression, E.Ridge])
+def test_a_regression_wrapper_checks_the_columns_of_its_targets(wrapper, tmp_path):
+    X, y = FRAME.iloc[:, :2], FRAME.iloc[:, 2:]
+    mv.save(tmp_path / "fitted.npz", wrapper().fit(X, y).partial_fit(X, y.to_numpy()))
+    fitted, swapped = mv.load(tmp_path / "fitted.npz"), y.iloc[:, ::-1]
+    for method in fitted.partial_fit, fitted.score:
+        with pytest.raises(ValueError, match=r"Column 0 is .* in y, but .* in the fit"):
+            method(X, swapped)
+    assert fitted.moments_.weight == 300
+    assert fitted.fit(X, swapped).score(X, swapped) > 0.5

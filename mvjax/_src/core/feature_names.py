@@ -80,6 +80,12 @@ def agreed(given: Iterable[NamedColumns | None]) -> NamedColumns | None:
     return known
 
 
+def agreed_names(by_owner: Mapping[str, Names]) -> Names:
+    """:func:`agreed` for plain names, of which an owner may have none."""
+    columns = agreed(NamedColumns(names, owner) for owner, names in by_owner.items() if names)
+    return () if columns is None else columns.names
+
+
 def _united(a: NamedColumns, b: NamedColumns) -> NamedColumns:
     if a.names == b.names:
         return a
