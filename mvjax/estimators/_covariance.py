@@ -51,7 +51,7 @@ class EmpiricalCovariance(Estimator):
 
     def get_precision(self) -> np.ndarray:
         """The inverse of the covariance, or its pseudo-inverse."""
-        return attribute(EmpiricalCovariance._inverse_covariance).fget(self)
+        return attribute(lambda fitted: precision(fitted.model_)).fget(self)
 
     def mahalanobis(self, X: RowsLike) -> NumpyOrJax:
         """Each row's squared Mahalanobis distance."""

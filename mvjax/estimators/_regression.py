@@ -1,6 +1,7 @@
 """scikit-learn's least squares and ridge regression."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, Literal, Self, cast, get_args
 
@@ -81,17 +82,15 @@ class _LeastSquares(MultiOutputMixin, RegressorMixin, Estimator):
     def _fit_rows(self, rows: HostBatch, *, final: bool = True, **params: object) -> Self:
         """Add ``rows``, and set ``model_``. If ``final``, no more will come."""
         batch, y = _with_target_matrix(rows), _targets(rows)
+        t = _targets(batch).shape[1]
         with self._precision_scope(), _naming_bad_targets(y):
             if not (final and solves_dual(rows)):
-                earlier, t = vars(self).get("moments_"), _targets(batch).shape[1]
+                earlier = vars(self).get("moments_")
                 apart = targets_kept_apart(batch) if earlier is None else earlier.n_targets
                 n_targets = t if apart else 0
                 summary = self._moments_of(batch, n_targets=n_targets, read_once=not final)
                 self._merge_into("moments_", summary)
-            ridges, t = (
-                np.ravel(self._choose_ridges(rows, **params)).astype(float),
-                _targets(batch).shape[1],
-            )
+            ridges = np.ravel(self._choose_ridges(rows, **params)).astype(float)
             if len(ridges) not in (1, t):
                 raise ValueError(
                     "Number of targets and number of penalties do not correspond: "
@@ -213,10 +212,11 @@ class LinearRegression(_LeastSquares):
                 f"weights must hold one value a row, shape {(n,)}; got shape {by_row[0].shape}."
             )
 
-        def bounds(model: Any, X: NumpyOrJax, weights: Any = None) -> regression.Interval:
+        def bounds(model: Any, X: NumpyOrJax, weights: Any) -> regression.Interval:
             return regression.interval(model, X, weighting=weighting, weights=weights, **options)
 
-        return self._score(bounds, X, *by_row, failed=not_finite)
+        score = bounds if by_row else functools.partial(bounds, weights=None)
+        return self._score(score, X, *by_row, failed=not_finite)
 
     def _choose_ridges(self, rows: HostBatch) -> float:
         if self.positive:

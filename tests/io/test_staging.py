@@ -7,6 +7,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from support import IRIS, SPECIES, WEIGHTS, close
 
+import mvjax as mv
 from mvjax import estimators as E
 from mvjax._src.core.buffers import Scratch
 from mvjax._src.core.compiled import staged
@@ -44,6 +45,10 @@ def test_many_lengths_of_jax_rows_compile_little(monkeypatch):
         return classifier.predict(X), classifier.decision_function(X), *bounds
 
     expected = results(X[:256])
+    weighted = mv.regression.interval(
+        line.model_, X[:256], kind="prediction", weights=np.arange(1.0, 257)
+    )
+    close(expected[2:], weighted)
     with compilations() as seen:
         for n in range(65, 256):
             for found, whole in zip(results(jax.device_put(X[:n])), expected, strict=True):
