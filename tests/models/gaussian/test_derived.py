@@ -40,7 +40,9 @@ def test_beside_near_twins(gap, traced):
 
 def test_what_the_known_features_determine_is_singular():
     g = gaussian.fit(np.float32(np.c_[Z, Z[:, 0] + Z[:, 1]]), allow_singular=True)
-    assert gaussian.condition(g, [0, 1], [1.0, 2.0]).status == mv.Status.SINGULAR
+    given = gaussian.condition(g, [0, 1], [1.0, 2.0])
+    assert given.status == mv.Status.SINGULAR
+    close(given.mean[1], 3, 1e-5)
     assert gaussian.project(g, np.float32([1, 1, 0, -1])).status == mv.Status.SINGULAR
     close(gaussian.marginal(g, [0, 1, 2]).covariance, np.cov(Z.T, ddof=0), 1e-5)
 

@@ -21,11 +21,10 @@ from mvjax._src.linalg.arithmetic import (
     diagonal,
     diagonal_congruence,
     from_diagonal,
-    gram,
     matmul,
     row_products,
 )
-from mvjax._src.linalg.cholesky import inverse_cholesky, invert
+from mvjax._src.linalg.cholesky import inverse_cholesky
 from mvjax._src.linalg.low_rank import LowRank
 from mvjax._src.models.gaussian.draws import root_of
 from mvjax._src.models.gaussian.record import Gaussian, of_whitener
@@ -68,10 +67,7 @@ def marginal(g: Gaussian, features: Sequence[int]) -> Gaussian:
     >>> mv.gaussian.marginal(mv.gaussian.fit(X), [0, 1]).mean.shape
     (2,)
     """
-    chosen = _positions(g, features)
-    shape = len(chosen), len(g.mean)
-    checks.size_limit("The covariance's rows", shape, g.mean.dtype, "Choose fewer features")
-    return _of_combinations(g, jax.nn.one_hot(chosen, len(g.mean), dtype=g.mean.dtype))
+    return _of_combinations(g, _picks(g, _positions(g, features)))
 
 
 @staged("features", names=without_known)
@@ -97,18 +93,25 @@ def condition(g: Gaussian, features: Sequence[int], values: Real[ArrayLike, " r"
             f"Expected one value for each feature given, and a feature left over; got {len(given)} "
             f"of {len(g.mean)} features, and values of shape {values.shape}."
         )
-    return _given_the_first(marginal(g, (*given.tolist(), *rest.tolist())), values)
+    known, others = _picks(g, given), _picks(g, rest)
+    of_known = _of_combinations(g, known)
+    residuals, mean = _regress(g, others, known, of_known, values)
+    not_finite = faults.flag(~jnp.isfinite(values), Status.NOT_FINITE)
+    g = g.replace(fault=faults.first(of_known.fault, not_finite), is_plain=0 * g.is_plain)
+    return _of_combinations(g, residuals).replace(mean=mean)
 
 
 @jax.jit
-def _given_the_first(joint: Gaussian, values: Float[Array, " r"]) -> Gaussian:
-    """The last rows of a triangular whitener whiten the last features, given the first."""
-    r = len(values)
-    gain, whitener = jnp.split(joint.whitener[r:], [r], 1)
-    lower = jnp.tril(invert(whitener.T).T)  # an upper triangle needs no elimination
-    mean = joint.mean[r:] - matmul(lower, matmul(gain, values - joint.mean[:r]))
-    fault = faults.first(joint.fault, faults.flag(~jnp.isfinite(values), Status.NOT_FINITE))
-    return of_whitener(mean, gram(lower), whitener, fault, is_plain=0)
+def _regress(
+    g: Gaussian, others: Array, known: Array, of_known: Gaussian, values: Float[Array, " r"]
+) -> tuple[Float[Array, "rest d"], Float[Array, " rest"]]:
+    """The combinations that ``others`` leave once regressed on ``known``, and their mean there."""
+    (roots, weights), whitener = _roots(g, others), of_known.whitener
+    whitened, gain = matmul(whitener, _roots(g, known)[0]), jnp.zeros_like(others[:, : len(known)])
+    for _step in range(2):  # the second mends what the whitener's rounding did to the first
+        gain += row_products((roots - matmul(gain, whitened)) * weights[None], whitened)
+    mean = matmul(others, g.mean) + matmul(gain, matmul(whitener, values - of_known.mean))
+    return others - matmul(gain, matmul(whitener, known)), mean
 
 
 class _Factored(NamedTuple):
@@ -135,11 +138,7 @@ def _by_covariance(g: Gaussian, M: Float[Array, "r d"]) -> tuple[_Factored, Bool
 @jax.jit
 def _by_root(_: _Factored, g: Gaussian, M: Float[Array, "r d"]) -> _Factored:
     """The same by shifted Cholesky QR of a root of the covariance, so that nothing is squared."""
-    if isinstance(one := g.structure.first(), LowRank):
-        roots = jnp.concatenate([M, row_products(M, one.rows)], 1)
-        weights = jnp.concatenate([one.floors, one.shares])
-    else:
-        roots, weights = row_products(M, root_of(g)), jnp.ones_like(g.mean)
+    roots, weights = _roots(g, M)
     covariance = diagonal_congruence(roots, weights)
     shift = from_diagonal(rank.rounding_noise(diagonal(covariance), jnp.zeros_like(M[:, 0])))
     whitener = inverse_cholesky(covariance + 4 * shift)
@@ -148,6 +147,14 @@ def _by_root(_: _Factored, g: Gaussian, M: Float[Array, "r d"]) -> _Factored:
         nearly = diagonal_congruence(matmul(whitener, roots), weights)
         whitener = matmul(inverse_cholesky(nearly), whitener)
     return _Factored(covariance, whitener)
+
+
+def _roots(g: Gaussian, M: Float[Array, "r d"]) -> tuple[Float[Array, "r m"], Float[Array, " m"]]:
+    """R and w, such that the covariance of Mx is R diag(w) Rᵀ."""
+    if isinstance(one := g.structure.first(), LowRank):
+        roots = jnp.concatenate([M, row_products(M, one.rows)], 1)
+        return roots, jnp.concatenate([one.floors, one.shares])
+    return row_products(M, root_of(g)), jnp.ones_like(g.mean)
 
 
 @jax.jit
@@ -164,6 +171,12 @@ def _as_normal(found: _Factored, g: Gaussian, M: Float[Array, "r d"]) -> Gaussia
 def _noise_shares(whitener: Array, g: Gaussian, M: Array, passes: int) -> Float[Array, " r"]:
     noise = rank.rounding_noise(g.structure.variances[0], jnp.zeros_like(g.mean), passes)
     return rank.noise_share(lax.stop_gradient(matmul(whitener, M)), noise)
+
+
+def _picks(g: Gaussian, chosen: np.ndarray) -> Float[Array, "r d"]:
+    shape = len(chosen), len(g.mean)
+    checks.size_limit("The covariance's rows", shape, g.mean.dtype, "Choose fewer features")
+    return jax.nn.one_hot(chosen, len(g.mean), dtype=g.mean.dtype)
 
 
 def _positions(g: Gaussian, features: Sequence[int]) -> np.ndarray:
