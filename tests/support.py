@@ -4,6 +4,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 from scipy import special, stats
 from sklearn.datasets import load_iris
 
@@ -70,6 +71,14 @@ def close(actual, expected, tol=1e-10):
     assert actual.shape == expected.shape
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tol * scale)
+
+
+def operations(jaxpr):
+    """Every equation of a program, those in its branches and loops included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from operations(inner)
 
 
 def check_derivatives(function, *args, tol=1e-6):

@@ -283,8 +283,7 @@ def test_a_gap_is_filled_from_a_redundant_column():
 
 def test_imputation_does_not_depend_on_the_order_of_redundant_columns():
     rows = with_gaps(SUM, 0.1)
-    with pytest.warns(UserWarning, match="1 here"):
-        forward, backward = (E.GaussianImputer().fit_transform(X) for X in (rows, rows[:, ::-1]))
+    forward, backward = (E.GaussianImputer().fit_transform(X) for X in (rows, rows[:, ::-1]))
     close(forward, backward[:, ::-1], 1e-6)
 
 

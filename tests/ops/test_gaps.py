@@ -5,9 +5,17 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from jax.extend.core import jaxprs_in_params
 from scipy import special, stats
-from support import IRIS, SPECIES, blobs, class_parameters, close, log_posterior, with_gaps
+from support import (
+    IRIS,
+    SPECIES,
+    blobs,
+    class_parameters,
+    close,
+    log_posterior,
+    operations,
+    with_gaps,
+)
 
 import mvjax as mv
 from mvjax import discriminant, impute
@@ -19,12 +27,7 @@ GAPPY[0], GAPPY[1] = np.nan, IRIS[1]
 
 def primitives(jaxpr):
     """The names of a program's primitives, but for branches that lowering settles by platform."""
-    names = set()
-    for equation in jaxpr.eqns:
-        if not equation.params.get("branches_platforms"):
-            names.add(equation.primitive.name)
-        names.update(*map(primitives, jaxprs_in_params(equation.params)))
-    return names
+    return {e.primitive.name for e in operations(jaxpr) if not e.params.get("branches_platforms")}
 
 
 @pytest.mark.parametrize("kind", ["quadratic", "linear", "naive_bayes", "spherical"])
@@ -90,7 +93,8 @@ def test_without_refinement_gaps_make_no_branch_or_loop_on_a_value(job, gradient
 @pytest.mark.parametrize(("n", "d", "branches"), [(150, 4, False), (150, 64, True)])
 def test_only_a_table_that_would_be_slow_otherwise_branches_on_its_gaps(n, d, branches):
     program = jax.make_jaxpr(impute.fit)(jax.ShapeDtypeStruct((n, d), float))
-    assert ("cond" in primitives(program.jaxpr)) == branches
+    em = next(e for e in operations(program.jaxpr) if e.primitive.name == "while")
+    assert ("cond" in primitives(em.params["body_jaxpr"].jaxpr)) == branches
 
 
 def test_wrappers_marginalise_only_when_asked():

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from awkward import FAMILIES, K
-from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
-from support import IRIS, SPECIES, blobs, check_derivatives, close, with_gaps
+from support import IRIS, SPECIES, blobs, check_derivatives, close, operations, with_gaps
 
 import mvjax as mv
 from benchmarks.losses import STEPS
@@ -149,14 +148,6 @@ def test_without_refining_few_rows_need_no_table_of_many_classes():
         predict = jax.jit(discriminant.predict).lower(model, rows).compile()
         np.testing.assert_array_equal(predict(model, rows), np.arange(8))
     assert predict.memory_analysis().temp_size_in_bytes < 1e7
-
-
-def operations(jaxpr):
-    """Every equation of a program, those in its branches and loops included."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from operations(inner)
 
 
 def live_operations(function, *args):

@@ -111,7 +111,7 @@ def test_a_fill_row_or_a_far_class_among_wide_rows(kind, moved, by, ridge):
     # A row in the span gains what a move of a few last digits off it would add.
     by_rounding = np.square(3 * np.spacing(rows)).sum(1, keepdims=True) / ridge
     by_rounding = by_rounding if moved == 3 else 0
-    errors = np.abs(discriminant.mahalanobis_sq(model, rows) - expected)
+    errors = np.abs(np.asarray(discriminant.mahalanobis_sq(model, rows)) - expected)
     np.testing.assert_array_less(errors, 0.03 * expected + by_rounding)
 
 

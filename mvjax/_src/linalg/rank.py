@@ -59,8 +59,11 @@ def last_digit_noise(variance: Float[Array, "*batch d"]) -> Float[Array, "*batch
 def rounding_noise(variance: Array, size: Array, passes: int = 1) -> Array:
     """The noise in variances after so many passes, over values whose means have this ``size``."""
     summing = resolution(variance) ** passes * variance
-    storing = jnp.square(epsilon(size) * size)
-    return lax.stop_gradient(summing + storing + underflow_noise(variance))
+    return lax.stop_gradient(summing + _storing_noise(size))
+
+
+def _storing_noise(size: Array) -> Array:
+    return jnp.square(epsilon(size) * size) + underflow_noise(size)
 
 
 def tolerable_share(array: Array) -> float:
@@ -98,7 +101,7 @@ class Columns(NamedTuple):
     @property
     def varies(self) -> Bool[Array, "*k d"]:
         """Whether each column has more variance than the rounding of its values."""
-        return self.variance > rounding_noise(self.variance, self.size)
+        return self.variance > _storing_noise(self.size)
 
     def noise(self, passes: int) -> Float[Array, "*k d"]:
         """The noise after so many passes. A constant column's is 1, to keep matrices definite."""

@@ -99,12 +99,15 @@ def are_rounded(spread: Spread, *, fades: bool = False) -> Bool[Array, "k d"]:
 
 
 def of_given_means(means: Array, variances: Array) -> Checks:
-    """Check that no mean is so large that float32's steps there are a good part of a deviation."""
+    """Check that float32's steps at a column's means are not a good part of every deviation.
+
+    One class may lie that far out, as a mixture's component of fill values does.
+    """
     if means.dtype != jnp.float32:
         return []
     spacing = epsilon(means) * jnp.abs(means)
     coarse = (spacing >= 2) & (variances > 0) & (variances < jnp.square(_SPACINGS * spacing))
-    return faults.flag_column(coarse, Status.LARGE_INTEGERS)
+    return faults.flag_column(jnp.atleast_2d(coarse).all(0), Status.LARGE_INTEGERS)
 
 
 def underflow(spread: Spread, steps: Float[Array, "#k d"] | None = None) -> Bool[Array, "k d"]:

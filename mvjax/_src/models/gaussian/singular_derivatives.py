@@ -37,9 +37,8 @@ def with_exact_log_dets(structure: Covariances, null_space: Array | None) -> Cov
         return structure
     units = jnp.sqrt(lax.stop_gradient(structure.variances[:1]))
     frame = null_space, structure.whiteners[0], jnp.where(units > 0, units, 1)
-    shared, _ = with_jvp(lambda frame: (jnp.zeros_like(frame[0][:1, 0]), frame), _shared_term)(
-        frame
-    )
+    # Under vmap, JAX needs the zero to be batched as its derivative is.
+    shared, _ = with_jvp(lambda frame: (0 * frame[0][:1, 0], frame), _shared_term)(frame)
     return structure.replace(log_dets=structure.log_dets + shared)
 
 
