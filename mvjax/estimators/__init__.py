@@ -18,7 +18,8 @@ from mvjax.estimators._gaussian_discriminant import GaussianDiscriminant, Gaussi
 from mvjax.estimators._gaussian_nb import GaussianNB
 from mvjax.estimators._impute import GaussianImputer
 from mvjax.estimators._mixture import GaussianMixture
-from mvjax.estimators._regression import LinearRegression, Ridge, RidgeCV
+from mvjax.estimators._regression import LinearRegression, Ridge
+from mvjax.estimators._ridge_cv import RidgeCV
 
 __all__ = [
     "OAS",
