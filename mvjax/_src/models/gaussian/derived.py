@@ -1,6 +1,6 @@
 """Normals made from another: projections, marginals and conditionals."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Real
+from jaxtyping import Array, Float, Real
 
 from mvjax._src.core import checks, faults, options
 from mvjax._src.core.branching import refine_if
-from mvjax._src.core.compiled import staged
+from mvjax._src.core.compiled import compiled
 from mvjax._src.core.dtypes import cast_floats
 from mvjax._src.core.feature_names import dropped, picked, without_known
-from mvjax._src.core.status import Status
+from mvjax._src.core.status import Fault, Status
 from mvjax._src.linalg import rank
 from mvjax._src.linalg.arithmetic import (
     diagonal,
@@ -30,7 +30,7 @@ from mvjax._src.models.gaussian.draws import root_of
 from mvjax._src.models.gaussian.record import Gaussian, of_whitener
 
 
-@staged(names=dropped)
+@compiled(names=dropped)
 def project(g: Gaussian, W: Real[ArrayLike, "d *r"]) -> Gaussian:
     """The distribution of Wᵀx.
 
@@ -53,7 +53,7 @@ def project(g: Gaussian, W: Real[ArrayLike, "d *r"]) -> Gaussian:
     return _of_combinations(cast_floats(g, W.dtype), W.T)
 
 
-@staged("features", names=picked("features"))
+@compiled("features", names=picked("features"))
 def marginal(g: Gaussian, features: Sequence[int]) -> Gaussian:
     """The distribution of some features alone.
 
@@ -70,7 +70,7 @@ def marginal(g: Gaussian, features: Sequence[int]) -> Gaussian:
     return _of_combinations(g, _picks(g, _positions(g, features)))
 
 
-@staged("features", names=without_known)
+@compiled("features", names=without_known)
 def condition(g: Gaussian, features: Sequence[int], values: Real[ArrayLike, " r"]) -> Gaussian:
     """The distribution of the other features, once some are known.
 
@@ -93,51 +93,59 @@ def condition(g: Gaussian, features: Sequence[int], values: Real[ArrayLike, " r"
             f"Expected one value for each feature given, and a feature left over; got {len(given)} "
             f"of {len(g.mean)} features, and values of shape {values.shape}."
         )
-    known, others = _picks(g, given), _picks(g, rest)
-    of_known = _of_combinations(g, known)
-    residuals, mean = _regress(g, others, known, of_known, values)
+    known, residual = _refined(_regress, g, _picks(g, given), _picks(g, rest))
     not_finite = faults.flag(~jnp.isfinite(values), Status.NOT_FINITE)
-    g = g.replace(fault=faults.first(of_known.fault, not_finite), is_plain=0 * g.is_plain)
-    return _of_combinations(g, residuals).replace(mean=mean)
+    fault = faults.first(_fault_of(known, g), not_finite, _fault_of(residual, g))
+    mean = g.mean[rest] - matmul(residual.M[:, given], values - g.mean[given])
+    return of_whitener(mean, residual.covariance, residual.whitener, fault, is_plain=0)
 
 
-@jax.jit
-def _regress(
-    g: Gaussian, others: Array, known: Array, of_known: Gaussian, values: Float[Array, " r"]
-) -> tuple[Float[Array, "rest d"], Float[Array, " rest"]]:
-    """The combinations that ``others`` leave once regressed on ``known``, and their mean there."""
-    (roots, weights), whitener = _roots(g, others), of_known.whitener
-    whitened, gain = matmul(whitener, _roots(g, known)[0]), jnp.zeros_like(others[:, : len(known)])
-    for _step in range(2):  # the second mends what the whitener's rounding did to the first
-        gain += row_products((roots - matmul(gain, whitened)) * weights[None], whitened)
-    mean = matmul(others, g.mean) + matmul(gain, matmul(whitener, values - of_known.mean))
-    return others - matmul(gain, matmul(whitener, known)), mean
+class _Combinations(NamedTuple):
+    """Mx, with its covariance and whitener."""
 
-
-class _Factored(NamedTuple):
+    M: Float[Array, "r d"]
     covariance: Float[Array, "r r"]
     whitener: Float[Array, "r r"]
 
 
 def _of_combinations(g: Gaussian, M: Float[Array, "r d"]) -> Gaussian:
-    """The normal of Mx. Where the covariance of x has lost its digits, its factor supplies them."""
-    first, is_noisy = _by_covariance(g, M)
+    (found,) = _refined(lambda by_root, g, M: (_factor(by_root, g, M),), g, M)
+    fault = _fault_of(found, g)
+    return of_whitener(matmul(M, g.mean), found.covariance, found.whitener, fault, g.is_plain)
+
+
+def _refined(
+    find: Callable[..., tuple[_Combinations, ...]], g: Gaussian, *matrices: Array
+) -> tuple[_Combinations, ...]:
+    """``find(by_root, g, *matrices)``: by the covariance or, if that lacks digits, by its root."""
     if not options.current().refine:
-        return _as_normal(_by_root(first, g, M), g, M)
-    return _as_normal(refine_if(is_noisy, _by_root, first, g, M), g, M)
+        return find(True, g, *matrices)
+    first = find(False, g, *matrices)
+    shares = jnp.concatenate([_noise_shares(found, g, passes=1) for found in first])
+    is_noisy = ~(shares < rank.tolerable_share(shares)).all()
+    return refine_if(is_noisy, lambda _, *args: find(True, *args), first, g, *matrices)
 
 
-@jax.jit
-def _by_covariance(g: Gaussian, M: Float[Array, "r d"]) -> tuple[_Factored, Bool[Array, ""]]:
-    covariance = row_products(g.structure.first().times(M), M)
-    whitener = inverse_cholesky(covariance)
-    is_exact = _noise_shares(whitener, g, M, passes=1) < rank.tolerable_share(M)
-    return _Factored(covariance, whitener), ~is_exact.all()
+def _regress(
+    by_root: bool, g: Gaussian, known: Float[Array, "r d"], others: Float[Array, "rest d"]
+) -> tuple[_Combinations, _Combinations]:
+    """The ``known`` combinations, and the residuals of the ``others`` on them."""
+    factored = _factor(by_root, g, known)
+    whitened = matmul(factored.whitener, known)
+    if by_root:
+        roots, weights = _roots(g, whitened)
+        for _step in range(2):  # the second mends what rounding did to the first
+            others -= matmul(row_products(_roots(g, others)[0] * weights[None], roots), whitened)
+    else:
+        others -= matmul(row_products(others, g.structure.first().times(whitened)), whitened)
+    return factored, _factor(by_root, g, others)
 
 
-@jax.jit
-def _by_root(_: _Factored, g: Gaussian, M: Float[Array, "r d"]) -> _Factored:
-    """The same by shifted Cholesky QR of a root of the covariance, so that nothing is squared."""
+def _factor(by_root: bool, g: Gaussian, M: Float[Array, "r d"]) -> _Combinations:
+    """By Cholesky of the covariance; or by shifted Cholesky QR of a root, which squares nothing."""
+    if not by_root:
+        covariance = row_products(g.structure.first().times(M), M)
+        return _Combinations(M, covariance, inverse_cholesky(covariance))
     roots, weights = _roots(g, M)
     covariance = diagonal_congruence(roots, weights)
     shift = from_diagonal(rank.rounding_noise(diagonal(covariance), jnp.zeros_like(M[:, 0])))
@@ -146,7 +154,7 @@ def _by_root(_: _Factored, g: Gaussian, M: Float[Array, "r d"]) -> _Factored:
         whitener = lax.stop_gradient(whitener)
         nearly = diagonal_congruence(matmul(whitener, roots), weights)
         whitener = matmul(inverse_cholesky(nearly), whitener)
-    return _Factored(covariance, whitener)
+    return _Combinations(M, covariance, whitener)
 
 
 def _roots(g: Gaussian, M: Float[Array, "r d"]) -> tuple[Float[Array, "r m"], Float[Array, " m"]]:
@@ -157,20 +165,18 @@ def _roots(g: Gaussian, M: Float[Array, "r d"]) -> tuple[Float[Array, "r m"], Fl
     return row_products(M, root_of(g)), jnp.ones_like(g.mean)
 
 
-@jax.jit
-def _as_normal(found: _Factored, g: Gaussian, M: Float[Array, "r d"]) -> Gaussian:
+def _fault_of(found: _Combinations, g: Gaussian) -> Fault:
     variance = diagonal(found.covariance)
-    fault = faults.first(
+    return faults.first(
         g.fault,
         faults.flag_column(variance <= rank.last_digit_noise(variance), Status.SINGULAR),
-        faults.flag(~(_noise_shares(found.whitener, g, M, passes=2) < 1), Status.SINGULAR),
+        faults.flag(~(_noise_shares(found, g, passes=2) < 1), Status.SINGULAR),
     )
-    return of_whitener(matmul(M, g.mean), *found, fault, g.is_plain)
 
 
-def _noise_shares(whitener: Array, g: Gaussian, M: Array, passes: int) -> Float[Array, " r"]:
+def _noise_shares(found: _Combinations, g: Gaussian, passes: int) -> Float[Array, " r"]:
     noise = rank.rounding_noise(g.structure.variances[0], jnp.zeros_like(g.mean), passes)
-    return rank.noise_share(lax.stop_gradient(matmul(whitener, M)), noise)
+    return rank.noise_share(lax.stop_gradient(matmul(found.whitener, found.M)), noise)
 
 
 def _picks(g: Gaussian, chosen: np.ndarray) -> Float[Array, "r d"]:
