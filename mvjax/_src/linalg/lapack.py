@@ -65,7 +65,7 @@ def invert_triangle(lower: Matrices) -> Matrices:
     """W = L⁻¹, such that WL is as near the identity as rounding allows. LW may not be."""
     eye = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
     # A solve from the right would do, but is three times as slow for small matrices.
-    return stored(lax.linalg.triangular_solve(lower.mT, eye, left_side=True, lower=False).mT)
+    return stored(lax.linalg.triangular_solve(lower.mT, eye, left_side=True, lower=False)).mT
 
 
 def inverse_cholesky(covariance: Matrices) -> Matrices:
