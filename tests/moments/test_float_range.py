@@ -177,3 +177,14 @@ def test_a_tiny_target_and_tiny_rows_change_no_answer():
 def test_a_merge_that_overflows_has_a_status():
     near, far = (mv.moments.compute(np.full((150, 4), a, np.float32)) for a in (0, 1e20))
     assert (near.status, far.status, near.merge(far).status) == (0, 0, mv.Status.OVERFLOW)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_column_that_indicates_the_class_does_not_underflow(first, dtype):
+    y = (np.arange(100) + first) % 2
+    X = np.c_[y, np.random.default_rng(0).standard_normal(100)].astype(dtype)
+    assert mv.moments.by_class(X, y, 2).status == Status.OK
+    assert mv.discriminant.fit(X, y, 2).status == Status.ZERO_VARIANCE
+    assert mv.estimators.GaussianNB().fit(X, y).score(X, y) == 1
+    assert mv.estimators.GaussianMixture(2, random_state=0).fit(X[:, :1]).converged_

@@ -14,7 +14,7 @@ from mvjax._src.core.branching import worst_case
 from mvjax._src.core.dtypes import epsilon
 from mvjax._src.core.faults import Checks
 from mvjax._src.core.status import Fault, Status
-from mvjax._src.linalg.arithmetic import Compensated
+from mvjax._src.linalg.arithmetic import Compensated, safe_divide
 from mvjax._src.ops.runtime.batch import Batch
 
 _SPACINGS = 32  # a deviation of this many floats' spacings keeps the variance right to 1e-4
@@ -119,7 +119,10 @@ def underflow(spread: Spread, steps: Float[Array, "#k d"] | None = None) -> Bool
     info, mean = jnp.finfo(spread.squares.dtype), spread.mean
     dead = jnp.minimum(100 * float(info.tiny / info.eps), spread.squares.max())
     shown = (mean.error != 0) & (jnp.abs(mean.value) > dead)
-    shown = shown if steps is None else shown | (jnp.abs(steps) > dead)
+    if steps is not None:  # a larger step, which would show in the squares, is to another class
+        per_row = safe_divide(spread.weight, spread.count)[:, None]
+        is_flushed = per_row * steps * steps < spread.min_sum_of_squares
+        shown |= is_flushed & (jnp.abs(steps) > dead)
     # In a larger column, squares this small come of weights that have faded, and not of its unit.
     is_small = spread.weight[:, None] * spread.spacing**2 < spread.min_sum_of_squares
     return spread.is_faint & is_small & shown

@@ -249,10 +249,11 @@ def _floor_of_components(
     )
     # The second term serves a column that is constant within every component.
     floor = smoothing * jnp.fmin(within + smoothing * variance, jnp.square(extents))
-    if moments.pooled:  # one far component's noise must not become the variance of all
-        return floor[None]
-    sizes = centroids_of(moments.weight, moments.mean, moments.scatter).sizes
-    own = safe_divide(moments.scatter, moments.weight)
-    least = 4 * (rank.rounding_noise(0 * own, sizes) + rank.last_digit_noise(own))
+    # Sums about the last step's means can leave such a column's variance a rounding error under 0.
+    own = within[None] if moments.pooled else safe_divide(moments.scatter, moments.weight)
+    least = -2 * lax.stop_gradient(jnp.minimum(own, 0))
+    if not moments.pooled:  # one far component's noise must not become the variance of all
+        sizes = centroids_of(moments.weight, moments.mean, moments.scatter).sizes
+        least += 4 * (rank.rounding_noise(0 * own, sizes) + rank.last_digit_noise(own))
     lifts = (smoothing > 0) & rank.Columns(variance, 2 * overall.mean).varies
     return jnp.where(lifts[None], jnp.maximum(floor[None], least), floor[None])

@@ -434,3 +434,13 @@ def test_one_component_is_the_normal_of_the_rows():
     close(
         wrapper.score(redundant), reference.GaussianMixture().fit(redundant).score(redundant), 1e-4
     )
+
+
+@pytest.mark.rounding
+@pytest.mark.parametrize("kind", ["quadratic", "linear", "naive_bayes", "diagonal_linear"])
+def test_indicator_columns_that_the_components_come_to_separate(kind):
+    rng = np.random.default_rng(0)
+    level = rng.integers(0, 3, 600)
+    X = np.float32(np.c_[level == 0, level == 1, rng.standard_normal(600)])
+    for seed in range(20):
+        mv.check(mixture.fit(jax.random.key(seed), X, 3, kind=kind))
