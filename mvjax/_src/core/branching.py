@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -39,7 +40,9 @@ def _batch_maximum(level: Array) -> Array:
 
 @_batch_maximum.def_vmap
 def _(size: int, batched: Sequence[bool], level: Array) -> tuple[Array, bool]:
-    return (_batch_maximum(level.max(0, initial=False)) if batched[0] else level), False
+    if batched[0]:  # the `initial` of jnp.max would cost a GPU a kernel of its own
+        level = _batch_maximum(lax.reduce(level, np.zeros((), level.dtype), lax.max, (0,)))
+    return level, False
 
 
 def worst_case(level: Array) -> Array:
