@@ -121,12 +121,15 @@ def test_moments_a_trace_and_float64_name_such_a_column_too():
         GaussianImputer().fit(with_a_small_difference(1e-6))
 
 
-@pytest.mark.parametrize("name", ["near twins", "one-hot", "smooth"])
+@pytest.mark.parametrize("name", ["near twins", "one-hot", "smooth", "twins and a spike"])
 def test_redundancy_that_costs_no_fill_is_no_fault(name):
     rng, rows = np.random.default_rng(0), with_a_small_difference(1e-3)
     gaps = rng.random(rows.shape) < 0.05
     if name == "near twins":
         rows[:, 2] = rng.standard_normal(400)
+    elif name == "twins and a spike":
+        rows[:, 1], rows[:, 2] = rows[:, 0], 1e-3 * rng.standard_normal(400)
+        rows[0, 2], gaps[0, :3], gaps[1:, :2] = 1, (True, False, False), False
     elif name == "one-hot":
         rows[:, :3], gaps[:, :3] = np.eye(3)[np.r_[2, np.arange(399) % 2]], gaps[:, :1]
     else:

@@ -86,8 +86,18 @@ def _lost_to_floor(moments: Moments, rows: Batch | None) -> Bool[Array, " d"]:
     at_best = jnp.where(is_determined, 0, 1 / diagonal(precision))
     unexplained = 1 / (diagonal(floored) * columns.variance)
     by_chance = 2 * len(units) / moments.count[0] * unexplained
+    if rows is not None:  # a column of a few large values may follow the errors of the fillings
+        by_chance *= jnp.maximum(_kurtosis(rows, moments.mean, units) / 3, 1)
     is_lost = columns.varies & (unexplained - at_best > 0.1 + by_chance)
     return is_lost & ~are_indicators(found.problem)
+
+
+def _kurtosis(rows: Batch, mean: Float[Array, "1 d"], deviation: Array) -> Float[Array, " d"]:
+    standard = (rows.X.astype(mean.dtype) - mean) / deviation[None]
+    if rows.weights is None:
+        return (standard**4).mean(0)
+    weights = rows.weights.astype(mean.dtype)[:, None]
+    return jnp.where(weights > 0, weights * standard**4, 0).sum(0) / weights.sum()
 
 
 @jax.jit
