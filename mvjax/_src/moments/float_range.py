@@ -107,7 +107,7 @@ def of_given_means(means: Array, variances: Array) -> Checks:
         return []
     spacing = epsilon(means) * jnp.abs(means)
     coarse = (spacing >= 2) & (variances > 0) & (variances < jnp.square(_SPACINGS * spacing))
-    return faults.flag_column(jnp.atleast_2d(coarse).all(0), Status.LARGE_INTEGERS)
+    return faults.flag(jnp.atleast_2d(coarse).all(0), Status.LARGE_INTEGERS)
 
 
 def underflow(spread: Spread, steps: Float[Array, "#k d"] | None = None) -> Bool[Array, "k d"]:
